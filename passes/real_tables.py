@@ -1,0 +1,69 @@
+"""Keeps complex tensors from the backend, by moving `view_as_real` up to where a table is made.
+
+A table that is an input of the graph is viewed as real before the backend's code is called.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from rewriter.extend import HOIST, Memory, Pass, Refusal, Stage, Unit, arguments, aten, replace, source_of
+
+_real = torch.view_as_real
+
+
+def _axis(table: Tensor, axis: int) -> int:
+    return axis % table.dim()
+
+
+def _reshape(table: Tensor, shape: list[int]) -> Tensor:
+    return _real(table).reshape(*shape, 2)
+
+
+def _convert(table: Tensor, dtype: torch.dtype, *_: Any) -> Tensor:
+    if not table.is_complex():
+        raise Refusal("the table is made from real numbers")
+    return _real(table).to(dtype.to_real())
+
+
+# `view_as_real(op(*args))` for each op.
+_AS_PAIRS: dict[Any, Callable[..., Tensor]] = {
+    aten.polar.default: lambda size, angle: torch.stack([size * angle.cos(), size * angle.sin()], -1),
+    aten.complex.default: lambda re, im: torch.stack(torch.broadcast_tensors(re, im), -1),
+    aten.view_as_complex.default: lambda pairs: pairs,
+    aten.unsqueeze.default: lambda t, axis: _real(t).unsqueeze(axis % (t.dim() + 1)),
+    aten.slice.Tensor: lambda t, axis, *span: aten.slice(_real(t), _axis(t, axis), *span),
+    aten.select.int: lambda t, axis, index: _real(t).select(_axis(t, axis), index),
+    aten.transpose.int: lambda t, a, b: _real(t).transpose(_axis(t, a), _axis(t, b)),
+    aten.index.Tensor: lambda t, indices: aten.index(_real(t), indices),
+    aten.cat.default: lambda ts, axis: torch.cat([_real(t) for t in ts], _axis(ts[0], axis)),
+    aten.expand.default: lambda t, shape, _: _real(t).expand(*shape, 2),
+    aten.view.default: _reshape,
+    aten.reshape.default: _reshape,
+    aten.to.dtype: _convert,
+}
+
+
+def _move_up(view: Node, memory: Memory) -> None:
+    table = source_of(view)
+    if table.op == "placeholder":
+        view.meta[HOIST] = True
+    elif table.target in _AS_PAIRS and not memory.writes_to([table, *table.all_input_nodes]):
+        with suppress(Refusal):
+            for node in replace(view, _AS_PAIRS[table.target], *arguments(table).values()):
+                if node.target == aten.view_as_real.default:
+                    _move_up(node, memory)
+
+
+def _real_tables(unit: Unit) -> None:
+    memory = Memory(unit.graph)
+    for view in unit.graph.find_nodes(op="call_function", target=aten.view_as_real.default):
+        if view.users:
+            _move_up(view, memory)
+
+
+real_tables = Pass("real_tables", Stage.FUSE, _real_tables)

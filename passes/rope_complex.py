@@ -1,0 +1,30 @@
+"""RoPE as a product of complex numbers, which becomes real arithmetic."""
+
+import torch
+from torch import Tensor
+
+from rewriter import ops
+from rewriter.extend import Exact, Match, Operand, Rule, aten, broadcasts_to, call, require, reshaped, same_size
+
+from .channels import Channels, Joined, is_run, per_channel, take
+
+numbers = call(aten.view_as_complex.default, Channels(Operand("x"), "pairs", axes=2)).named("numbers")
+product = call(aten.view_as_real.default, numbers * Exact("table")).named("product")
+
+
+class ComplexRope(Rule):
+    op = ops.rope
+    pattern = Joined(reshaped(product), ["product"], "joined", axes=2)
+
+    def resembles(self, m: Match) -> bool:
+        return m.table.is_complex() and is_run(m.pairs.numbers) and bool(m.joined.numbers)
+
+    def check(self, m: Match) -> None:
+        require(broadcasts_to(m.table, m.numbers), "the table broadcasts the input to a larger shape")
+        has_all_pairs = m.table.dim() > 0 and same_size(m.table.size(-1), m.numbers.size(-1))
+        require(has_all_pairs, "the table does not run along the last axis")
+        require(not m.table.is_conj(), "the table is conjugated")
+
+    def result(self, m: Match) -> Tensor:
+        cos, sin = (per_channel(part, True) for part in torch.view_as_real(m.table).unbind(-1))
+        return m.joined.shaped(ops.rope(take(m.x, m.pairs.rank, m.pairs.numbers), cos, sin, True))

@@ -1,0 +1,42 @@
+"""RoPE as two products for each half of a pair: (a * cos - b * sin, b * cos + a * sin), joined."""
+
+from torch import Tensor
+
+from rewriter import ops
+from rewriter.extend import Anything, Match, Operand, Rule, aten, call, require, reshaped
+
+from .channels import Channels, Joined, is_run, paired, per_channel, take
+from .conditions import require_per_channel
+
+x, cos, sin = Operand("x"), Operand("cos"), Operand("sin")
+a, b = Channels(x, "a"), Channels(x, "b")
+parts = [reshaped((a * cos - b * sin).named("first")), reshaped((b * cos + a * sin).named("second"))]
+join = call(aten.cat.default, parts, Anything("axis")) | call(aten.stack.default, parts, Anything("axis"))
+
+
+def _interleaved(m: Match) -> bool:
+    return is_run(paired(m.a.numbers, m.b.numbers, True))
+
+
+class PairsRope(Rule):
+    op = ops.rope
+    pattern = Joined(reshaped(join), ["first", "second"], "joined")
+
+    def resembles(self, m: Match) -> bool:
+        return bool(m.joined.numbers) and m.a.rank == m.b.rank and len(m.a.numbers) == len(m.b.numbers) > 0
+
+    def check(self, m: Match) -> None:
+        count, interleaved = len(m.a.numbers), _interleaved(m)
+        require(is_run(paired(m.a.numbers, m.b.numbers, interleaved)), "the pairs are neither halves nor neighbours")
+        outputs = list(range(1, 2 * count + 1))
+        in_place = paired(outputs[:count], outputs[count:], interleaved)
+        require(m.joined.numbers == in_place, "the pairs are not put back where they were taken from")
+        require(m.x.is_floating_point(), "the input is not a real floating-point tensor")
+        require_per_channel("the cosine table", m.cos, m.a.value)
+        require_per_channel("the sine table", m.sin, m.a.value)
+
+    def result(self, m: Match) -> Tensor:
+        interleaved = _interleaved(m)
+        head = take(m.x, m.a.rank, paired(m.a.numbers, m.b.numbers, interleaved))
+        cos, sin = per_channel(m.cos, interleaved), per_channel(m.sin, interleaved)
+        return m.joined.shaped(ops.rope(head, cos, sin, interleaved))

@@ -1,0 +1,34 @@
+"""Rewrites `(1 + scale)[:, None]` as `1 + scale[:, None]`, which brings the sum next to its use."""
+
+from contextlib import suppress
+
+from torch import Tensor
+from torch.fx import Node
+
+from rewriter.extend import Memory, Pass, Refusal, Stage, Unit, aten, is_reshape, is_tensor, replace, source_of
+
+
+def _is_offset(node: Node) -> bool:
+    is_sum = node.target == aten.add.Tensor and is_tensor(node.args[0]) and not node.kwargs
+    return is_sum and isinstance(node.args[1], int | float) and len(node.users) == 1
+
+
+def _reshape_then_add(view: Node, add: Node) -> None:
+    # The addend may not have the strides that `view` needs.
+    reshape = aten.reshape.default if view.target == aten.view.default else view.target
+
+    def swapped(x: Tensor, *args: object) -> Tensor:
+        return reshape(x, *args, **view.kwargs) + add.args[1]  # type: ignore[operator]
+
+    with suppress(Refusal):
+        replace(view, swapped, add.args[0], *view.args[1:])
+
+
+def _sink_offsets(unit: Unit) -> None:
+    memory = Memory(unit.graph)
+    for view in list(unit.graph.nodes):
+        if is_reshape(view) and _is_offset(add := source_of(view)) and not memory.writes_to([add, source_of(add)]):
+            _reshape_then_add(view, add)
+
+
+sink_offsets = Pass("sink_offsets", Stage.NORMALIZE, _sink_offsets)

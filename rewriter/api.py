@@ -1,0 +1,102 @@
+"""The functions that users call."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from rewriter.backends import CompileFunction
+from rewriter.capture.session import Session
+from rewriter.options import AUTO, Options, names
+from rewriter.review.report import Report, build_report
+
+_Model = TypeVar("_Model")
+_SESSION = "_rewriter_session"
+
+
+def optimize(
+    model: _Model,
+    platform: str = AUTO,
+    *,
+    backend: str | CompileFunction = AUTO,
+    disable: Iterable[str] = (),
+    strict: bool = False,
+) -> _Model:
+    """Rewrites a module, or a diffusers pipeline's transformer, in place. Compiling happens at the first call.
+
+    Args:
+        platform: a platform's name, or "auto" for that of the device on which the model is called.
+        backend: "auto" (the platform's), "eager" (run the rewritten graph as it is), the name of a
+            torch.compile backend, or a callable like one.
+        disable: names of rules and kernels to leave out.
+        strict: raise RewriteError, instead of warning, when a region cannot be captured or compiled.
+    """
+    module = _module_of(model)
+    options = Options(platform, backend, names(disable), strict)
+    restore(module)
+    session = vars(module)[_SESSION] = Session(module, options)
+    session.install()
+    return model
+
+
+def restore(model: _Model) -> _Model:
+    """Undoes `optimize` and frees its graphs. Does nothing to a model that is not optimized."""
+    for module in _module_of(model).modules():
+        if session := vars(module).pop(_SESSION, None):
+            session.uninstall()
+    return model
+
+
+def report(model: Any) -> Report:
+    """What the calls of an optimized model have rewritten so far, and what they have not."""
+    session = vars(_module_of(model)).get(_SESSION)
+    if session is None:
+        raise ValueError("this model is not optimized: call rewriter.optimize(model), or use find_matches")
+    return build_report(session)
+
+
+def find_matches(
+    model: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    platform: str = AUTO,
+    disable: Iterable[str] = (),
+) -> Report:
+    """What `optimize` would do. Calls the model once and leaves it as it was; it may be on the meta device."""
+    module = _module_of(model)
+    if isinstance(args, torch.Tensor | Mapping):
+        raise TypeError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}")
+    with watching(module, Options(platform, disable=names(disable), preview=True)) as session:
+        module(*args, **(kwargs or {}))
+    return build_report(session)
+
+
+@contextmanager
+def watching(module: nn.Module, options: Options) -> Iterator[Session]:
+    """A session for a trial call, which leaves no trace in the model's buffers or the CPU's random state."""
+    session = Session(module, options)
+    buffers = [(owner, name, buffer) for owner in module.modules() for name, buffer in _own_buffers(owner)]
+    try:
+        for owner, name, buffer in buffers:
+            setattr(owner, name, buffer.clone())
+        session.install()
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            yield session
+    finally:
+        session.uninstall()
+        for owner, name, buffer in buffers:
+            setattr(owner, name, buffer)
+
+
+def _own_buffers(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    return module.named_buffers(recurse=False, remove_duplicate=False)
+
+
+def _module_of(model: Any) -> nn.Module:
+    module = model if isinstance(model, nn.Module) else getattr(model, "transformer", None)
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module or a pipeline with a transformer, not {type(model).__name__}")
+    return module

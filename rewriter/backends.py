@@ -1,0 +1,38 @@
+"""What compiles a rewritten graph."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from rewriter.errors import unknown
+from rewriter.torch_internals import inductor, named_backend
+
+CompileFunction = Callable[[GraphModule, list[Any]], Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    compile: CompileFunction
+
+
+def _as_it_is(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    return graph.forward
+
+
+EAGER = Backend("eager", _as_it_is)
+INDUCTOR = Backend("inductor", inductor)
+
+
+def find_backend(choice: str | CompileFunction) -> Backend:
+    if callable(choice):
+        return Backend(getattr(choice, "__name__", type(choice).__name__), choice)
+    ours = {backend.name: backend for backend in (EAGER, INDUCTOR)}
+    if choice in ours:
+        return ours[choice]
+    if choice not in torch.compiler.list_backends(exclude_tags=()):
+        raise unknown("backend", choice, dict.fromkeys(["auto", *ours, *torch.compiler.list_backends()]))
+    return Backend(choice, named_backend(choice))

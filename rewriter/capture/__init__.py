@@ -1,0 +1,1 @@
+"""Finds a model's regions, and runs each through Dynamo and the engine."""

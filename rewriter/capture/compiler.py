@@ -1,0 +1,106 @@
+"""From one Dynamo graph to something that runs: trace to ATen, run the passes, call the backend."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter, traceback
+
+from rewriter.engine.edit import trace
+from rewriter.engine.effects import Memory
+from rewriter.engine.log import Fallback, GraphLog, Lowered, Rewritten
+from rewriter.engine.lower import lowering
+from rewriter.engine.manager import run_passes
+from rewriter.engine.prologue import split_prologue
+from rewriter.engine.unit import Unit
+from rewriter.errors import summary
+from rewriter.options import Options
+from rewriter.platforms.platform import Platform
+from rewriter.torch_internals import OpOverload, as_fakes
+
+NEEDS_GRADIENTS = Fallback(
+    "gradients", "gradients are needed, so the original code runs; call the model under torch.no_grad()"
+)
+
+
+@dataclass
+class Compiled:
+    """Runs the rewritten graph, or the captured one once the rewritten one has failed."""
+
+    log: GraphLog
+    captured: Callable[..., Any]
+    rewritten: Callable[..., Any] | None = None
+    can_retry: bool = False
+
+    def __call__(self, *inputs: Any) -> Any:
+        if self.rewritten is None:
+            return self.captured(*inputs)
+        try:
+            return self.rewritten(*inputs)
+        except Exception as error:
+            if not self.can_retry or isinstance(error, torch.OutOfMemoryError):
+                raise
+            failure = error
+        outputs = self.captured(*inputs)  # if the inputs are at fault, this raises the model's own error
+        self.give_up(Fallback("compile", f"the compiled graph failed to run: {summary(failure)}"))
+        return outputs
+
+    def give_up(self, fallback: Fallback) -> None:
+        self.rewritten = None
+        self.log.events[:] = [event for event in self.log.events if not isinstance(event, Lowered)]
+        self.log.events.append(fallback)
+
+
+def compile_graph(
+    captured: GraphModule,
+    example_inputs: Sequence[Any],
+    options: Options,
+    module_paths: Mapping[int, str],
+    default_source: str,
+    *,
+    only_if_matched: bool,
+) -> Compiled:
+    compiled = Compiled(GraphLog(), captured.forward)
+    tensors = [x for x in example_inputs if isinstance(x, torch.Tensor)]
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        compiled.give_up(NEEDS_GRADIENTS)
+        return compiled
+    try:
+        platform = options.platform_for(tensors)
+        compiled.log.platform = platform.name
+        unit = Unit(_to_aten(captured, example_inputs), compiled.log, module_paths, default_source)
+        unit.log.operators["before"] = _operators(unit)
+        run_passes(unit, options.passes)
+        if only_if_matched and not unit.log.of(Rewritten):
+            return compiled
+        unit.log.events += (Fallback("platform", reason) for reason in platform.shortfalls())
+        run_passes(unit, [lowering(options.kernels_for(platform))])
+        compiled.can_retry = not Memory(unit.graph).writes_to(unit.graph.find_nodes(op="placeholder"))
+        if not options.preview:
+            compiled.rewritten = _hand_over(unit, example_inputs, options, platform)
+        unit.log.operators["after"] = _operators(unit)
+    except Exception as error:
+        compiled.give_up(Fallback("compile", f"compiling failed: {summary(error)}"))
+    return compiled
+
+
+def _to_aten(captured: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
+    with traceback.preserve_node_meta():  # keeps each node's source line and module
+        return trace(Interpreter(captured).run, as_fakes(example_inputs))
+
+
+def _hand_over(unit: Unit, example_inputs: Sequence[Any], options: Options, platform: Platform) -> Callable[..., Any]:
+    backend = options.backend_for(platform)
+    unit.log.backend = backend.name
+    prologue = split_prologue(unit.module)
+    if prologue is None:
+        return backend.compile(unit.module, list(example_inputs))
+    main = backend.compile(unit.module, prologue.example_inputs(example_inputs))
+    return lambda *inputs: main(*prologue.inputs(inputs))
+
+
+def _operators(unit: Unit) -> Counter[str]:
+    calls = (node.target for node in unit.graph.nodes if isinstance(node.target, OpOverload))
+    return Counter(str(target).rpartition(".")[0] for target in calls)

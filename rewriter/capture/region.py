@@ -1,0 +1,118 @@
+"""What stands in for a region's `forward`: decides, call by call, what runs, and logs it."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from rewriter.capture.compiler import NEEDS_GRADIENTS
+from rewriter.capture.tracer import Call, Tracer
+from rewriter.engine.log import Fallback, RegionLog, Rewritten
+from rewriter.errors import summary
+from rewriter.torch_internals import CaptureError, pytree
+
+if TYPE_CHECKING:
+    from rewriter.capture.session import Session
+
+MAX_COMPILES = 16
+_RECOMPILES = Fallback(
+    "recompiles",
+    f"it was compiled {MAX_COMPILES} times, probably for a Python value that changes on each call, "
+    "and now runs as written",
+)
+
+
+class Region:
+    def __init__(self, session: "Session", path: str, module: nn.Module, on_trial: bool) -> None:
+        self.session = session
+        self.path = path
+        self.module = module
+        self.wrapped: Callable[..., Any] | None = vars(module).get("forward")  # another library's hook
+        self.on_trial = on_trial  # compiled only if its first call shows a match
+        self.matchless = False
+        self.installed = False
+        self.log = RegionLog()
+        self.compiles = 0
+
+    @property
+    def original(self) -> Callable[..., Any]:
+        return self.wrapped or self.module.__class__.forward.__get__(self.module)
+
+    __wrapped__ = original  # `inspect.signature` then sees the real arguments, as pipelines and `generate` need
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "log": RegionLog(), "compiles": 0}
+
+    def install(self) -> None:
+        self.installed = True
+        vars(self.module)["forward"] = self
+
+    def uninstall(self) -> None:
+        self.installed = False  # a hook that was added later may still hold and call this object
+        if vars(self.module).get("forward") is self:
+            del vars(self.module)["forward"]
+            if self.wrapped is not None:
+                vars(self.module)["forward"] = self.wrapped
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or self.matchless or not self.installed:
+            return self.original(*args, **kwargs)
+        tracer = self.session.tracer(self)
+        if obstacle := tracer.stopped or self._obstacle(args, kwargs):
+            self.session.fall_back(self, obstacle)
+            return self.original(*args, **kwargs)
+        if self.on_trial and not _tensors(args, kwargs):  # it makes tables from sizes, which would recompile
+            self.matchless = True
+            return self.original(*args, **kwargs)
+        call = Call(self.module, self.original, args, kwargs, self.on_trial)
+        result, graph_break = self._run(tracer, call)
+        self._record(tracer, call, graph_break)
+        return result
+
+    def _obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fallback | None:
+        if torch.is_grad_enabled():
+            tensors = (*_tensors(args, kwargs), *self.module.parameters())
+            if any(x.requires_grad for x in tensors):
+                return NEEDS_GRADIENTS
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+            return Fallback("traced", "another tracer is recording the model, and gets the original code")
+        return None
+
+    def _run(self, tracer: Tracer, call: Call) -> tuple[Any, Fallback | None]:
+        graph_break = tracer.graph_break
+        if graph_break is None:
+            try:
+                return tracer.run(call, in_pieces=False), None
+            except CaptureError as error:
+                graph_break = Fallback("graph break", _describe(error))
+        # If the arguments are wrong, this raises the model's own error, and nothing is held against it.
+        result = tracer.run(call, in_pieces=True)
+        tracer.graph_break = graph_break
+        return result, graph_break
+
+    def _record(self, tracer: Tracer, call: Call, graph_break: Fallback | None) -> None:
+        self.log.runs[tuple(call.graphs)] = None
+        self.compiles += call.compiled
+        if self.compiles >= MAX_COMPILES:
+            tracer.stopped = _RECOMPILES
+        fallbacks = [fallback for graph in call.graphs for fallback in graph.of(Fallback)]
+        if self.on_trial and not fallbacks:
+            self.on_trial = False
+            self.matchless = not any(graph.of(Rewritten) for graph in call.graphs)
+        if graph_break and self.matchless:
+            self.log.fallbacks[graph_break] = None  # worth a line in the report, but no warning
+        elif graph_break:
+            fallbacks.append(graph_break)
+        for fallback in fallbacks:
+            self.session.fall_back(self, fallback)
+
+
+def _tensors(*values: Any) -> list[torch.Tensor]:
+    return [x for x in pytree.tree_leaves(values) if isinstance(x, torch.Tensor)]
+
+
+def _describe(error: Exception) -> str:
+    frames = getattr(error, "real_stack", None)
+    where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    return f"it cannot be captured as one graph{where} ({summary(error)}); no rewrite spans the break"

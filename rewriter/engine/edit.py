@@ -1,0 +1,100 @@
+"""Changes to a graph. New code is written as ordinary PyTorch, traced on fake tensors and spliced in."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
+from torch.fx.node import map_arg
+
+from rewriter.engine.effects import is_pure
+from rewriter.engine.nodes import dtype_name, same_shape, same_size, value
+from rewriter.engine.refusal import require
+from rewriter.torch_internals import OpOverload, fake_mode
+
+_PROVENANCE = ("stack_trace", "nn_module_stack")
+
+
+def trace(function: Callable[..., Any], fakes: Sequence[Any]) -> GraphModule:
+    """Traces above the dispatcher, where `linear`, `layer_norm`, SDPA and the ops are still whole."""
+    with fake_mode(fakes):
+        return make_fx(lambda *inputs: function(*inputs), pre_dispatch=True)(*fakes)
+
+
+def emit(before: Node, function: Callable[..., Any], *args: Any) -> tuple[Any, list[Node]]:
+    """Inserts `function(*args)`, where arguments may be or hold nodes. Returns its result and the new nodes."""
+    inputs: dict[Node, None] = {}
+    map_arg(args, inputs.setdefault)
+
+    def on_fakes(*fakes: Any) -> Any:
+        return function(*map_arg(args, dict(zip(inputs, fakes, strict=True)).__getitem__))
+
+    traced = trace(on_fakes, value(list(inputs)))
+    traced.graph.eliminate_dead_code()
+    require(not traced.graph.find_nodes(op="get_attr"), "the replacement holds a constant tensor")
+    copies = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    with before.graph.inserting_before(before):
+        result = before.graph.graph_copy(traced.graph, copies)
+    added = [node for node in copies.values() if node not in inputs]
+    for node in added:
+        node.meta.update({key: before.meta[key] for key in _PROVENANCE if key in before.meta})
+    return result, added
+
+
+def replace(old: Node, function: Callable[..., Any], *args: Any) -> list[Node]:
+    """Puts `function(*args)` in the place of `old`, or refuses and leaves the graph as it was."""
+
+    def conforming(*args: Any) -> Any:
+        result, expected = function(*args), value(old)
+        if isinstance(expected, Tensor):
+            return _conform(result, expected)
+        return tuple(_conform(*pair) for pair in zip(result, expected, strict=True))
+
+    result, added = emit(old, conforming, *args)
+    if isinstance(result, Node):
+        old.replace_all_uses_with(result)
+    else:
+        for item in list(old.users):
+            item.replace_all_uses_with(result[item.args[1]])
+            old.graph.erase_node(item)
+    inputs = old.all_input_nodes
+    old.graph.erase_node(old)
+    erase_unused(inputs)
+    return added
+
+
+def _conform(new: Tensor, old: Tensor) -> Tensor:
+    """Later code may depend on strides too: `view` can fail, and `reshape` decides whether to alias."""
+    require(same_shape(new.shape, old.shape), "the replacement has another shape")
+    require(new.dtype == old.dtype, f"the replacement gives {dtype_name(new.dtype)}, not {dtype_name(old.dtype)}")
+    if not same_strides(new, old):
+        with disable_proxy_modes_tracing():
+            order = old.dim_order()
+        new = new.permute(order).contiguous().permute([order.index(axis) for axis in range(old.dim())])
+        require(same_strides(new, old), "the result is a view with gaps, which a fresh tensor cannot replace")
+    return new
+
+
+def same_strides(a: Tensor, b: Tensor) -> bool:
+    axes = zip(a.shape, a.stride(), b.stride(), strict=True)
+    return all(same_size(size, 1) or same_size(x, y) for size, x, y in axes)
+
+
+def erase_unused(nodes: Iterable[Node]) -> None:
+    """Erases those of `nodes` that nothing uses, and whatever only they used."""
+    pending = set(nodes)
+    while pending:
+        node = max(pending)
+        pending.remove(node)
+        if not node.users and is_pure(node):
+            pending.update(node.all_input_nodes)
+            node.graph.erase_node(node)
+
+
+def check(graph: Graph) -> None:
+    """Raises unless the graph is well formed and every value that is used has its fake."""
+    graph.lint()
+    for node in graph.nodes:
+        if node.users and isinstance(node.target, OpOverload) and "val" not in node.meta:
+            raise AssertionError(f"{node.format_node()} has no fake value")

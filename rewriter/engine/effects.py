@@ -1,0 +1,72 @@
+"""Who writes to which memory, and which nodes may be moved or dropped."""
+
+import operator
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from rewriter.engine.nodes import arguments, value
+from rewriter.torch_internals import OpOverload, pytree, schema, storage_id
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
+
+
+def written_by(node: Node) -> list[Node]:
+    if not isinstance(node.target, OpOverload) or not schema(node.target).is_mutable:
+        return []
+    given = arguments(node)
+    written = [given[a.name] for a in schema(node.target).arguments if a.alias_info and a.alias_info.is_write]
+    return [arg for arg in pytree.tree_leaves(written) if isinstance(arg, Node)]
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether a call's effects are unknown: a change of autocast or grad mode, say, or control flow."""
+    if node.op != "call_function" or isinstance(node.target, OpOverload) or node.target is operator.getitem:
+        return False
+    return not isinstance(value(node), _SYMBOLIC)
+
+
+def is_pure(node: Node) -> bool:
+    return node.op == "call_function" and not (is_opaque(node) or node.is_impure())
+
+
+def storages(arg: Any) -> set[int]:
+    tensors = (x for x in pytree.tree_leaves(value(arg)) if isinstance(x, torch.Tensor))
+    return {storage_id(x) for x in tensors if x.layout == torch.strided}
+
+
+class Memory:
+    """The memory of one graph. All inputs count as one piece, since a caller may pass views of each other."""
+
+    INPUTS = "inputs"
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._inputs = storages([node for node in graph.nodes if node.op in ("placeholder", "get_attr")])
+
+    def of(self, nodes: Iterable[Node]) -> set[Hashable]:
+        return {self.INPUTS if storage in self._inputs else storage for storage in storages(list(nodes))}
+
+    def writes_to(self, nodes: Iterable[Node]) -> list[Node]:
+        """Every node that may write to the memory of `nodes`."""
+        memory = self.of(nodes)
+        return [node for node in self._graph.nodes if memory & self.of(written_by(node))]
+
+
+def same_value(a: Any, b: Any, depth: int = 6) -> bool:
+    """Whether two arguments are one expression written twice, as `x[..., ::2]` often is."""
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(same_value(x, y, depth) for x, y in zip(a, b, strict=True))
+    if not (isinstance(a, Node) and isinstance(b, Node)):
+        return type(a) is type(b) and a == b
+    return a is b or (
+        depth > 0
+        and a.target == b.target
+        and is_pure(a)
+        and bool(a.all_input_nodes)  # two calls of `empty` are two values
+        and same_value([a.args, list(a.kwargs.items())], [b.args, list(b.kwargs.items())], depth - 1)
+        and not any(is_opaque(node) for node in a.graph.nodes if min(a, b) < node < max(a, b))
+        and not Memory(a.graph).writes_to([a, b, *a.all_input_nodes, *b.all_input_nodes])
+    )

@@ -1,0 +1,57 @@
+"""What must hold for any match, whatever its rule."""
+
+import operator
+from collections.abc import Collection
+
+from torch.fx import Node
+
+from rewriter.engine.effects import Memory, is_opaque, storages
+from rewriter.engine.nodes import dtype_name, holds, is_cast, is_widening, value
+from rewriter.engine.refusal import Refusal, require
+
+
+def guard(root: Node, covered: Collection[Node]) -> None:
+    _no_other_users(root, covered)
+    _no_write_in_between(root, covered)
+    _no_rounding_lost(root, covered)
+
+
+def _no_other_users(root: Node, covered: Collection[Node]) -> None:
+    for node in sorted(covered):
+        if node is not root and not _is_preparation(node, covered):
+            for user in node.users:
+                where = "returned" if user.op == "output" else "used elsewhere"
+                require(user in covered, f"the intermediate `{_name(node)}` is also {where}", node)
+
+
+def _is_preparation(node: Node, covered: Collection[Node]) -> bool:
+    """A view, a cast or a `1 + scale` of an operand: cheap enough to keep for its other users."""
+    inputs = [arg for arg in node.all_input_nodes if storages(arg)]
+    has_number = any(isinstance(arg, int | float) for arg in node.args) and _name(node) in ("add", "mul")
+    is_cheap = is_cast(node) or has_number or node.target is operator.getitem or storages(node) <= storages(inputs)
+    return is_cheap and all(arg not in covered or _is_preparation(arg, covered) for arg in inputs)
+
+
+def _no_write_in_between(root: Node, covered: Collection[Node]) -> None:
+    """The replacement reads all its operands at the root, which may be later than the original did."""
+    first = min(covered)
+    read = {*covered, *(arg for node in covered for arg in node.all_input_nodes)}
+    for write in Memory(root.graph).writes_to(read):
+        require(not first < write < root, f"`{_name(write)}` writes to one of its values part-way through", write)
+    for node in root.graph.nodes:
+        if first < node < root and is_opaque(node):
+            raise Refusal(f"`{_name(node)}` comes part-way through, and may change how the rest runs", node)
+
+
+def _no_rounding_lost(root: Node, covered: Collection[Node]) -> None:
+    """A rounding may move, but one that is coarser than the result's own is there on purpose."""
+    result = value(root).dtype
+    for node in covered:
+        if is_cast(node) and not is_widening(node):
+            rounded = value(node).dtype
+            reason = f"a step is rounded to {dtype_name(rounded)} although the result is {dtype_name(result)}"
+            require(holds(rounded, result), reason, node)
+
+
+def _name(node: Node) -> str:
+    return getattr(node.target, "__name__", node.name).partition(".")[0]

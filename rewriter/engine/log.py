@@ -1,0 +1,75 @@
+"""The event log. Every stage writes here, and everything that a user is shown is read from here."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+
+@dataclass(frozen=True)
+class Place:
+    module: str  # relative to the region
+    source: str  # file:line
+
+
+@dataclass
+class Lowered:
+    """The kernel that an operator got, after those that declined it, each with its reason."""
+
+    op: str
+    place: Place
+    kernel: str = ""
+    declined: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Rewritten(Lowered):
+    """A rule matched. Lowering fills in the kernel."""
+
+
+@dataclass(frozen=True)
+class Refused:
+    """A rule's pattern fitted, but a condition or a guard did not hold."""
+
+    op: str
+    place: Place
+    reason: str
+
+
+@dataclass(frozen=True)
+class PassRan:
+    stage: str
+    name: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """Code that runs without some or all of what `optimize` would do to it."""
+
+    kind: str
+    reason: str
+
+
+Event = Lowered | Refused | PassRan | Fallback
+_E = TypeVar("_E")
+
+
+@dataclass(eq=False)
+class GraphLog:
+    """What happened to one captured graph. Like blocks share a graph, and so its log."""
+
+    platform: str = ""
+    backend: str = ""
+    events: list[Event] = field(default_factory=list)
+    operators: dict[str, Counter[str]] = field(default_factory=dict)  # "before" and "after"
+
+    def of(self, kind: type[_E]) -> list[_E]:
+        return [event for event in self.events if type(event) is kind]
+
+
+@dataclass
+class RegionLog:
+    """The distinct sequences of graphs that calls of a region have run, and why it ever ran as written."""
+
+    runs: dict[tuple[GraphLog, ...], None] = field(default_factory=dict)
+    fallbacks: dict[Fallback, None] = field(default_factory=dict)

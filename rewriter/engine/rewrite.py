@@ -1,0 +1,79 @@
+"""Applies the rules of one op to a graph."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from rewriter.engine.edit import replace
+from rewriter.engine.guards import guard
+from rewriter.engine.log import Refused, Rewritten
+from rewriter.engine.manager import Pass
+from rewriter.engine.nodes import holds, is_cast, is_reshape, is_tensor, is_widening, value
+from rewriter.engine.op import Op
+from rewriter.engine.pattern import Found
+from rewriter.engine.refusal import Refusal
+from rewriter.engine.rule import Match, Rule
+from rewriter.engine.unit import Unit
+
+
+def rule_passes(rules: Sequence[Rule]) -> list[Pass]:
+    """One pass for each op and stage, named after the op."""
+    groups: dict[Any, list[Rule]] = {}
+    for rule in rules:
+        groups.setdefault((rule.op.name, rule.stage), []).append(rule)
+    return [Pass(name, stage, partial(_apply, group)) for (name, stage), group in groups.items()]
+
+
+def _apply(rules: Sequence[Rule], unit: Unit) -> None:
+    misses: list[tuple[Refused, set[Node]]] = []
+    rewritten: set[Node] = set()
+    # Backwards, so that the largest match comes first: a norm with its weight before the norm alone.
+    for root in reversed(list(unit.graph.nodes)):
+        if root in rewritten or not root.users or not is_tensor(root) or is_widening(root):
+            continue
+        for rule, found in ((rule, found) for rule in rules for found in rule.pattern.match(root, Found())):
+            core = {node for node in found.covered if not is_cast(node) and not is_reshape(node)}
+            match = Match(value({**found.bound, "out": root}))
+            if not rule.resembles(match):
+                continue
+            try:
+                rule.check(match)
+                guard(root, found.covered)
+                _rewrite(unit, rule, root, found, core)
+            except Refusal as refusal:
+                place = unit.place(refusal.node or max(core), core)
+                misses.append((Refused(rule.op.name, place, refusal.reason), core))
+            else:
+                rewritten |= {node for node in core if not node.users}
+                break
+    # One site is tried in many ways. It is a near miss only if none worked, and then only once.
+    for miss, core in sorted(misses, key=lambda miss: len(miss[1])):
+        if not core & rewritten:
+            unit.log.events.append(miss)
+            rewritten |= core
+
+
+def _rewrite(unit: Unit, rule: Rule, root: Node, found: Found, core: set[Node]) -> None:
+    dtype = value(root).dtype
+
+    def result(bound: dict[str, Any]) -> Tensor:
+        widened = {name: _widened(bound[name], dtype) for name in found.operands}
+        new = rule.result(Match({**bound, **widened, "out": value(root)}))
+        return new.to(dtype) if new.dtype != dtype and holds(new.dtype, dtype) else new
+
+    site = Rewritten(rule.op.name, unit.place(max(core), core))
+    merged = [earlier for node in sorted(core) for earlier in node.meta.get("sites", ())]
+    for node in replace(root, result, dict(found.bound)):
+        if Op.of(node) is rule.op:
+            node.meta["sites"] = [site, *merged]
+    unit.log.events.append(site)
+
+
+def _widened(operand: Tensor, dtype: torch.dtype) -> Tensor:
+    if not operand.is_floating_point() or not dtype.is_floating_point or holds(operand.dtype, dtype):
+        return operand
+    return operand.to(torch.promote_types(operand.dtype, dtype))

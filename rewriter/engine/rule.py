@@ -1,0 +1,43 @@
+"""A rule: a pattern, conditions and a result."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from rewriter.engine.manager import Stage
+from rewriter.engine.op import Op
+from rewriter.engine.pattern import Pattern
+
+
+class Match:
+    """What the pattern's variables stand for: fake tensors and constants, or None in a branch not taken.
+
+    `out` is the value that is being replaced.
+    """
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = values
+
+    def __getattr__(self, name: str) -> Any:
+        return self._values.get(name)
+
+
+class Rule(ABC):
+    """Recognizes a subgraph as an op. The engine checks for other users, writes, dtype and shape."""
+
+    op: Op
+    pattern: Pattern
+    stage = Stage.RECOGNIZE
+
+    def resembles(self, m: Match) -> bool:
+        """False for ordinary arithmetic that happens to fit the pattern. That is no near miss."""
+        return True
+
+    def check(self, m: Match) -> None:  # noqa: B027 (a rule need not have conditions)
+        """Calls `require(condition, reason)`. A reason is shown to the user as a near miss."""
+
+    @abstractmethod
+    def result(self, m: Match) -> Tensor:
+        """The replacement, as ordinary PyTorch that calls the op."""

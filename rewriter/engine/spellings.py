@@ -1,0 +1,93 @@
+"""The normal form in which the matcher reads arithmetic.
+
+`a - b` reads as `a + b * -1`, `a / b` as `a * reciprocal(b)`, `addcmul` as a sum and a product, and so on.
+The graph itself is not changed, so code that no rule matches keeps its own operators and roundings.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from rewriter.engine.nodes import arguments, aten, is_cast, value
+from rewriter.torch_internals import OpOverload
+
+ADD, MUL = aten.add.Tensor, aten.mul.Tensor
+
+
+class Expr(NamedTuple):
+    """A call in normal form. Its arguments are nodes, constants or further calls."""
+
+    target: OpOverload
+    args: tuple[Any, ...]
+
+
+def _times(a: Any, b: Any) -> Any:
+    return a if b == 1 else Expr(MUL, (a, b))
+
+
+def _sum(a: Any, b: Any, alpha: Any) -> Expr:
+    return Expr(ADD, (a, _times(b, alpha)))
+
+
+def _difference(a: Any, b: Any, alpha: Any) -> Expr:
+    return _sum(a, -b, alpha) if isinstance(b, int | float) else _sum(a, _times(b, alpha), -1)
+
+
+def _inverse(a: Any) -> Any:
+    return 1 / a if isinstance(a, int | float) and a else Expr(aten.reciprocal.default, (a,))
+
+
+def _root(a: Any) -> Expr:
+    return Expr(aten.sqrt.default, (a,))
+
+
+def _power(a: Any, exponent: Any) -> Any:
+    known = {2: Expr(MUL, (a, a)), 0.5: _root(a), -0.5: _inverse(_root(a)), -1: _inverse(a)}
+    return known.get(exponent, Expr(aten.pow.Tensor_Scalar, (a, exponent)))
+
+
+_READINGS: dict[Any, Callable[..., Any]] = {
+    aten.add.Tensor: _sum,
+    aten.sub.Tensor: _difference,
+    aten.rsub.Scalar: lambda a, b, alpha: _difference(b, a, alpha),
+    aten.addcmul.default: lambda a, b, c, factor: _sum(a, Expr(MUL, (b, c)), factor),
+    aten.neg.default: lambda a: Expr(MUL, (a, -1)),
+    aten.div.Tensor: lambda a, b: Expr(MUL, (a, _inverse(b))),
+    aten.square.default: lambda a: _power(a, 2),
+    aten.rsqrt.default: lambda a: _power(a, -0.5),
+    aten.pow.Tensor_Scalar: _power,
+}
+
+
+def _is_copy(term: Any) -> bool:
+    """`clone`, or the `* 1` that `1 / x` leaves behind."""
+    if not isinstance(term, Node):
+        return False
+    return term.target == aten.clone.default or (term.target == MUL and term.args[1] == 1)
+
+
+def read(term: Any) -> tuple[Expr | None, list[Node]]:
+    """The call that `term` stands for, looking through casts, and the nodes that the reading covers."""
+    if isinstance(term, Expr):
+        return term, []
+    covered = []
+    while is_cast(term) or _is_copy(term):
+        covered.append(term)
+        term = term.args[0]
+    if not (isinstance(term, Node) and isinstance(term.target, OpOverload)):
+        return None, []
+    args = tuple(arguments(term).values())
+    reading = _READINGS.get(term.target)
+    return (reading(*args) if reading else Expr(term.target, args)), [*covered, term]
+
+
+def number(term: Any) -> Any:
+    """The number that `term` is, or None. It is symbolic when it was computed from a size."""
+    if isinstance(term, Expr):
+        inner = number(term.args[0]) if term.target == aten.reciprocal.default else None
+        return None if inner is None else 1 / inner
+    known = value(term)
+    is_number = isinstance(known, int | float | torch.SymInt | torch.SymFloat) and not isinstance(known, bool)
+    return known if is_number else None

@@ -1,0 +1,79 @@
+"""The built-in ops. Each function is the op's definition, its fallback and its kernels' oracle."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rewriter.engine.op import Op
+
+
+def _precise(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _unit_rms(x: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
+
+
+@Op
+def gelu_mlp(x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None) -> Tensor:
+    """Linear, tanh GELU, linear. Weights are `[out, in]`, as in `nn.Linear`."""
+    return F.linear(F.gelu(F.linear(x, up, up_bias), approximate="tanh"), down, down_bias)
+
+
+@Op
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """`x / sqrt(mean(x²) + eps) * weight` over the last axis, in at least fp32, rounded to x's dtype."""
+    normed = _unit_rms(_precise(x), eps)
+    return (normed if weight is None else normed * weight).to(x.dtype)
+
+
+@Op
+def modulated_norm(
+    x: Tensor, scale: Tensor, shift: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
+) -> Tensor:
+    """`norm(x) * (1 + scale) + shift`, with LayerNorm or RMSNorm. Scale and shift broadcast to x."""
+    normed = _unit_rms(_precise(x), eps) if rms else F.layer_norm(_precise(x), x.shape[-1:], eps=eps)
+    if weight is not None:
+        normed = normed * weight
+    if bias is not None:
+        normed = normed + bias
+    return (normed * (1 + _precise(scale)) + shift).to(x.dtype)
+
+
+def quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
+    """Maps each pair of channels `(a, b)` to `(-b, a)`. Pairs are neighbours, or half a head apart."""
+    axis = -1 if interleaved else -2
+    a, b = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
+    return torch.stack([-b, a], axis).flatten(-2)
+
+
+@Op
+def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """`x * cos + quarter_turn(x) * sin`. The tables have x's width and broadcast to it."""
+    return (_precise(x) * cos + _precise(quarter_turn(x, interleaved)) * sin).to(x.dtype)
+
+
+@Op
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    heads_first: bool,
+) -> Tensor:
+    """SDPA on `[batch, heads, tokens, size]`, or on `[batch, tokens, heads, size]` unless `heads_first`.
+
+    Keys and values may have fewer heads. The mask is SDPA's in both layouts: true keeps, floats are added.
+    """
+    if not heads_first:
+        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    grouped = all(x.dim() > 2 for x in (query, key, value)) and any(
+        x.size(-3) < query.size(-3) for x in (key, value)
+    )
+    out = F.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=grouped
+    )
+    return out if heads_first else out.transpose(1, 2)

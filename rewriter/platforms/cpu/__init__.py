@@ -1,0 +1,28 @@
+"""The CPU: C++ and oneDNN kernels for attention and linears, and Inductor for the rest."""
+
+from collections.abc import Sequence
+
+from rewriter.backends import EAGER, INDUCTOR, Backend
+from rewriter.engine.kernel import Kernel
+from rewriter.platforms.cpu import attention, linear, toolchain
+from rewriter.platforms.platform import Capability, Platform
+
+
+class CPU(Platform):
+    name = "cpu"
+    device_type = "cpu"
+
+    def capabilities(self) -> Sequence[Capability]:
+        return [toolchain.compiler(), toolchain.kernels()]
+
+    def shortfalls(self) -> Sequence[str]:
+        compiler = toolchain.compiler()
+        if compiler.available:
+            return []
+        return [f"{compiler.detail}. Until then, rewritten graphs run without Inductor and the C++ kernels"]
+
+    def kernels(self) -> Sequence[Kernel]:
+        return [*attention.KERNELS, *linear.KERNELS]
+
+    def backend(self) -> Backend:
+        return INDUCTOR if toolchain.compiler().available else EAGER

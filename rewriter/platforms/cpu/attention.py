@@ -1,0 +1,72 @@
+"""When the C++ flash attention is used."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rewriter import ops
+from rewriter.engine.kernel import PLAIN, Kernel
+from rewriter.engine.nodes import same_shape, same_size
+from rewriter.engine.refusal import require
+from rewriter.platforms.cpu import native, toolchain
+from rewriter.platforms.cpu.race import Runners, require_cpu_floats, require_winner, sample
+
+NAME = "cpp_flash"
+_FEW_QUERIES = 32  # below this most lanes would idle
+
+
+@torch.library.custom_op("rewriter::cpu_attention", mutates_args=(), device_types="cpu")
+def cpu_attention(query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, scale: float) -> Tensor:
+    # Decided here and not when compiling, where it would tie the graph to a range of lengths.
+    if query.size(2) >= _FEW_QUERIES:
+        return native.attention(query, key, value, keep, scale)
+    mask = None if keep is None else keep[:, None, None]
+    return native.attention_output(query).copy_(ops.attention.plain(query, key, value, mask, scale, False, True))
+
+
+@cpu_attention.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, scale: float) -> Tensor:
+    return native.attention_output(query)
+
+
+def _heads_first(heads_first: bool, *tensors: Tensor) -> list[Tensor]:
+    return [x if heads_first else x.transpose(1, 2) for x in tensors]
+
+
+def _check(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, causal: bool, heads_first: bool
+) -> None:
+    require_cpu_floats(query, key, value)
+    require(query.dim() == key.dim() == value.dim() == 4, "it takes tensors of rank 4")
+    query, key, value = _heads_first(heads_first, query, key, value)
+    require(not causal, "it has no causal form")
+    require(same_shape(key.shape, value.shape), "keys and values have different shapes")
+    require(same_size(query.size(0), key.size(0)), "it does not broadcast over the batch")
+    require(not same_size(query.size(2), 1), "a single query is faster in PyTorch's kernel")
+    if mask is not None:
+        require(mask.dtype == torch.bool, "it takes no additive mask")
+        require(all(same_size(size, 1) for size in mask.shape[-3:-1]), "the mask differs by head or by query")
+    size = int(query.size(-1))
+    require(size % 8 == 0 and 16 <= size <= 256, f"a head size of {size} is no multiple of 8 from 16 to 256")
+    toolchain.library()
+    require_winner(NAME, _runners, query.dtype, size)
+
+
+def _run(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, causal: bool, heads_first: bool
+) -> Tensor:
+    keep = None if mask is None else mask[(None,) * (4 - mask.dim())][:, 0, 0]
+    scale = int(query.size(-1)) ** -0.5 if scale is None else scale
+    out = cpu_attention(*_heads_first(heads_first, query, key, value), keep, scale)
+    return _heads_first(heads_first, out)[0]
+
+
+def _runners(dtype: torch.dtype, size: int) -> Runners:
+    query, key, value = sample(3, 1, 1536, torch.get_num_threads(), size, dtype=dtype).transpose(2, 3)
+    return {
+        PLAIN: lambda: F.scaled_dot_product_attention(query, key, value),
+        NAME: lambda: native.attention(query, key, value, None, size**-0.5),
+    }
+
+
+KERNELS = [Kernel(NAME, ops.attention, _run, _check)]

@@ -1,0 +1,200 @@
+// Flash attention: softmax(Q K^T * scale) V without the whole score matrix, with fp32 sums.
+//
+// It works on the transposes, S^T = K Q^T and O^T = V^T P^T, so that each vector lane is one query:
+// the softmax then needs no sum across lanes, and P^T comes out as the panel that the second product reads.
+// Masked keys are left out when K and V are packed, so padding costs nothing.
+#pragma once
+
+#include <cfloat>
+#include <vector>
+
+#include "simd.h"
+
+struct Strided {  // [batch, head, token, channel]; channels are contiguous
+  void* data;
+  Index batch, head, token;
+
+  template <class T>
+  T* row(Index b, Index h, Index t) const { return (T*)data + b * batch + h * head + t * token; }
+};
+
+struct AttentionArgs {
+  Strided query, key, value, out;
+  const bool* keep;  // [batch, keys], or null
+  Index dtype, batches, heads, key_heads, queries, keys, size, threads;
+  double scale;
+};
+
+template <class T>
+class Attention {
+  static constexpr bool kPairs = BF16_PAIRS && std::is_same_v<T, BFloat16>;
+  static constexpr Index kPerWord = kPairs ? 2 : 1;
+  static constexpr Index kKeyBlock = 192;   // a block of K, then of V, is read from L2 by every panel
+  static constexpr Index kQueryBlock = 192;  // one task
+
+  const AttentionArgs& a;
+  const Index depth = a.size / kPerWord;  // words in a row of Q or K
+  const Index key_blocks = ceil_div(a.keys, kKeyBlock);
+  const Index group = a.heads / a.key_heads;
+  const Index query_blocks = ceil_div(a.queries, kQueryBlock);
+  const Index block_words = kKeyBlock * depth;
+  // Key heads are packed a wave at a time: enough of them to keep every thread busy, and no more.
+  const Index wave = std::min(a.batches * a.key_heads, ceil_div(16 * a.threads, group * query_blocks));
+  const Index thread_words = kQueryBlock * (depth + a.size + 2) + kKeyBlock * kPanel;
+  const Index packed_words = wave * key_blocks * 2 * block_words;
+
+ public:
+  explicit Attention(const AttentionArgs& args) : a(args) {}
+
+  Index workspace_words() const { return packed_words + a.threads * thread_words; }
+
+  void run(Word* workspace) const {
+    const Index units = a.batches * a.key_heads;
+    std::vector<std::vector<Index>> kept(a.batches);
+    for (Index b = 0; b < a.batches; ++b)
+      for (Index t = 0; t < a.keys; ++t)
+        if (!a.keep || a.keep[b * a.keys + t]) kept[b].push_back(t);
+
+#pragma omp parallel num_threads(a.threads)
+    for (Index first = 0; first < units; first += wave) {
+      const Index count = std::min(wave, units - first);
+#pragma omp for schedule(dynamic)
+      for (Index task = 0; task < count * key_blocks; ++task) {
+        const Index unit = first + task / key_blocks, b = unit / a.key_heads;
+        pack_keys(b, unit % a.key_heads, kept[b], task % key_blocks * kKeyBlock, workspace + task * 2 * block_words);
+      }
+#pragma omp for schedule(dynamic)
+      for (Index task = 0; task < count * group * query_blocks; ++task) {
+        const Index slot = task / (group * query_blocks), b = (first + slot) / a.key_heads;
+        const Index head = (first + slot) % a.key_heads * group + task / query_blocks % group;
+        attend(b, head, task % query_blocks * kQueryBlock, kept[b].size(), workspace + slot * key_blocks * 2 * block_words,
+               workspace + packed_words + omp_get_thread_num() * thread_words);
+      }
+    }
+  }
+
+ private:
+  void pack_row(const T* row, Word* words) const {
+    if constexpr (kPairs) std::memcpy(words, row, a.size * sizeof(T));
+    else for (Index c = 0; c < a.size; c += kLanes) store((float*)words + c, load(row + c, a.size - c), a.size - c);
+  }
+
+  // K as [key][word]. V as [tile of channels][key word][channel in tile], the order in which it is read.
+  void pack_keys(Index b, Index head, const std::vector<Index>& kept, Index first, Word* packed) const {
+    const Index count = std::clamp<Index>(Index(kept.size()) - first, 0, kKeyBlock);
+    const T zeros[kMaxSize] = {};
+    auto row = [&](const Strided& x, Index k) { return k < count ? x.row<const T>(b, head, kept[first + k]) : zeros; };
+    for (Index k = 0; k < round_up(count, kTileRows); ++k) pack_row(row(a.key, k), packed + k * depth);
+    for (Index word = 0; word < ceil_div(count, kPerWord); ++word) {
+      Word words[kMaxSize];
+      if constexpr (kPairs) {
+        const T *even = row(a.value, 2 * word), *odd = row(a.value, 2 * word + 1);
+        for (Index c = 0; c < a.size; c += kLanes)
+          at(words + c) = (Floats)((Words)load(even + c, a.size - c) >> 16 | (Words)load(odd + c, a.size - c));
+      } else {
+        pack_row(row(a.value, word), words);
+      }
+      for_channel_tiles([&](auto rows, Index c) {
+        std::memcpy(packed + block_words + c * (kKeyBlock / kPerWord) + word * rows, words + c, rows * sizeof(Word));
+      });
+    }
+  }
+
+  // An even size is tiles of 6 and up to two tiles of 4, which still keep the multipliers busy.
+  template <class Body>
+  INLINE void for_channel_tiles(Body body) const {
+    const Index fours = a.size % 6 == 0 ? 0 : a.size % 6 == 4 ? 1 : 2;
+    Index c = 0;
+    for (; c < a.size - 4 * fours; c += 6) body(std::integral_constant<int, 6>{}, c);
+    for (; c < a.size; c += 4) body(std::integral_constant<int, 4>{}, c);
+  }
+
+  struct Panel {  // the state of kPanel queries; each row has one word for each of them
+    Word *query, *out, *top, *total;
+  };
+
+  void attend(Index b, Index head, Index first, Index keys, const Word* packed, Word* scratch) const {
+    const Index count = std::min(kQueryBlock, a.queries - first), panels = ceil_div(count, kPanel);
+    Word* scores = scratch + kQueryBlock * (depth + a.size + 2);
+    auto panel = [&](Index p) {
+      Word* base = scratch + p * kPanel * (depth + a.size + 2);
+      Word* out = base + depth * kPanel;
+      return Panel{base, out, out + a.size * kPanel, out + (a.size + 1) * kPanel};
+    };
+
+    std::memset(scratch, 0, panels * kPanel * (depth + a.size + 2) * sizeof(Word));
+    for (Index p = 0; p < panels; ++p) std::fill_n(panel(p).top, kPanel, -FLT_MAX);
+    for (Index q = 0; q < count; ++q) {
+      Word words[kMaxSize];
+      pack_row(a.query.row<const T>(b, head, first + q), words);
+      for (Index c = 0; c < depth; ++c) panel(q / kPanel).query[c * kPanel + q % kPanel] = words[c];
+    }
+
+    for (Index k = 0; k < keys; k += kKeyBlock, packed += 2 * block_words)
+      for (Index p = 0; p < panels; ++p) add_keys(panel(p), packed, std::min(kKeyBlock, keys - k), scores);
+
+    for (Index q = 0; q < count; ++q) {
+      const Panel state = panel(q / kPanel);
+      const float total = state.total[q % kPanel], factor = total == 0 ? 0 : 1 / total;  // no keys give zeros
+      float row[kMaxSize] = {};
+      for (Index c = 0; c < a.size; ++c) row[c] = state.out[c * kPanel + q % kPanel];
+      T* out = a.out.row<T>(b, head, first + q);
+      for (Index c = 0; c < a.size; c += kLanes) store(out + c, load(row + c) * factor, a.size - c);
+    }
+  }
+
+  // One step of the online softmax, in base 2.
+  void add_keys(Panel state, const Word* packed, Index count, Word* scores) const {
+    score(state.query, packed, count, scores);
+    Floats decay[kTileVectors];
+    for (int v = 0; v < kTileVectors; ++v) decay[v] = weigh(scores + v * kLanes, count, at(state.top + v * kLanes), at(state.total + v * kLanes));
+    accumulate(state.out, packed + block_words, scores, ceil_div(count, kPerWord), decay);
+  }
+
+  __attribute__((noinline)) void score(const Word* query, const Word* keys, Index count, Word* scores) const {
+    const float factor = a.scale * M_LOG2E;
+    for (Index k = 0; k < count; k += kTileRows)
+      tile<kPairs, kTileRows>(keys + k * depth, depth, 1, query, depth,
+                              [=](int r, int v, Floats s) { at(scores + (k + r) * kPanel + v * kLanes) = s * factor; });
+    std::fill(scores + count * kPanel, scores + round_up(count, kTileRows) * kPanel, -INFINITY);
+  }
+
+  // Turns one vector's scores into weights, in place. Returns the factor by which older weights shrink.
+  __attribute__((noinline)) static Floats weigh(Word* scores, Index count, Floats& top, Floats& total) {
+    Floats even_top = top, odd_top = top, sum = {};
+    for (Index k = 0; k < count; k += 2) {
+      even_top = larger(at(scores + k * kPanel), even_top);
+      odd_top = larger(at(scores + (k + 1) * kPanel), odd_top);
+    }
+    const Floats new_top = larger(even_top, odd_top), decay = exp2(top - new_top);
+    for (Index k = 0; k < count; k += 2) {
+      const Floats even = exp2(at(scores + k * kPanel) - new_top), odd = exp2(at(scores + (k + 1) * kPanel) - new_top);
+      sum += even + odd;
+      if constexpr (kPairs) {
+        at(scores + k / 2 * kPanel) = pair_of(even, odd);
+      } else {
+        at(scores + k * kPanel) = even;
+        at(scores + (k + 1) * kPanel) = odd;
+      }
+    }
+    top = new_top;
+    total = total * decay + sum;
+    return decay;
+  }
+
+  // Weights lie in [0, 1], where rounding a tie upwards is as good as rounding it to even. A NaN stays in the total.
+  static INLINE Floats pair_of(Floats even, Floats odd) {
+    return (Floats)(((Words)even + 0x8000) >> 16 | (((Words)odd + 0x8000) & 0xffff0000));
+  }
+
+  __attribute__((noinline)) void accumulate(Word* out, const Word* values, const Word* weights, Index words, const Floats* decay) const {
+    for_channel_tiles([&](auto rows, Index c) __attribute__((always_inline)) {
+      tile<kPairs, rows>(values + c * (kKeyBlock / kPerWord), 1, rows, weights, words, [=](int r, int v, Floats sum) {
+        Floats& old = at(out + (c + r) * kPanel + v * kLanes);
+        old = old * decay[v] + sum;
+      });
+    });
+  }
+
+  static constexpr Index kMaxSize = 256;
+};

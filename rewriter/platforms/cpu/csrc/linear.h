@@ -1,0 +1,153 @@
+// out = x W^T + bias, with tanh GELU as an option, in fp32 arithmetic whatever the tensors' dtype.
+//
+// For CPUs without bf16 or fp16 instructions, where PyTorch's half-precision matmul is several times
+// slower than its fp32 one. Operands are widened tile by tile, so no copy of a weight is kept.
+#pragma once
+
+#include "simd.h"
+
+struct LinearArgs {
+  const void *x, *weight, *bias;  // bias may be null
+  void* out;                      // contiguous
+  Index dtype, rows, columns, depth, x_stride, weight_stride, gelu, threads;
+};
+
+template <class T>
+class Linear {
+  static constexpr Index kDepthBlock = 256;    // a tile's rows of x stay in L1
+  static constexpr Index kMaxColumns = 256;    // a packed block of the weight stays in L2
+  static constexpr Index kMaxRows = 1056;      // a task's sums stay in L3
+  static constexpr Index kFewRows = 4;         // up to here, packing the weight costs more than it saves
+
+  const LinearArgs& a;
+  const T *const x = (const T*)a.x, *const weight = (const T*)a.weight;
+  const Index row_block = round_up(ceil_div(a.rows, ceil_div(a.rows, kMaxRows)), kTileRows);
+  const Index row_blocks = ceil_div(a.rows, row_block);
+  const Index column_block = std::min(kMaxColumns, round_up(ceil_div(a.columns, ceil_div(4 * a.threads, row_blocks)), kPanel));
+  const Index thread_words = (row_block + kDepthBlock) * column_block + kTileRows * kDepthBlock;
+
+ public:
+  explicit Linear(const LinearArgs& args) : a(args) {}
+
+  Index workspace_words() const { return a.rows <= kFewRows ? 0 : a.threads * thread_words; }
+
+  void run(Word* workspace) const {
+    if (a.rows <= kFewRows) {
+#pragma omp parallel for num_threads(a.threads)
+      for (Index column = 0; column < a.columns; column += kLanes)
+        for (Index row = 0; row < a.rows; ++row) finish(row, column, dot_products(row, column));
+      return;
+    }
+    const Index column_blocks = ceil_div(a.columns, column_block);
+#pragma omp parallel for schedule(dynamic) num_threads(a.threads)
+    for (Index task = 0; task < row_blocks * column_blocks; ++task)
+      multiply(task / column_blocks * row_block, task % column_blocks * column_block, workspace + omp_get_thread_num() * thread_words);
+  }
+
+ private:
+  INLINE void finish(Index row, Index column, Floats y) const {
+    const Index count = a.columns - column;
+    if (a.bias) y += load((const T*)a.bias + column, count);
+    if (a.gelu) {  // y * sigmoid(2u), where u is tanh's argument
+      constexpr float kLinear = -2 * 0.7978845608028654 * M_LOG2E, kCubic = kLinear * 0.044715;
+      const Floats exponent = y * (kLinear + kCubic * y * y);
+      y = exponent > 126 ? y * 0 : y / (1 + exp2(exponent));
+    }
+    store((T*)a.out + row * a.columns + column, y, count);
+  }
+
+  Floats dot_products(Index row, Index column) const {
+    Floats result = {};
+    for (int first = 0; first < kLanes; first += 8) {
+      const T* rows[8];
+      for (int i = 0; i < 8; ++i) rows[i] = weight + std::min(column + first + i, a.columns - 1) * a.weight_stride;
+      Floats sums[8] = {};
+      auto add = [&](Index k, Index count) __attribute__((always_inline)) {
+        const Floats input = load(x + row * a.x_stride + k, count);
+        UNROLL for (int i = 0; i < 8; ++i) sums[i] += input * load(rows[i] + k, count);
+      };
+      Index k = 0;
+      for (; k + kLanes <= a.depth; k += kLanes) add(k, kLanes);
+      if (k < a.depth) add(k, a.depth - k);
+      UNROLL for (int i = 0; i < 8; ++i) {
+        float sum = 0;
+        for (int lane = 0; lane < kLanes; ++lane) sum += sums[i][lane];
+        result[first + i] = sum;
+      }
+    }
+    return result;
+  }
+
+  void multiply(Index first_row, Index first_column, Word* scratch) const {
+    const Index rows = std::min(row_block, a.rows - first_row), columns = std::min(column_block, a.columns - first_column);
+    const Index panels = ceil_div(columns, kPanel);
+    Word *packed = scratch, *inputs = packed + kDepthBlock * column_block, *sums = inputs + kTileRows * kDepthBlock;
+
+    for (Index k = 0; k < a.depth; k += kDepthBlock) {
+      const Index depth = std::min(kDepthBlock, a.depth - k);
+      for (Index column = 0; column < panels * kPanel; column += 8)
+        pack_weights(first_column + column, k, depth, packed + column / kPanel * kPanel * kDepthBlock + column % kPanel);
+      for (Index row = 0; row < rows; row += kTileRows) {
+        Word* row_sums = sums + row * panels * kPanel;
+        pack_inputs(first_row + row, k, depth, inputs);
+        if (k == 0) std::memset(row_sums, 0, kTileRows * panels * kPanel * sizeof(Word));
+        add_products(inputs, packed, panels, depth, row_sums, first_row + row + kTileRows, k);
+        if (k + depth < a.depth) continue;
+        for (Index r = 0; r < std::min<Index>(kTileRows, rows - row); ++r)
+          for (Index c = 0; c < columns; c += kLanes)
+            finish(first_row + row + r, first_column + c, at(row_sums + (c / kPanel * kTileRows + r) * kPanel + c % kPanel));
+      }
+    }
+  }
+
+  __attribute__((noinline)) void add_products(const Word* inputs, const Word* packed, Index panels, Index depth, Word* sums, Index next_row, Index k) const {
+    for (Index p = 0; p < panels; ++p, sums += kTileRows * kPanel) {
+      for (Index i = 0; i < kTileRows * kPanel; i += 16) __builtin_prefetch(sums + i, 1);
+      if (p < kTileRows && next_row + p < a.rows)
+        for (Index i = 0; i < depth; i += 64 / sizeof(T)) __builtin_prefetch(x + (next_row + p) * a.x_stride + k + i, 0, 2);
+      tile<false, kTileRows>(inputs, kDepthBlock, 1, packed + p * kPanel * kDepthBlock, depth,
+                             [=](int r, int v, Floats sum) { at(sums + r * kPanel + v * kLanes) += sum; });
+    }
+  }
+
+  // Rows and columns past the end repeat the last one; their results are never stored.
+  void pack_inputs(Index row, Index k, Index depth, Word* inputs) const {
+    for (Index r = 0; r < kTileRows; ++r) {
+      const T* source = x + std::min(row + r, a.rows - 1) * a.x_stride + k;
+      for (Index i = 0; i < depth; i += kLanes) at(inputs + r * kDepthBlock + i) = load(source + i, depth - i);
+    }
+  }
+
+  // Eight rows of the weight become eight columns of a panel.
+  void pack_weights(Index column, Index k, Index depth, Word* panel) const {
+    const T* rows[8];
+    for (int r = 0; r < 8; ++r) rows[r] = weight + std::min(column + r, a.columns - 1) * a.weight_stride + k;
+    for (Index i = 0; i < depth; i += kLanes) {
+      Floats block[8];
+      UNROLL for (int r = 0; r < 8; ++r) {
+        __builtin_prefetch(rows[r] + 8 * a.weight_stride + i, 0, 2);
+        block[r] = load(rows[r] + i, depth - i);
+      }
+      for (int half = 0; half < kLanes; half += 8) transpose((const float*)block + half, panel + (i + half) * kPanel);
+    }
+  }
+
+  // An 8 by 8 block, from rows kLanes apart to rows kPanel apart.
+  static INLINE void transpose(const float* from, Word* to) {
+    __m256 twos[8], fours[8];
+    UNROLL for (int i = 0; i < 8; i += 2) {
+      const __m256 upper = _mm256_loadu_ps(from + i * kLanes), lower = _mm256_loadu_ps(from + (i + 1) * kLanes);
+      twos[i] = _mm256_unpacklo_ps(upper, lower);
+      twos[i + 1] = _mm256_unpackhi_ps(upper, lower);
+    }
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const int pair = i / 2 * 4 + i % 2;
+      fours[2 * i] = _mm256_shuffle_ps(twos[pair], twos[pair + 2], 0x44);
+      fours[2 * i + 1] = _mm256_shuffle_ps(twos[pair], twos[pair + 2], 0xee);
+    }
+    UNROLL for (int i = 0; i < 4; ++i) {
+      _mm256_storeu_ps(to + i * kPanel, _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20));
+      _mm256_storeu_ps(to + (i + 4) * kPanel, _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31));
+    }
+  }
+};

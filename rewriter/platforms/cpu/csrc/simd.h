@@ -1,0 +1,138 @@
+// Vectors, number formats and the register tile that attention and linear share.
+#pragma once
+
+#include <immintrin.h>
+#include <omp.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 8")
+
+using Index = int64_t;
+
+// LANES (8 or 16) and BF16_PAIRS (0 or 1) come from the command line. Any choice builds for any CPU
+// with AVX2, which is how the tests cover the AVX-512 tilings on machines without it.
+constexpr int kLanes = LANES;
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = kLanes / 4;  // 12 of 16 registers, or 24 of 32
+constexpr int kPanel = kTileVectors * kLanes;
+
+typedef float Floats __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes), aligned(2), may_alias));
+typedef float Word __attribute__((may_alias));  // one fp32 number, or two bf16 ones
+
+INLINE Floats& at(Word* p) { return *reinterpret_cast<Floats*>(p); }
+INLINE Floats at(const Word* p) { return *reinterpret_cast<const Floats*>(p); }
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }  // b, if either is NaN
+INLINE Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+INLINE Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// 2^x for x up to 127, to about one fp32 ulp. Zero below -126.5, and NaN for NaN.
+INLINE Floats exp2(Floats x) {
+  constexpr float kRounder = 12582912.f + 127.f;  // adding it leaves round(x) + 127 in the low bits
+  x = larger(splat(-127.f), x);
+  Floats shifted = x + kRounder;
+  Floats f = x - (shifted - kRounder);
+  Floats p = splat(1.5353362e-4f);
+  p = p * f + 1.3398874e-3f;
+  p = p * f + 9.6184374e-3f;
+  p = p * f + 5.5503325e-2f;
+  p = p * f + 2.4022648e-1f;
+  p = p * f + 6.9314720e-1f;
+  p = p * f + 1.f;
+  return p * (Floats)((Words)shifted << 23);
+}
+
+struct BFloat16 { uint16_t bits; };
+struct Float16 { uint16_t bits; };
+
+INLINE Floats load(const float* p) { return at(p); }
+INLINE void store(float* p, Floats x) { at(p) = x; }
+
+INLINE Floats load(const BFloat16* p) {
+#if LANES == 8
+  return (Floats)((Words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)p)) << 16);
+#else
+  return (Floats)(__builtin_convertvector(*(const Shorts*)p, Words) << 16);
+#endif
+}
+
+// Rounds to the nearest even bf16, which ends up in the high half of each word.
+INLINE Words round_to_bf16(Floats x) { return (Words)x + 0x7fff + (((Words)x >> 16) & 1); }
+
+INLINE void store(BFloat16* p, Floats x) {
+  Words rounded = x == x ? round_to_bf16(x) : (Words)splat(NAN);
+  *(Shorts*)p = __builtin_convertvector(rounded >> 16, Shorts);
+}
+
+INLINE Floats load(const Float16* p) {
+  Floats x;
+  for (int i = 0; i < kLanes; i += 8) _mm256_storeu_ps((float*)&x + i, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)(p + i))));
+  return x;
+}
+
+INLINE void store(Float16* p, Floats x) {
+  for (int i = 0; i < kLanes; i += 8)
+    _mm_storeu_si128((__m128i*)(p + i), _mm256_cvtps_ph(_mm256_loadu_ps((float*)&x + i), _MM_FROUND_TO_NEAREST_INT));
+}
+
+// The first `count` lanes only; the rest load as zero.
+template <class T>
+INLINE Floats load(const T* p, Index count) {
+  if (count >= kLanes) return load(p);
+  T padded[kLanes] = {};
+  std::memcpy(padded, p, count * sizeof(T));
+  return load(padded);
+}
+
+template <class T>
+INLINE void store(T* p, Floats x, Index count) {
+  if (count >= kLanes) return store(p, x);
+  T padded[kLanes];
+  store(padded, x);
+  std::memcpy(p, padded, count * sizeof(T));
+}
+
+// sum + a * b, where a word is an fp32 number or, with `Pairs`, two bf16 numbers whose products both count.
+template <bool Pairs>
+INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
+  if constexpr (!Pairs) return sum + a * b;
+#if defined(__AVX512BF16__) && LANES == 16
+  return (Floats)_mm512_dpbf16_ps((__m512)sum, (__m512bh)a, (__m512bh)b);
+#else
+  sum += (Floats)((Words)a & 0xffff0000) * (Floats)((Words)b & 0xffff0000);
+  return sum + (Floats)((Words)a << 16) * (Floats)((Words)b << 16);
+#endif
+}
+
+// The register tile: finish(row, lane, a[row, :] . panel[:, lane...]) for `Rows` rows and a whole panel.
+// A panel is `depth` rows of kPanel words.
+template <bool Pairs, int Rows, class Finish>
+INLINE void tile(const Word* a, Index row_stride, Index depth_stride, const Word* panel, Index depth, Finish finish) {
+  Floats sums[Rows][kTileVectors] = {};
+  _Pragma("GCC unroll 4") for (Index k = 0; k < depth; ++k, a += depth_stride, panel += kPanel) {
+    Floats b[kTileVectors];
+    UNROLL for (int v = 0; v < kTileVectors; ++v) b[v] = at(panel + v * kLanes);
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      uint32_t bits;  // broadcast as an integer: a pair of bf16 numbers is no float to do arithmetic on
+      std::memcpy(&bits, a + r * row_stride, sizeof bits);
+      Floats word = (Floats)(bits + Words{});
+      UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] = multiply_add<Pairs>(sums[r][v], word, b[v]);
+    }
+  }
+  UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < kTileVectors; ++v) finish(r, v, sums[r][v]);
+}
+
+// Calls `body` with the C++ type of a dtype code from Python.
+template <class Body>
+auto with_type(Index code, Body body) {
+  return code == 0 ? body(float{}) : code == 1 ? body(BFloat16{}) : body(Float16{});
+}

@@ -1,0 +1,88 @@
+"""Calls the C++ kernels on tensors. They use no torch header, so they build in seconds for any torch."""
+
+import ctypes
+from ctypes import c_double, c_int64, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rewriter.platforms.cpu import toolchain
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]  # in the order of `with_type` in simd.h
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class _Strided(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "data") + _fields(c_int64, "batch head token")
+
+
+class _AttentionArgs(ctypes.Structure):
+    _fields_ = (
+        _fields(_Strided, "query key value out")
+        + _fields(c_void_p, "keep")
+        + _fields(c_int64, "dtype batches heads key_heads queries keys size threads")
+        + _fields(c_double, "scale")
+    )
+
+
+class _LinearArgs(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "x weight bias out") + _fields(
+        c_int64, "dtype rows columns depth x_stride weight_stride gelu threads"
+    )
+
+
+def _launch(name: str, args: ctypes.Structure) -> None:
+    kernel = getattr(toolchain.library(), name)
+    kernel.restype = c_int64
+    words = kernel(ctypes.byref(args), None)
+    workspace = torch.empty(max(words, 1), dtype=torch.float32, device="cpu")
+    kernel(ctypes.byref(args), c_void_p(workspace.data_ptr()))
+
+
+def _dense_rows(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def attention_output(query: Tensor) -> Tensor:
+    """Laid out like the query, as SDPA's result is."""
+    return torch.empty_like(query) if query.stride(-1) == 1 else query.new_empty(query.shape)
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, scale: float) -> Tensor:
+    """On `[batch, heads, tokens, size]`. `keep` is bool and broadcasts to `[batch, keys]`."""
+    out = attention_output(query)
+    if not out.numel() or not key.numel():
+        return out.zero_()
+    (batches, heads, queries, size), (_, key_heads, keys, _) = query.shape, key.shape
+    tensors = [_dense_rows(query), _dense_rows(key), _dense_rows(value), out]
+    keep = None if keep is None else keep.expand(batches, keys).contiguous()
+    args = _AttentionArgs(
+        *(_Strided(x.data_ptr(), *x.stride()[:3]) for x in tensors),
+        None if keep is None else keep.data_ptr(),
+        *(DTYPES.index(query.dtype), batches, heads, key_heads, queries, keys, size),
+        torch.get_num_threads(),
+        scale,
+    )
+    _launch("attention", args)
+    return out
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
+    columns, depth = weight.shape
+    out = x.new_empty((*x.shape[:-1], columns))
+    if not out.numel():
+        return out
+    x, weight = _dense_rows(x.reshape(-1, depth)), _dense_rows(weight)
+    bias = None if bias is None else bias.contiguous()
+    args = _LinearArgs(
+        *(None if tensor is None else tensor.data_ptr() for tensor in (x, weight, bias, out)),
+        *(DTYPES.index(x.dtype), len(x), columns, depth, x.stride(0), weight.stride(0)),
+        gelu,
+        torch.get_num_threads(),
+    )
+    _launch("linear", args)
+    return out

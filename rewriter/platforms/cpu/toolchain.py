@@ -1,0 +1,98 @@
+"""Builds the C++ kernels at first use, with the compiler that Inductor uses."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from rewriter.cache import cached_file, digest
+from rewriter.engine.refusal import Refusal
+from rewriter.platforms.platform import Capability
+from rewriter.torch_internals import cpu_has_bf16_dot
+
+_SOURCES = Path(__file__).with_name("csrc")
+_FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=fast", "-Wno-psabi"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-DLANES=16"]
+INSTRUCTION_SETS = {
+    "avx2": [*AVX2, "-DLANES=8", "-DBF16_PAIRS=0"],
+    "avx512": [*AVX512, "-DBF16_PAIRS=0"],
+    "avx512_bf16": [*AVX512, "-mavx512bf16", "-DBF16_PAIRS=1"],
+}
+
+
+def _command() -> str:
+    return os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")
+
+
+def compiler() -> Capability:
+    return _probe(_command())
+
+
+@cache
+def _probe(command: str) -> Capability:
+    try:
+        version = subprocess.run([command, "--version"], capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return Capability("C++ compiler", False, f"no working C++ compiler ({command}); install g++ or set CXX")
+    return Capability("C++ compiler", True, version.partition("\n")[0])
+
+
+def instruction_set() -> str | None:
+    """Follows PyTorch's own choice, and so ATEN_CPU_CAPABILITY."""
+    name = torch.backends.cpu.get_cpu_capability().lower()
+    if name == "avx512" and cpu_has_bf16_dot():
+        return "avx512_bf16"
+    return name if name in INSTRUCTION_SETS else None
+
+
+def build_key(flags: Sequence[str]) -> str:
+    sources = [path.read_bytes() for path in sorted(_SOURCES.iterdir())]
+    return digest(sources, _FLAGS, flags, compiler().detail)
+
+
+def build(flags: Sequence[str]) -> Path:
+    def run_compiler() -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            output = Path(folder, "kernels.so")
+            command = [_command(), *_FLAGS, *flags, str(_SOURCES / "kernels.cpp"), "-o", str(output)]
+            subprocess.run(command, capture_output=True, text=True, check=True)
+            return output.read_bytes()
+
+    return cached_file("cpu-kernels", build_key(flags), run_compiler)
+
+
+def library() -> ctypes.CDLL:
+    """Refuses, with the reason, on a machine where the kernels cannot be had."""
+    loaded = _load(_command())
+    if isinstance(loaded, str):
+        raise Refusal(loaded)
+    return loaded
+
+
+@cache
+def _load(command: str) -> ctypes.CDLL | str:
+    name = instruction_set()
+    if name is None or sys.platform != "linux":
+        return "the C++ kernels need Linux and an x86-64 CPU with AVX2"
+    if not compiler().available:
+        return compiler().detail
+    try:
+        return ctypes.CDLL(str(build(INSTRUCTION_SETS[name])))
+    except subprocess.CalledProcessError as error:
+        first = next((line for line in error.stderr.splitlines() if "error" in line), "no message")
+        return f"{command} could not build the C++ kernels: {first}"
+    except OSError as error:
+        return f"the C++ kernels could not be stored or loaded: {error}"
+
+
+def kernels() -> Capability:
+    loaded = _load(_command())
+    available = not isinstance(loaded, str)
+    return Capability("C++ kernels", available, str(instruction_set() if available else loaded))

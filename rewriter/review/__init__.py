@@ -1,0 +1,1 @@
+"""Shows people what the event log holds."""

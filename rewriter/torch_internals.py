@@ -1,0 +1,98 @@
+"""Every use of a private torch name, so that a new torch release touches one file."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch.fx.experimental._config as shape_config
+from torch._dynamo.exc import TorchDynamoException
+from torch._guards import TracingContext, detect_fake_mode
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx import GraphModule
+from torch.utils import _pytree as pytree
+
+__all__ = ["CaptureError", "OpOverload", "pytree"]
+
+CaptureError = TorchDynamoException
+
+_NO_LIMIT = 1 << 20
+
+
+@contextmanager
+def capture_settings(*, in_pieces: bool) -> Iterator[None]:
+    with (
+        torch._dynamo.config.patch(
+            specialize_float=True,  # keeps every epsilon a constant
+            skip_nnmodule_hook_guards=False,  # notices a hook that is added after the first call
+            recompile_limit=_NO_LIMIT,  # regions keep their own count, and report reaching it
+            accumulated_recompile_limit=_NO_LIMIT,
+            suppress_errors=in_pieces,  # once a piece has run, starting again could repeat a side effect
+        ),
+        shape_config.patch(use_duck_shape=False),  # sizes that are equal by chance stay independent
+    ):
+        yield
+
+
+def forget_compiled(code: CodeType) -> None:
+    torch._dynamo.reset_code(code)
+
+
+def as_fakes(example_inputs: Sequence[Any]) -> list[Any]:
+    """A backend's inputs in its own fake mode, with the symbolic sizes that Dynamo gave them."""
+    mode = TracingContext.get().fake_mode
+    assert mode is not None
+    return [mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in example_inputs]
+
+
+def fake_mode(values: Sequence[Any]) -> FakeTensorMode:
+    return detect_fake_mode(values) or FakeTensorMode()
+
+
+def is_ordinary(fake: torch.Tensor) -> bool:
+    """Whether a fake stands for a dense tensor of no special class, whose memory a kernel may read."""
+    return type(fake) in (FakeTensor, torch.Tensor) and fake.layout == torch.strided
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def named_backend(name: str) -> Callable[..., Any]:
+    return torch._dynamo.lookup_backend(name)
+
+
+def inductor(graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    settings = {
+        "freezing": False,  # weights stay inputs, so that LoRA and offload are seen
+        "fallback_random": True,  # the same random numbers as eager
+    }
+    return compile_fx(graph, example_inputs, config_patches=settings)  # type: ignore[return-value]
+
+
+def onednn_takes(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if dtype == torch.float16:
+        return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    return dtype == torch.float32
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, gelu: bool) -> torch.Tensor:
+    epilogue = ("gelu", [], "tanh") if gelu else ("none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, *epilogue)
+
+
+def cpu_has_bf16_dot() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()

@@ -1,0 +1,57 @@
+"""A tiny Qwen-Image. Norm weights and modulation are random, since ones and zeros hide faults."""
+
+import torch
+from diffusers import QwenImageTransformer2DModel
+
+VARIANTS = {
+    "base": {},
+    "edit": {"zero_cond_t": True},
+    "layered": {"use_layer3d_rope": True, "use_additional_t_cond": True},
+}
+
+
+def counts(blocks=2):
+    return {
+        "gelu_mlp": 2 * blocks,
+        "rms_norm": 4 * blocks + 1,
+        "modulated_norm": 4 * blocks + 1,
+        "rope": 4 * blocks,
+        "attention": blocks,
+    }
+
+
+def tiny(variant="base", dtype=torch.float32, blocks=2, heads=2, head_size=16):
+    torch.manual_seed(0)
+    model = QwenImageTransformer2DModel(
+        num_layers=blocks,
+        in_channels=16,
+        out_channels=4,
+        attention_head_dim=head_size,
+        num_attention_heads=heads,
+        joint_attention_dim=32,
+        axes_dims_rope=(head_size // 4, head_size * 3 // 8, head_size * 3 // 8),
+        **VARIANTS[variant],
+    )
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    return torch.nn.Module.to(model, dtype).eval()
+
+
+def inputs(variant="base", dtype=torch.float32, batch=2, grid=(4, 6), text=9, valid=None):
+    """`valid` gives each prompt's length, and so a padding mask."""
+    generator = torch.Generator().manual_seed(1)
+    shapes = [(1, *grid)] + {"base": [], "edit": [(1, 2, 4)], "layered": [(1, *grid)] * 2}[variant]
+    tokens = sum(height * width for _, height, width in shapes)
+    given = {
+        "hidden_states": torch.randn(batch, tokens, 16, generator=generator).bfloat16().to(dtype),
+        "encoder_hidden_states": torch.randn(batch, text, 32, generator=generator).bfloat16().to(dtype),
+        "timestep": (torch.arange(1, batch + 1) / 4).to(dtype),
+        "img_shapes": [shapes] * batch,
+        "return_dict": False,
+    }
+    if valid is not None:
+        given["encoder_hidden_states_mask"] = torch.arange(text) < torch.tensor(valid)[:, None]
+    if variant == "layered":
+        given["additional_t_cond"] = torch.arange(batch) % 2
+    return given
