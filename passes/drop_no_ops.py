@@ -5,7 +5,6 @@ import sys
 from torch.fx import Node
 
 from rewriter.extend import (
-    Memory,
     Pass,
     Stage,
     Unit,
@@ -13,11 +12,8 @@ from rewriter.extend import (
     aten,
     erase_unused,
     is_conversion,
-    is_tensor,
-    same_strides,
     source_of,
     storages,
-    value,
 )
 
 

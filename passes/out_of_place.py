@@ -1,12 +1,14 @@
 """Turns `x.mul_(y)` and its like into `x * y` where nothing else can see the write."""
 
+from typing import Any
+
 import torch
 from torch.fx import Node
 
 from rewriter.extend import Memory, Pass, Stage, Unit, aten, same_strides, source_of, value, written_by
 
 
-def _twin(node: Node) -> object:
+def _twin(node: Node) -> Any:
     name, _, overload = node.target.__name__.partition(".")  # type: ignore[union-attr]
     twin = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
     return twin if name.endswith("_") and torch.Tag.pointwise in getattr(twin, "tags", ()) else None

@@ -4,12 +4,25 @@ import torch
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.extend import Exact, Match, Operand, Rule, aten, broadcasts_to, call, require, reshaped, same_size
+from rewriter.extend import (
+    Exact,
+    Match,
+    Operand,
+    Rule,
+    aten,
+    broadcasts_to,
+    call,
+    require,
+    reshaped,
+    same_size,
+)
 
 from .channels import Channels, Joined, is_run, per_channel, take
 
 numbers = call(aten.view_as_complex.default, Channels(Operand("x"), "pairs", axes=2)).named("numbers")
-product = call(aten.view_as_real.default, numbers * Exact("table")).named("product")
+table = Exact("table")
+conjugate = (call(aten.conj.default, table) | call(aten._conj.default, table)).named("conjugate")
+product = call(aten.view_as_real.default, numbers * (conjugate | table)).named("product")
 
 
 class ComplexRope(Rule):
@@ -23,8 +36,9 @@ class ComplexRope(Rule):
         require(broadcasts_to(m.table, m.numbers), "the table broadcasts the input to a larger shape")
         has_all_pairs = m.table.dim() > 0 and same_size(m.table.size(-1), m.numbers.size(-1))
         require(has_all_pairs, "the table does not run along the last axis")
-        require(not m.table.is_conj(), "the table is conjugated")
+        require(not m.table.is_conj(), "the table is a conjugated view")
 
     def result(self, m: Match) -> Tensor:
         cos, sin = (per_channel(part, True) for part in torch.view_as_real(m.table).unbind(-1))
+        sin = sin if m.conjugate is None else -sin
         return m.joined.shaped(ops.rope(take(m.x, m.pairs.rank, m.pairs.numbers), cos, sin, True))

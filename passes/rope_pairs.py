@@ -27,7 +27,10 @@ class PairsRope(Rule):
 
     def check(self, m: Match) -> None:
         count, interleaved = len(m.a.numbers), _interleaved(m)
-        require(is_run(paired(m.a.numbers, m.b.numbers, interleaved)), "the pairs are neither halves nor neighbours")
+        require(
+            is_run(paired(m.a.numbers, m.b.numbers, interleaved)),
+            "the pairs are neither halves nor neighbours",
+        )
         outputs = list(range(1, 2 * count + 1))
         in_place = paired(outputs[:count], outputs[count:], interleaved)
         require(m.joined.numbers == in_place, "the pairs are not put back where they were taken from")

@@ -5,7 +5,18 @@ from contextlib import suppress
 from torch import Tensor
 from torch.fx import Node
 
-from rewriter.extend import Memory, Pass, Refusal, Stage, Unit, aten, is_reshape, is_tensor, replace, source_of
+from rewriter.extend import (
+    Memory,
+    Pass,
+    Refusal,
+    Stage,
+    Unit,
+    aten,
+    is_reshape,
+    is_tensor,
+    replace,
+    source_of,
+)
 
 
 def _is_offset(node: Node) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from rewriter.engine.nodes import holds, is_cast, is_tensor, is_widening, value
 from rewriter.errors import unknown
 from rewriter.torch_internals import inductor, named_backend
 
@@ -23,8 +24,16 @@ def _as_it_is(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., An
     return graph.forward
 
 
+def _inductor(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    # Inductor drops roundings inside a fused loop. One that is coarser than the results' own is meant.
+    results = {value(node).dtype for node in graph.graph.output_node().all_input_nodes if is_tensor(node)}
+    roundings = {value(node).dtype for node in graph.graph.nodes if is_cast(node) and not is_widening(node)}
+    meant = any(result.is_floating_point and not holds(dtype, result) for dtype in roundings for result in results)
+    return inductor(graph, example_inputs, keep_roundings=meant)
+
+
 EAGER = Backend("eager", _as_it_is)
-INDUCTOR = Backend("inductor", inductor)
+INDUCTOR = Backend("inductor", _inductor)
 
 
 def find_backend(choice: str | CompileFunction) -> Backend:

@@ -1,5 +1,7 @@
 """The `rewriter` command."""
 
+import atexit
+import gc
 import json
 import sys
 from contextlib import redirect_stdout
@@ -19,6 +21,9 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 @app.callback()
 def main() -> None:
     """See what rewriter does to a model."""
+    # Importing and tracing make millions of objects that all stay alive; scanning them costs seconds.
+    gc.set_threshold(1_000_000)
+    atexit.register(gc.freeze)
 
 
 @app.command()

@@ -70,10 +70,6 @@ def attention(
     """
     if not heads_first:
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    grouped = all(x.dim() > 2 for x in (query, key, value)) and any(
-        x.size(-3) < query.size(-3) for x in (key, value)
-    )
-    out = F.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=grouped
-    )
+    grouped = all(x.dim() > 2 for x in (query, key, value)) and any(x.size(-3) < query.size(-3) for x in (key, value))
+    out = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
     return out if heads_first else out.transpose(1, 2)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch._dynamo
 import torch.fx.experimental._config as shape_config
-from torch._dynamo.exc import TorchDynamoException
+from torch._dynamo.exc import TorchDynamoException, Unsupported, UserError
 from torch._guards import TracingContext, detect_fake_mode
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 __all__ = ["CaptureError", "OpOverload", "pytree"]
 
 CaptureError = TorchDynamoException
+GRAPH_BREAKS = (Unsupported, UserError)
 
 _NO_LIMIT = 1 << 20
 
@@ -32,9 +33,15 @@ def capture_settings(*, in_pieces: bool) -> Iterator[None]:
             accumulated_recompile_limit=_NO_LIMIT,
             suppress_errors=in_pieces,  # once a piece has run, starting again could repeat a side effect
         ),
-        shape_config.patch(use_duck_shape=False),  # sizes that are equal by chance stay independent
+        # Sizes that are equal by chance stay independent.
+        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
     ):
         yield
+
+
+def is_intercepted() -> bool:
+    """Whether a dispatch mode, such as a FLOP counter or a tracer, wants to see every operator."""
+    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def forget_compiled(code: CodeType) -> None:
@@ -57,6 +64,10 @@ def is_ordinary(fake: torch.Tensor) -> bool:
     return type(fake) in (FakeTensor, torch.Tensor) and fake.layout == torch.strided
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
@@ -69,12 +80,13 @@ def named_backend(name: str) -> Callable[..., Any]:
     return torch._dynamo.lookup_backend(name)
 
 
-def inductor(graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+def inductor(graph: GraphModule, example_inputs: Sequence[Any], keep_roundings: bool) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
     settings = {
         "freezing": False,  # weights stay inputs, so that LoRA and offload are seen
         "fallback_random": True,  # the same random numbers as eager
+        "emulate_precision_casts": keep_roundings,
     }
     return compile_fx(graph, example_inputs, config_patches=settings)  # type: ignore[return-value]
 
@@ -90,7 +102,7 @@ def onednn_takes(dtype: torch.dtype) -> bool:
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, gelu: bool) -> torch.Tensor:
-    epilogue = ("gelu", [], "tanh") if gelu else ("none", [], "")
+    epilogue: tuple[Any, ...] = ("gelu", [], "tanh") if gelu else ("none", [], "")
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, *epilogue)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, traceback
 
+from rewriter.backends import EAGER, Backend
 from rewriter.engine.edit import trace
 from rewriter.engine.effects import Memory
 from rewriter.engine.log import Fallback, GraphLog, Lowered, Rewritten
@@ -17,8 +18,7 @@ from rewriter.engine.prologue import split_prologue
 from rewriter.engine.unit import Unit
 from rewriter.errors import summary
 from rewriter.options import Options
-from rewriter.platforms.platform import Platform
-from rewriter.torch_internals import OpOverload, as_fakes
+from rewriter.torch_internals import OpOverload, as_fakes, pytree
 
 NEEDS_GRADIENTS = Fallback(
     "gradients", "gradients are needed, so the original code runs; call the model under torch.no_grad()"
@@ -60,10 +60,12 @@ def compile_graph(
     module_paths: Mapping[int, str],
     default_source: str,
     *,
-    only_if_matched: bool,
+    on_trial: bool,
 ) -> Compiled:
     compiled = Compiled(GraphLog(), captured.forward)
     tensors = [x for x in example_inputs if isinstance(x, torch.Tensor)]
+    if options.preview and all(x.is_meta for x in tensors) and tensors:
+        compiled.captured = _shapes_only(captured.forward)
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         compiled.give_up(NEEDS_GRADIENTS)
         return compiled
@@ -72,18 +74,33 @@ def compile_graph(
         compiled.log.platform = platform.name
         unit = Unit(_to_aten(captured, example_inputs), compiled.log, module_paths, default_source)
         unit.log.operators["before"] = _operators(unit)
-        run_passes(unit, options.passes)
-        if only_if_matched and not unit.log.of(Rewritten):
+        run_passes(unit, [*options.passes, lowering(options.kernels_for(platform))])
+        if on_trial and not unit.log.changed:
             return compiled
         unit.log.events += (Fallback("platform", reason) for reason in platform.shortfalls())
-        run_passes(unit, [lowering(options.kernels_for(platform))])
         compiled.can_retry = not Memory(unit.graph).writes_to(unit.graph.find_nodes(op="placeholder"))
         if not options.preview:
-            compiled.rewritten = _hand_over(unit, example_inputs, options, platform)
+            worth_compiling = not on_trial or unit.log.of(Rewritten)  # a lone linear is not
+            backend = options.backend_for(platform) if worth_compiling else EAGER
+            unit.log.backend = backend.name if worth_compiling else ""
+            compiled.rewritten = _hand_over(unit, example_inputs, backend)
         unit.log.operators["after"] = _operators(unit)
     except Exception as error:
         compiled.give_up(Fallback("compile", f"compiling failed: {summary(error)}"))
     return compiled
+
+
+def _shapes_only(run: Callable[..., Any]) -> Callable[..., Any]:
+    """On the meta device like blocks give like results, and working them out again takes seconds."""
+    known: dict[tuple[Any, ...], Any] = {}
+
+    def recalled(*inputs: Any) -> Any:
+        key = tuple((x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in inputs)
+        if key not in known:
+            known[key] = run(*inputs)
+        return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, known[key])
+
+    return recalled
 
 
 def _to_aten(captured: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
@@ -91,9 +108,7 @@ def _to_aten(captured: GraphModule, example_inputs: Sequence[Any]) -> GraphModul
         return trace(Interpreter(captured).run, as_fakes(example_inputs))
 
 
-def _hand_over(unit: Unit, example_inputs: Sequence[Any], options: Options, platform: Platform) -> Callable[..., Any]:
-    backend = options.backend_for(platform)
-    unit.log.backend = backend.name
+def _hand_over(unit: Unit, example_inputs: Sequence[Any], backend: Backend) -> Callable[..., Any]:
     prologue = split_prologue(unit.module)
     if prologue is None:
         return backend.compile(unit.module, list(example_inputs))

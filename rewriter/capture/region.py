@@ -8,9 +8,9 @@ from torch import nn
 
 from rewriter.capture.compiler import NEEDS_GRADIENTS
 from rewriter.capture.tracer import Call, Tracer
-from rewriter.engine.log import Fallback, RegionLog, Rewritten
+from rewriter.engine.log import Fallback, RegionLog
 from rewriter.errors import summary
-from rewriter.torch_internals import CaptureError, pytree
+from rewriter.torch_internals import GRAPH_BREAKS, CaptureError, is_intercepted, pytree
 
 if TYPE_CHECKING:
     from rewriter.capture.session import Session
@@ -29,7 +29,7 @@ class Region:
         self.path = path
         self.module = module
         self.wrapped: Callable[..., Any] | None = vars(module).get("forward")  # another library's hook
-        self.on_trial = on_trial  # compiled only if its first call shows a match
+        self.on_trial = on_trial  # compiled only if its first call shows something to rewrite
         self.matchless = False
         self.installed = False
         self.log = RegionLog()
@@ -66,8 +66,8 @@ class Region:
             self.matchless = True
             return self.original(*args, **kwargs)
         call = Call(self.module, self.original, args, kwargs, self.on_trial)
-        result, graph_break = self._run(tracer, call)
-        self._record(tracer, call, graph_break)
+        result, failure = self._run(tracer, call)
+        self._record(tracer, call, failure)
         return result
 
     def _obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fallback | None:
@@ -75,35 +75,41 @@ class Region:
             tensors = (*_tensors(args, kwargs), *self.module.parameters())
             if any(x.requires_grad for x in tensors):
                 return NEEDS_GRADIENTS
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():
-            return Fallback("traced", "another tracer is recording the model, and gets the original code")
+        if torch.compiler.is_exporting() or torch.jit.is_tracing() or is_intercepted():
+            return Fallback("traced", "another tool is recording the model, and gets the original code")
         return None
 
     def _run(self, tracer: Tracer, call: Call) -> tuple[Any, Fallback | None]:
-        graph_break = tracer.graph_break
-        if graph_break is None:
-            try:
-                return tracer.run(call, in_pieces=False), None
-            except CaptureError as error:
-                graph_break = Fallback("graph break", _describe(error))
-        # If the arguments are wrong, this raises the model's own error, and nothing is held against it.
-        result = tracer.run(call, in_pieces=True)
-        tracer.graph_break = graph_break
-        return result, graph_break
+        if tracer.graph_break:
+            return tracer.run(call, in_pieces=True), tracer.graph_break
+        try:
+            return tracer.run(call, in_pieces=False), None
+        except GRAPH_BREAKS as error:
+            failure = Fallback("graph break", f"{_describe(error)}; no rewrite spans the break")
+        except CaptureError as error:
+            failure = Fallback("capture", f"{_describe(error)}; it runs as written")
+        # If the arguments are wrong, the second try raises the model's own error, and nothing is remembered.
+        if failure.kind == "capture":
+            result = call.forward(*call.args, **call.kwargs)
+            tracer.stopped = failure
+        else:
+            result = tracer.run(call, in_pieces=True)
+            tracer.graph_break = failure
+        return result, failure
 
-    def _record(self, tracer: Tracer, call: Call, graph_break: Fallback | None) -> None:
+    def _record(self, tracer: Tracer, call: Call, failure: Fallback | None) -> None:
         self.log.runs[tuple(call.graphs)] = None
         self.compiles += call.compiled
         if self.compiles >= MAX_COMPILES:
             tracer.stopped = _RECOMPILES
         fallbacks = [fallback for graph in call.graphs for fallback in graph.of(Fallback)]
-        if self.on_trial and not fallbacks:
+        if self.on_trial and not fallbacks and not tracer.stopped:
             self.on_trial = False
-            self.matchless = not any(graph.of(Rewritten) for graph in call.graphs)
-        if graph_break and self.matchless:
-            self.log.fallbacks[graph_break] = None  # worth a line in the report, but no warning
-        elif graph_break:
-            fallbacks.append(graph_break)
+            self.matchless = not any(graph.changed for graph in call.graphs)
+        if failure and self.matchless:
+            self.log.fallbacks[failure] = None  # worth a line in the report, but no warning
+        elif failure:
+            fallbacks.append(failure)
         for fallback in fallbacks:
             self.session.fall_back(self, fallback)
 
@@ -115,4 +121,4 @@ def _tensors(*values: Any) -> list[torch.Tensor]:
 def _describe(error: Exception) -> str:
     frames = getattr(error, "real_stack", None)
     where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return f"it cannot be captured as one graph{where} ({summary(error)}); no rewrite spans the break"
+    return f"it cannot be captured as one graph{where} ({summary(error)})"

@@ -16,7 +16,7 @@ class Part(NamedTuple):
 
 
 BLOCK = "block"  # always compiled
-EXTRA = "extra"  # compiled if its first call shows a match
+EXTRA = "extra"  # compiled if its first call shows something to rewrite
 GLUE = "glue"  # calls blocks, and stays Python
 
 

@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 from rewriter.capture.compiler import compile_graph
 from rewriter.engine.log import Fallback, GraphLog
 from rewriter.options import Options
-from rewriter.torch_internals import capture_settings, forget_compiled
+from rewriter.torch_internals import capture_settings, forget_compiled, is_view
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Call:
     forward: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    only_if_matched: bool
+    on_trial: bool
     graphs: list[GraphLog] = field(default_factory=list)  # those that ran, in order
     compiled: bool = False
 
@@ -46,29 +46,46 @@ def forward_source(module: nn.Module) -> str:
 
 class Tracer:
     def __init__(self, options: Options) -> None:
-        # Dynamo files compiled graphs under a code object, so each tracer gets one of its own.
-        self._code = _enter.__code__.replace(co_name=f"region_{next(_serial)}")
-        entry, backend = FunctionType(self._code, globals()), _backend(options)
-        self._whole = torch.compile(entry, backend=backend, dynamic=True, fullgraph=True)
-        self._in_pieces = torch.compile(entry, backend=backend, dynamic=True)
+        # Dynamo files what it learns under a code object, so each entry point gets one of its own.
+        self._codes = [_enter.__code__.replace(co_name=f"region_{next(_serial)}") for _ in range(2)]
+        whole, in_pieces = (FunctionType(code, globals()) for code in self._codes)
+        backend = _backend(options)
+        self._whole = torch.compile(whole, backend=backend, dynamic=True, fullgraph=True)
+        self._in_pieces = torch.compile(in_pieces, backend=backend, dynamic=True)
         self.graph_break: Fallback | None = None
         self.stopped: Fallback | None = None
 
     def run(self, call: Call, *, in_pieces: bool) -> Any:
         """In one piece, a failure to capture raises before any of the region has run."""
+        forward, args, kwargs = call.forward, call.args, call.kwargs
+        if inspect.ismethod(forward):  # with the module as an argument, one graph serves every like block
+            args, forward = (forward.__self__, *args), forward.__func__
         token = _current.set(call)
         try:
             with capture_settings(in_pieces=in_pieces):
-                entry = self._in_pieces if in_pieces else self._whole
-                if getattr(call.forward, "__self__", None) is call.module and inspect.ismethod(call.forward):
-                    # With the module as an argument, one graph serves every like block.
-                    return entry(call.forward.__func__, (call.module, *call.args), call.kwargs)
-                return entry(call.forward, call.args, call.kwargs)
+                if in_pieces:
+                    return self._in_pieces(forward, args, kwargs)
+                return self._whole(forward, *_without_bases(args, kwargs))
         finally:
             _current.reset(token)
 
     def close(self) -> None:
-        forget_compiled(self._code)
+        for code in self._codes:
+            forget_compiled(code)
+
+
+def _without_bases(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Dynamo guards on what a tensor is a view of, which differs between the first block and the rest."""
+    detached: dict[int, torch.Tensor] = {}
+
+    def alone(x: Any) -> Any:
+        if type(x) is tuple:  # lists and dicts must stay the caller's own, as the region may change them
+            return tuple(map(alone, x))
+        if type(x) is torch.Tensor and is_view(x) and not x.requires_grad and not vars(x):
+            return detached.setdefault(id(x), x.detach())
+        return x
+
+    return alone(args), {name: alone(x) for name, x in kwargs.items()}
 
 
 def _backend(options: Options) -> Callable[..., Any]:
@@ -78,7 +95,7 @@ def _backend(options: Options) -> Callable[..., Any]:
         call.compiled = True
         paths = {id(module): path for path, module in call.module.named_modules()}
         source = forward_source(call.module)
-        graph = compile_graph(captured, example_inputs, options, paths, source, only_if_matched=call.only_if_matched)
+        graph = compile_graph(captured, example_inputs, options, paths, source, on_trial=call.on_trial)
 
         def run(*inputs: Any) -> Any:
             _current.get().graphs.append(graph.log)

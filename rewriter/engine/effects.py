@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from rewriter.engine.nodes import arguments, value
+from rewriter.engine.nodes import arguments, aten, value
 from rewriter.torch_internals import OpOverload, pytree, schema, storage_id
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
@@ -29,6 +29,8 @@ def is_opaque(node: Node) -> bool:
 
 
 def is_pure(node: Node) -> bool:
+    if node.target == aten.scaled_dot_product_attention.default:  # torch takes it for random even without dropout
+        return arguments(node)["dropout_p"] == 0
     return node.op == "call_function" and not (is_opaque(node) or node.is_impure())
 
 

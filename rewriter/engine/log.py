@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from rewriter.engine.kernel import PLAIN
+
 
 @dataclass(frozen=True)
 class Place:
@@ -62,6 +64,10 @@ class GraphLog:
     backend: str = ""
     events: list[Event] = field(default_factory=list)
     operators: dict[str, Counter[str]] = field(default_factory=dict)  # "before" and "after"
+
+    @property
+    def changed(self) -> bool:
+        return bool(self.of(Rewritten)) or any(event.kernel != PLAIN for event in self.of(Lowered))
 
     def of(self, kind: type[_E]) -> list[_E]:
         return [event for event in self.events if type(event) is kind]

@@ -35,7 +35,8 @@ def _apply(rules: Sequence[Rule], unit: Unit) -> None:
     for root in reversed(list(unit.graph.nodes)):
         if root in rewritten or not root.users or not is_tensor(root) or is_widening(root):
             continue
-        for rule, found in ((rule, found) for rule in rules for found in rule.pattern.match(root, Found())):
+        candidates = ((rule, found) for rule in rules for found in rule.pattern.match(root, Found()))
+        for rule, found in candidates:
             core = {node for node in found.covered if not is_cast(node) and not is_reshape(node)}
             match = Match(value({**found.bound, "out": root}))
             if not rule.resembles(match):

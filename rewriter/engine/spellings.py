@@ -65,7 +65,7 @@ def _is_copy(term: Any) -> bool:
     """`clone`, or the `* 1` that `1 / x` leaves behind."""
     if not isinstance(term, Node):
         return False
-    return term.target == aten.clone.default or (term.target == MUL and term.args[1] == 1)
+    return term.target == aten.clone.default or (term.target == MUL and term.args[1:] == (1,))
 
 
 def read(term: Any) -> tuple[Expr | None, list[Node]]:

@@ -28,7 +28,8 @@ class Unit:
 
     def place(self, line_of: Node, within: Iterable[Node] = ()) -> Place:
         """The user's source line of one node, in the innermost module that holds it and the others."""
-        module = commonprefix([self._module(node).split(".") for node in (line_of, *within)])
+        paths = [self._module(node).split(".") for node in (line_of, *within)]
+        module = commonprefix(paths)  # noqa: RUF071 (of lists, so name by name)
         for file, line in reversed(_FRAME.findall(line_of.meta.get("stack_trace") or "")):
             if not any(Path(file).is_relative_to(folder) for folder in _NOT_THE_USERS):
                 return Place(".".join(module), f"{file}:{line}")

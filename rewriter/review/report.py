@@ -49,7 +49,7 @@ class Report:
 
     @property
     def counts(self) -> Counter[str]:
-        return Counter(site.op for site in self.matches)
+        return Counter(sorted(site.op for site in self.matches))
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -100,3 +100,5 @@ def _untouched(session: Session) -> Iterator[Note]:
             yield Note(region.path, "no match", "it holds no match")
         elif not region.log.runs and not region.log.fallbacks:
             yield Note(region.path, "not called", "it has not been called")
+        elif not any(region.log.runs) and not region.log.fallbacks:
+            yield Note(region.path, "no graph", "Dynamo captured nothing in it, or is turned off")

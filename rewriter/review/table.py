@@ -40,7 +40,10 @@ def _parts(report: "Report") -> Iterator[RenderableType]:
     by_op = sorted(report.matches, key=lambda site: list(report.counts).index(site.op))
     yield from _table("Matches", ["op", "kernel", "source"], by_op, lambda s: (s.op, s.kernel, _short(s.source)))
     yield from _table(
-        "Near misses", ["op", "reason", "source"], report.near_misses, lambda m: (m.op, m.reason, _short(m.source))
+        "Near misses",
+        ["op", "reason", "source"],
+        report.near_misses,
+        lambda m: (m.op, m.reason, _short(m.source)),
     )
     tuned = [site for site in report.tuned if site.kernel != "plain"]
     yield from _table("Tuned operators", ["op", "kernel"], tuned, lambda s: (s.op, s.kernel))
@@ -64,12 +67,17 @@ def _table(
     for item in items:
         rows.setdefault(cells(item), []).append(item.module)
     if rows:
-        table = Table(title=f"\n{title}", title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, show_edge=False)
+        table = Table(
+            title=f"\n{title}", title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, show_edge=False
+        )
         for column in (columns[0], "sites", *columns[1:], "modules"):
             whole = column in ("op", "sites", "kernel")
             table.add_column(column, justify="right" if column == "sites" else "left", overflow="fold", no_wrap=whole)
         for (first, *rest), modules in rows.items():
-            table.add_row(*map(printable, [first, str(len(modules)), *rest]), Text("\n").join(map(printable, fold(modules))))
+            table.add_row(
+                *map(printable, [first, str(len(modules)), *rest]),
+                Text("\n").join(map(printable, fold(modules))),
+            )
         yield table
 
 

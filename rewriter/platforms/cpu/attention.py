@@ -34,7 +34,13 @@ def _heads_first(heads_first: bool, *tensors: Tensor) -> list[Tensor]:
 
 
 def _check(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, causal: bool, heads_first: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    heads_first: bool,
 ) -> None:
     require_cpu_floats(query, key, value)
     require(query.dim() == key.dim() == value.dim() == 4, "it takes tensors of rank 4")
@@ -48,12 +54,18 @@ def _check(
         require(all(same_size(size, 1) for size in mask.shape[-3:-1]), "the mask differs by head or by query")
     size = int(query.size(-1))
     require(size % 8 == 0 and 16 <= size <= 256, f"a head size of {size} is no multiple of 8 from 16 to 256")
-    toolchain.library()
+    toolchain.library(query.dtype)
     require_winner(NAME, _runners, query.dtype, size)
 
 
 def _run(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, causal: bool, heads_first: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    heads_first: bool,
 ) -> Tensor:
     keep = None if mask is None else mask[(None,) * (4 - mask.dim())][:, 0, 0]
     scale = int(query.size(-1)) ** -0.5 if scale is None else scale

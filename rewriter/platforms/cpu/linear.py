@@ -16,7 +16,7 @@ from rewriter.platforms.cpu import native, toolchain
 from rewriter.platforms.cpu.race import Runners, require_cpu_floats, require_winner, sample
 from rewriter.torch_internals import onednn_linear, onednn_takes
 
-CPP, ONEDNN = "cpp_gemm", "onednn"
+_LIBRARIES = CPP, ONEDNN = "cpp_gemm", "onednn"
 _SMALLEST_WEIGHT = 128 * 128  # below this the call costs more than any kernel saves
 
 
@@ -47,10 +47,13 @@ def _check_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
 
 def _check_library(library: str, dtype: torch.dtype, *, epilogue: bool) -> None:
     if _has_instructions(dtype):
-        require(library == ONEDNN and epilogue, f"PyTorch's linear uses this CPU's {dtype_name(dtype)} instructions")
+        require(
+            library == ONEDNN and epilogue,
+            f"PyTorch's linear uses this CPU's {dtype_name(dtype)} instructions",
+        )
         return
     if library == CPP:
-        toolchain.library()
+        toolchain.library(dtype)
     else:
         require(onednn_takes(dtype), f"oneDNN has no {dtype_name(dtype)} on this CPU")
     require_winner(library, _runners, dtype)
@@ -59,7 +62,7 @@ def _check_library(library: str, dtype: torch.dtype, *, epilogue: bool) -> None:
 def _runners(dtype: torch.dtype) -> Runners:
     x, weight = sample(384, 1536, dtype=dtype), sample(512 * torch.get_num_threads(), 1536, dtype=dtype)
     runners: dict[str, Callable[[], Tensor]] = {PLAIN: lambda: F.linear(x, weight)}
-    if toolchain.kernels().available:
+    if toolchain.kernels(dtype).available:
         runners[CPP] = lambda: native.linear(x, weight, None, False)
     if onednn_takes(dtype):
         runners[ONEDNN] = lambda: onednn_linear(x, weight, None, False)
@@ -87,7 +90,6 @@ def _mlp(library: str, x: Tensor, *layers: Any) -> Tensor:
 
 
 KERNELS = [
-    Kernel(library, op, partial(run, library), partial(check, library))
-    for op, run, check in [(ops.gelu_mlp, _mlp, _check_mlp), (aten.linear.default, _linear, _check_linear)]
-    for library in (CPP, ONEDNN)
+    *(Kernel(name, ops.gelu_mlp, partial(_mlp, name), partial(_check_mlp, name)) for name in _LIBRARIES),
+    *(Kernel(name, aten.linear.default, partial(_linear, name), partial(_check_linear, name)) for name in _LIBRARIES),
 ]

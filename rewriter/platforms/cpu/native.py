@@ -9,8 +9,6 @@ from torch import Tensor
 
 from rewriter.platforms.cpu import toolchain
 
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]  # in the order of `with_type` in simd.h
-
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
@@ -24,19 +22,19 @@ class _AttentionArgs(ctypes.Structure):
     _fields_ = (
         _fields(_Strided, "query key value out")
         + _fields(c_void_p, "keep")
-        + _fields(c_int64, "dtype batches heads key_heads queries keys size threads")
+        + _fields(c_int64, "batches heads key_heads queries keys size threads")
         + _fields(c_double, "scale")
     )
 
 
 class _LinearArgs(ctypes.Structure):
     _fields_ = _fields(c_void_p, "x weight bias out") + _fields(
-        c_int64, "dtype rows columns depth x_stride weight_stride gelu threads"
+        c_int64, "rows columns depth x_stride weight_stride gelu threads"
     )
 
 
-def _launch(name: str, args: ctypes.Structure) -> None:
-    kernel = getattr(toolchain.library(), name)
+def _launch(name: str, dtype: torch.dtype, args: ctypes.Structure) -> None:
+    kernel = getattr(toolchain.library(dtype), name)
     kernel.restype = c_int64
     words = kernel(ctypes.byref(args), None)
     workspace = torch.empty(max(words, 1), dtype=torch.float32, device="cpu")
@@ -63,11 +61,11 @@ def attention(query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, sc
     args = _AttentionArgs(
         *(_Strided(x.data_ptr(), *x.stride()[:3]) for x in tensors),
         None if keep is None else keep.data_ptr(),
-        *(DTYPES.index(query.dtype), batches, heads, key_heads, queries, keys, size),
+        *(batches, heads, key_heads, queries, keys, size),
         torch.get_num_threads(),
         scale,
     )
-    _launch("attention", args)
+    _launch("attention", query.dtype, args)
     return out
 
 
@@ -80,9 +78,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> Tensor
     bias = None if bias is None else bias.contiguous()
     args = _LinearArgs(
         *(None if tensor is None else tensor.data_ptr() for tensor in (x, weight, bias, out)),
-        *(DTYPES.index(x.dtype), len(x), columns, depth, x.stride(0), weight.stride(0)),
+        *(len(x), columns, depth, x.stride(0), weight.stride(0)),
         gelu,
         torch.get_num_threads(),
     )
-    _launch("linear", args)
+    _launch("linear", x.dtype, args)
     return out

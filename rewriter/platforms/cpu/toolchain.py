@@ -18,6 +18,7 @@ from rewriter.torch_internals import cpu_has_bf16_dot
 
 _SOURCES = Path(__file__).with_name("csrc")
 _FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=fast", "-Wno-psabi"]
+ELEMENTS = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-DLANES=16"]
 INSTRUCTION_SETS = {
@@ -57,7 +58,9 @@ def build_key(flags: Sequence[str]) -> str:
     return digest(sources, _FLAGS, flags, compiler().detail)
 
 
-def build(flags: Sequence[str]) -> Path:
+def build(flags: Sequence[str], dtype: torch.dtype) -> Path:
+    flags = [*flags, f"-DELEMENT={ELEMENTS[dtype]}"]
+
     def run_compiler() -> bytes:
         with tempfile.TemporaryDirectory() as folder:
             output = Path(folder, "kernels.so")
@@ -68,31 +71,31 @@ def build(flags: Sequence[str]) -> Path:
     return cached_file("cpu-kernels", build_key(flags), run_compiler)
 
 
-def library() -> ctypes.CDLL:
+def library(dtype: torch.dtype) -> ctypes.CDLL:
     """Refuses, with the reason, on a machine where the kernels cannot be had."""
-    loaded = _load(_command())
+    loaded = _load(_command(), dtype)
     if isinstance(loaded, str):
         raise Refusal(loaded)
     return loaded
 
 
+def kernels(dtype: torch.dtype = torch.bfloat16) -> Capability:
+    loaded = _load(_command(), dtype)
+    available = not isinstance(loaded, str)
+    return Capability("C++ kernels", available, str(instruction_set() if available else loaded))
+
+
 @cache
-def _load(command: str) -> ctypes.CDLL | str:
+def _load(command: str, dtype: torch.dtype) -> ctypes.CDLL | str:
     name = instruction_set()
     if name is None or sys.platform != "linux":
         return "the C++ kernels need Linux and an x86-64 CPU with AVX2"
     if not compiler().available:
         return compiler().detail
     try:
-        return ctypes.CDLL(str(build(INSTRUCTION_SETS[name])))
+        return ctypes.CDLL(str(build(INSTRUCTION_SETS[name], dtype)))
     except subprocess.CalledProcessError as error:
         first = next((line for line in error.stderr.splitlines() if "error" in line), "no message")
         return f"{command} could not build the C++ kernels: {first}"
     except OSError as error:
         return f"the C++ kernels could not be stored or loaded: {error}"
-
-
-def kernels() -> Capability:
-    loaded = _load(_command())
-    available = not isinstance(loaded, str)
-    return Capability("C++ kernels", available, str(instruction_set() if available else loaded))

@@ -248,9 +248,7 @@ class TestRotary:
             pytest.param("be 128", (1, 5, 3, 64), (1, 5, 1, 64), "half", marks=only_on("duo")),
         ],
     )
-    def test_limits(
-        self, reason: str, shape: tuple[int, ...], table_shape: tuple[int, ...], mode: str
-    ) -> None:
+    def test_limits(self, reason: str, shape: tuple[int, ...], table_shape: tuple[int, ...], mode: str) -> None:
         refuses(reason, npu.npu_rotary_mul, ones(shape), ones(table_shape), ones(table_shape), mode)
 
     def test_tables_are_sines_and_cosines(self) -> None:
@@ -321,9 +319,7 @@ class TestFusionAttention:
 
 class TestAttentionForward:
     @pytest.mark.parametrize("layout", ["BNSD", "BSND", "BSH"])
-    @pytest.mark.parametrize(
-        "op_type", [pytest.param("fused_attn_score", marks=not_on_duo), "prompt_flash_attn"]
-    )
+    @pytest.mark.parametrize("op_type", [pytest.param("fused_attn_score", marks=not_on_duo), "prompt_flash_attn"])
     def test_manual_mode(self, op_type: str, layout: str) -> None:
         q, k, v = randn(3, 2, 3, 5, 16, dtype=HALF)
         kept = (randn(2, 1, 5, 5) > 0) | torch.eye(5, dtype=torch.bool)

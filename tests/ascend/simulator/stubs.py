@@ -34,9 +34,7 @@ def build(environment: Path, folder: Path) -> None:
 
 
 def _needed(environment: Path) -> list[str]:
-    binaries = [
-        path for pattern in _VENDOR_BINARIES for path in environment.glob(f"lib/*/site-packages/{pattern}")
-    ]
+    binaries = [path for pattern in _VENDOR_BINARIES for path in environment.glob(f"lib/*/site-packages/{pattern}")]
     listing = subprocess.check_output(["nm", "--dynamic", "--undefined-only", *binaries], text=True)
     return sorted(set(_CANN_SYMBOL.findall(listing)))
 

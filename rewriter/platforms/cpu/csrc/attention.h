@@ -21,7 +21,7 @@ struct Strided {  // [batch, head, token, channel]; channels are contiguous
 struct AttentionArgs {
   Strided query, key, value, out;
   const bool* keep;  // [batch, keys], or null
-  Index dtype, batches, heads, key_heads, queries, keys, size, threads;
+  Index batches, heads, key_heads, queries, keys, size, threads;
   double scale;
 };
 

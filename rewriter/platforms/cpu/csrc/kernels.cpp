@@ -1,15 +1,18 @@
-// The entry points. Each returns how many 32-bit words of workspace it needs, and runs if it is given one.
+// The entry points for one ELEMENT type, which comes from the command line.
+// Each returns how many 32-bit words of workspace it needs, and runs if it is given one.
 #include "attention.h"
 #include "linear.h"
 
-template <template <class> class Kernel, class Args>
-static Index launch(const Args& args, Word* workspace) {
-  return with_type(args.dtype, [&](auto type) {
-    const Kernel<decltype(type)> kernel(args);
-    if (workspace) kernel.run(workspace);
-    return kernel.workspace_words();
-  });
+template <class Kernel>
+static Index launch(const Kernel& kernel, Word* workspace) {
+  if (workspace) kernel.run(workspace);
+  return kernel.workspace_words();
 }
 
-extern "C" Index attention(const AttentionArgs* args, Word* workspace) { return launch<Attention>(*args, workspace); }
-extern "C" Index linear(const LinearArgs* args, Word* workspace) { return launch<Linear>(*args, workspace); }
+extern "C" Index attention(const AttentionArgs* args, Word* workspace) {
+  return launch(Attention<ELEMENT>(*args), workspace);
+}
+
+extern "C" Index linear(const LinearArgs* args, Word* workspace) {
+  return launch(Linear<ELEMENT>(*args), workspace);
+}

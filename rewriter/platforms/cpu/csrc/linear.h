@@ -9,7 +9,7 @@
 struct LinearArgs {
   const void *x, *weight, *bias;  // bias may be null
   void* out;                      // contiguous
-  Index dtype, rows, columns, depth, x_stride, weight_stride, gelu, threads;
+  Index rows, columns, depth, x_stride, weight_stride, gelu, threads;
 };
 
 template <class T>

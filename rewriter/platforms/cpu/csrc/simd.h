@@ -15,8 +15,8 @@
 
 using Index = int64_t;
 
-// LANES (8 or 16) and BF16_PAIRS (0 or 1) come from the command line. Any choice builds for any CPU
-// with AVX2, which is how the tests cover the AVX-512 tilings on machines without it.
+// LANES (8 or 16) and BF16_PAIRS (0 or 1) come from the command line. Any choice builds for any
+// CPU with AVX2, which is how the tests cover the AVX-512 tilings on machines without it.
 constexpr int kLanes = LANES;
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = kLanes / 4;  // 12 of 16 registers, or 24 of 32
@@ -129,10 +129,4 @@ INLINE void tile(const Word* a, Index row_stride, Index depth_stride, const Word
     }
   }
   UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < kTileVectors; ++v) finish(r, v, sums[r][v]);
-}
-
-// Calls `body` with the C++ type of a dtype code from Python.
-template <class Body>
-auto with_type(Index code, Body body) {
-  return code == 0 ? body(float{}) : code == 1 ? body(BFloat16{}) : body(Float16{});
 }

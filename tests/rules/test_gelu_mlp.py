@@ -1,0 +1,49 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_matches, assert_refuses
+
+
+def gelu(x):
+    return F.gelu(x, approximate="tanh")
+
+
+def mlp(activation):
+    return lambda x, up, up_bias, down, down_bias: F.linear(activation(F.linear(x, up, up_bias)), down, down_bias)
+
+
+def operands(dtype=torch.float32, width=8):
+    shapes = [(2, 5, width), (3 * width, width), (3 * width,), (width + 1, 3 * width), (width + 1,)]
+    return [(torch.randn(shape) / shape[-1] ** (0.5 * (len(shape) == 2))).to(dtype) for shape in shapes]
+
+
+ACTIVATIONS = {
+    "plain": gelu,
+    "idle dropout": lambda x: F.dropout(gelu(x), 0.5, training=False),
+    "upcast": lambda x: gelu(x.float()).to(x.dtype),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_spellings(name, dtype):
+    assert_matches("gelu_mlp", mlp(ACTIVATIONS[name]), *operands(dtype, width=136))
+
+
+def test_without_biases():
+    x, up, _, down, _ = operands()
+    assert_matches("gelu_mlp", mlp(gelu), x, up, None, down, None)
+
+
+LOOK_ALIKES = {
+    "erf": ("erf form", F.gelu),
+    "silu": (None, F.silu),
+    "scaled": (None, lambda x: gelu(x) * 2),
+    "rounded": ("rounded to float16", lambda x: gelu(x).half().float()),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_look_alikes(name):
+    reason, activation = LOOK_ALIKES[name]
+    assert_refuses("gelu_mlp", reason, mlp(activation), *operands())

@@ -1,0 +1,69 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_matches, assert_refuses, rewrite
+
+
+def norm(x):
+    return F.layer_norm(x, x.shape[-1:], eps=0.01)
+
+
+def modulate(x, scale, shift):
+    return norm(x) * (1 + scale) + shift
+
+
+def operands(shape=(8, 1, 8), dtype=torch.float32):
+    return [torch.randn(size).to(dtype) for size in ((8, 8, 8), shape, shape)]
+
+
+SPELLINGS = {
+    "plain": modulate,
+    "swapped": lambda x, scale, shift: shift + (scale + 1.0) * norm(x),
+    "addcmul": lambda x, scale, shift: torch.addcmul(shift, norm(x), 1 + scale),
+    "distributed": lambda x, scale, shift: (n := norm(x)) + n * scale + shift,
+    "in place": lambda x, scale, shift: norm(x).mul_(scale + 1).add_(shift),
+    "view of the sum": lambda x, scale, shift: norm(x) * (1 + scale[:, 0])[:, None, :] + shift,
+    "affine": lambda x, scale, shift: F.layer_norm(x, (8,), x[0, 0], x[0, 1]) * (1 + scale) + shift,
+    "upcast": lambda x, scale, shift: (norm(x.float()) * (1 + scale.float()) + shift.float()).type_as(x),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_spellings(name, dtype):
+    assert_matches("modulated_norm", SPELLINGS[name], *operands(dtype=dtype))
+
+
+@pytest.mark.parametrize("shape", [(8, 8, 8), (1, 1, 8), (8, 8), (8,)])
+def test_per_token_and_shared_modulation(shape):
+    assert_matches("modulated_norm", modulate, *operands(shape))
+
+
+def test_over_rms_norm_both_sites_count():
+    report = rewrite(lambda x, scale, shift: F.rms_norm(x, (8,), x[0, 0], 0.1) * (1 + scale) + shift, *operands())
+    assert report.counts == {"rms_norm": 1, "modulated_norm": 1}
+
+
+def test_two_norms_may_share_their_gain():
+    def twice(x, scale, shift):
+        gain = 1 + scale
+        return norm(x) * gain + shift, norm(x.flip(1)) * gain + shift
+
+    assert rewrite(twice, *operands()).counts == {"modulated_norm": 2}
+
+
+LOOK_ALIKES = {
+    "constant": ("added to 2, not to 1", lambda x, scale, shift: norm(x) * (2 + scale) + shift),
+    "minus scale": (None, lambda x, scale, shift: norm(x) * (1 - scale) + shift),
+    "minus shift": (None, lambda x, scale, shift: norm(x) * (1 + scale) - shift),
+    "alpha": (None, lambda x, scale, shift: torch.add(norm(x) * (1 + scale), shift, alpha=2)),
+    "value": (None, lambda x, scale, shift: torch.addcmul(shift, norm(x), 1 + scale, value=2)),
+    "two axes": ("last 2 axes", lambda x, scale, shift: F.layer_norm(x, (8, 8)) * (1 + scale) + shift),
+    "along tokens": ("does not run along the last", lambda x, scale, shift: modulate(x, scale.mT, shift)),
+    "enlarging": ("larger shape", lambda x, scale, shift: modulate(x[:1], scale, shift)),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_look_alikes(name):
+    assert_refuses("modulated_norm", *LOOK_ALIKES[name], *operands())

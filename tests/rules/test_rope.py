@@ -1,0 +1,136 @@
+import pytest
+import torch
+from helpers import Spy, assert_matches, assert_refuses
+
+
+def operands(dtype=torch.float32, table=(8, 1, 4)):
+    return torch.randn(2, 8, 8, 8).to(dtype), torch.rand(table) * 6
+
+
+def as_complex(x):
+    return torch.view_as_complex(x.float().reshape(*x.shape[:-1], -1, 2))
+
+
+def complex_product(x, table):
+    return torch.view_as_real(as_complex(x) * table).flatten(3).type_as(x)
+
+
+def turned(turn):
+    """The tables are random in every channel, so that no wrong pairing can pass."""
+
+    def rope(x, angle):
+        full = torch.cat([angle, angle * 2], -1)
+        return (x.float() * full.cos() + turn(x).float() * full.sin()).to(x.dtype)
+
+    return rope
+
+
+def by_products(split, join):
+    def rope(x, angle):
+        a, b = split(x)
+        cos, sin = angle.cos(), angle.sin()
+        return join([a * cos - b * sin, a * sin + b * cos]).type_as(x)
+
+    return rope
+
+
+def halves(x):
+    return x.chunk(2, -1)
+
+
+def neighbours(x):
+    return x[..., ::2], x[..., 1::2]
+
+
+def side_by_side(parts):
+    return torch.cat(parts, -1)
+
+
+def interleave(parts):
+    return torch.stack(parts, -1).flatten(-2)
+
+
+def quarter(split, join):
+    def turn(x):
+        a, b = split(x)
+        return join([-b, a])
+
+    return turn
+
+
+SPELLINGS = {
+    "complex": lambda x, angle: complex_product(x, torch.polar(torch.ones_like(angle), angle)),
+    "chunk": turned(quarter(halves, side_by_side)),
+    "split": turned(quarter(lambda x: x.split(4, dim=3), side_by_side)),
+    "slices": turned(lambda x: torch.cat((-x[..., x.shape[-1] // 2 :], x[..., : x.shape[-1] // 2]), dim=-1)),
+    "unbind halves": turned(quarter(lambda x: x.unflatten(-1, (2, -1)).unbind(-2), side_by_side)),
+    "unbind neighbours": turned(quarter(lambda x: x.reshape(*x.shape[:-1], -1, 2).unbind(-1), interleave)),
+    "strided": turned(quarter(neighbours, interleave)),
+    "products of halves": by_products(halves, side_by_side),
+    "products of neighbours": by_products(neighbours, interleave),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_spellings(name, dtype):
+    assert_matches("rope", SPELLINGS[name], *operands(dtype))
+
+
+@pytest.mark.parametrize("name", ["complex", "chunk", "products of neighbours"])
+@pytest.mark.parametrize("table", [(2, 8, 1, 4), (8, 4)])
+def test_tables_per_sample_and_heads_first(name, table):
+    assert_matches("rope", SPELLINGS[name], *operands(table=table))
+
+
+@pytest.mark.parametrize("name", ["complex", "chunk", "products of halves"])
+def test_part_of_the_head(name):
+    def partial(x, angle):
+        return torch.cat([SPELLINGS[name](x[..., :4], angle), x[..., 4:]], -1)
+
+    assert_matches("rope", partial, *operands(table=(8, 1, 2)))
+
+
+TABLES = {
+    "input": lambda table: table,
+    "views": lambda table: table[:, 0][None, :8].unsqueeze(-2),
+    "joined": lambda table: torch.cat([table[:3], table[3:]]),
+    "gathered": lambda table: table[torch.arange(8).flip(0)],
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_the_backend_sees_no_complex_tensor(name):
+    x, angle = operands()
+    spy = Spy()
+    table = torch.polar(1 + angle, angle)
+    assert_matches("rope", lambda x, table: complex_product(x, TABLES[name](table)), x, table, backend=spy)
+    assert spy.dtypes and not any(dtype.is_complex for dtype in spy.dtypes)
+
+
+def test_a_conjugated_table_turns_the_other_way():
+    x, angle = operands()
+    assert_matches("rope", lambda x, table: complex_product(x, table.conj()), x, torch.polar(1 + angle, angle))
+
+
+LOOK_ALIKES = {
+    "other sign": ("does not turn", turned(lambda x: side_by_side([x[..., 4:], -x[..., :4]]))),
+    "no sign": ("does not turn", turned(lambda x: x.roll(4, -1))),
+    "uneven": ("does not turn", turned(lambda x: side_by_side([-x[..., 2:], x[..., :2]]))),
+    "halves joined as neighbours": ("does not turn", turned(quarter(halves, interleave))),
+    "over heads": (None, turned(quarter(lambda x: x.chunk(2, 2), lambda parts: torch.cat(parts, 2)))),
+    "transposed": (None, turned(lambda x: quarter(halves, side_by_side)(x.transpose(1, 2)))),
+    "another tensor": (None, turned(lambda x: quarter(halves, side_by_side)(x.sin()))),
+    "repacked": ("not put back", by_products(neighbours, side_by_side)),
+    "reversed": (None, by_products(halves, lambda parts: side_by_side(parts[::-1]))),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_look_alikes(name):
+    assert_refuses("rope", *LOOK_ALIKES[name], *operands())
+
+
+def test_a_table_that_enlarges_the_input():
+    x, angle = operands(table=(2, 8, 1, 4))
+    assert_refuses("rope", "larger shape", SPELLINGS["complex"], x[:1], angle)

@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+from rewriter import RewriteError
+from rewriter.engine.edit import replace, trace
+from rewriter.engine.log import GraphLog, PassRan
+from rewriter.engine.manager import Pass, Stage, run_passes
+from rewriter.engine.refusal import Refusal
+from rewriter.engine.unit import Unit
+
+
+@pytest.fixture
+def unit():
+    with torch._subclasses.FakeTensorMode():
+        x = torch.empty(3, 4)
+    return Unit(trace(lambda x: x.sin().cos(), [x]), GraphLog(), {}, "nowhere:0")
+
+
+def test_passes_run_by_stage_and_then_in_order(unit):
+    stages = {"d": Stage.LOWER, "b": Stage.RECOGNIZE, "a": Stage.NORMALIZE, "c": Stage.RECOGNIZE}
+    run_passes(unit, [Pass(name, stage, lambda unit: None) for name, stage in stages.items()])
+    assert [event.name for event in unit.log.of(PassRan)] == ["a", "b", "c", "d"]
+
+
+def test_a_pass_that_breaks_the_graph_is_named(unit):
+    def use_before_definition(unit):
+        _, sin, cos, _ = unit.graph.nodes
+        cos.append(sin)
+
+    with pytest.raises(RewriteError, match="the pass careless failed"):
+        run_passes(unit, [Pass("careless", Stage.NORMALIZE, use_before_definition)])
+
+
+@pytest.mark.parametrize(("new", "reason"), [(torch.Tensor.half, "float16, not float32"), (torch.t, "another shape")])
+def test_a_replacement_must_keep_dtype_and_shape(unit, new, reason):
+    x, sin, *_ = before = list(unit.graph.nodes)
+    with pytest.raises(Refusal, match=reason):
+        replace(sin, new, x)
+    assert list(unit.graph.nodes) == before
