@@ -1,74 +1,21 @@
 """SDPA, with the layout changes around it and the copies that share key heads among query heads."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
-
 from torch import Tensor
-from torch.fx import Node
 
 from rewriter import ops
 from rewriter.extend import (
     Anything,
     Exact,
-    Found,
     Match,
     Pattern,
     Rule,
-    arguments,
     aten,
     call,
-    is_reshape,
     require,
-    same_shape,
     same_size,
-    source_of,
-    value,
 )
 
-
-@dataclass
-class Swapped(Pattern):
-    """`pattern` with the head and token axes exchanged."""
-
-    pattern: Pattern
-
-    def match(self, term: Any, found: Found) -> Iterator[Found]:
-        if getattr(term, "target", None) in (aten.transpose.int, aten.permute.default) and value(term).dim() == 4:
-            axes = term.args[1] if term.target == aten.permute.default else sorted(a % 4 for a in term.args[1:])
-            if [axis % 4 for axis in axes] in ([1, 2], [0, 2, 1, 3]):
-                yield from self.pattern.match(term.args[0], found.cover([term]))
-
-
-@dataclass
-class Shared(Pattern):
-    """`pattern` with each head, on `axis`, repeated for a group of neighbouring query heads; or as it is."""
-
-    pattern: Pattern
-    axis: int
-
-    def match(self, term: Any, found: Found) -> Iterator[Found]:
-        if steps := self._repeat(term):
-            yield from self.pattern.match(steps[-1].args[0], found.cover(steps))
-        yield from self.pattern.match(term, found)
-
-    def _repeat(self, term: Node) -> list[Node]:
-        if value(term).dim() != 4:
-            return []
-        if term.target == aten.repeat_interleave.self_int:
-            return [term] if arguments(term)["dim"] in (self.axis, self.axis - 4) else []
-        if not is_reshape(term) or (wide := source_of(term)).target != aten.expand.default:
-            return []
-        if not is_reshape(narrow := source_of(wide)) or value(wide).dim() != 5:
-            return []
-        shape, after = list(value(source_of(narrow)).shape), self.axis + 1
-        copies = value(wide).size(after)
-        expected = [
-            (narrow, [*shape[:after], 1, *shape[after:]]),
-            (wide, [*shape[:after], copies, *shape[after:]]),
-            (term, [size * copies if axis == self.axis else size for axis, size in enumerate(shape)]),
-        ]
-        return [term, wide, narrow] if all(same_shape(value(n).shape, s) for n, s in expected) else []
+from .heads import Shared, Swapped
 
 
 def _sdpa(query: Pattern, key: Pattern, value: Pattern) -> Pattern:

@@ -1,16 +1,8 @@
 """Conditions that several rules share."""
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from rewriter.extend import broadcasts_to, require, same_size
-
-
-def require_last_axis(what: str, axes: Sequence[int] | None, x: Tensor) -> None:
-    named = sorted(axis % max(x.dim(), 1) for axis in axes or range(x.dim()))
-    over = f"axis {named[0]}" if len(named) == 1 else f"axes {named}"
-    require(named == [x.dim() - 1], f"{what} is over {over}, not the last")
 
 
 def require_per_channel(what: str, tensor: Tensor, x: Tensor) -> None:

@@ -18,7 +18,7 @@ from rewriter.extend import (
 
 
 def _returns_its_input(node: Node) -> bool:
-    if is_conversion(node) or node.target in (aten.contiguous.default, aten.alias.default):
+    if is_conversion(node) or node.target in (aten.contiguous.default, aten.alias.default, aten.detach_.default):
         return storages(node) == storages(node.args[0])
     if node.target in (aten.dropout.default, aten.dropout_.default):
         return not arguments(node)["train"] or arguments(node)["p"] == 0

@@ -1,5 +1,6 @@
 """Turns `x.mul_(y)` and its like into `x * y` where nothing else can see the write."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -11,20 +12,20 @@ from rewriter.extend import Memory, Pass, Stage, Unit, aten, same_strides, sourc
 def _twin(node: Node) -> Any:
     name, _, overload = node.target.__name__.partition(".")  # type: ignore[union-attr]
     twin = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
-    return twin if name.endswith("_") and torch.Tag.pointwise in getattr(twin, "tags", ()) else None
-
-
-def _is_private(write: Node, memory: Memory) -> bool:
-    """Whether the old contents, and every earlier view of them, are dead after the write."""
-    target = memory.of([write])
-    earlier = [node for node in write.graph.nodes if node < write and memory.of([node]) & target]
-    return Memory.INPUTS not in target and all(user <= write for node in earlier for user in node.users)
+    is_elementwise = torch.Tag.pointwise in getattr(twin, "tags", ()) or name == "masked_fill_"
+    return twin if name.endswith("_") and is_elementwise else None
 
 
 def _out_of_place(unit: Unit) -> None:
     memory = Memory(unit.graph)
+    last_use: dict[Hashable, Node] = {}  # of each piece of memory, through the nodes seen so far
     for node in unit.graph.nodes:
-        if written_by(node) and (twin := _twin(node)) and _is_private(node, memory):
+        pieces = memory.of([node])
+        # The old contents, and every earlier view of them, must be dead after the write.
+        is_private = Memory.INPUTS not in pieces and all(last_use.get(piece, node) <= node for piece in pieces)
+        for piece in pieces:
+            last_use[piece] = max([last_use.get(piece, node), *node.users])
+        if is_private and written_by(node) and (twin := _twin(node)):
             old = value(source_of(node))
             with old.fake_mode:
                 new = twin(*value(node.args), **value(node.kwargs))

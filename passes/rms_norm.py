@@ -6,11 +6,17 @@ from torch import Tensor
 from rewriter import ops
 from rewriter.extend import Anything, Match, Number, Operand, Rule, aten, call, require
 
-from .conditions import require_last_axis, require_per_channel
+from .conditions import require_per_channel
+from .moments import Reduction
 
-x, weight = Operand("x"), Operand("weight")
-mean_square = call(aten.mean.dim, x * x, Anything("axes"), Anything("keepdim"))
-normed = x / call(aten.sqrt.default, mean_square + Number("eps") | mean_square)
+# A norm of `y - mean(y)` is a LayerNorm.
+x, weight, mean = (
+    Operand("x").unless(Operand("y") - Reduction("centre").mean(Operand("y"))),
+    Operand("weight"),
+    Reduction("mean"),
+)
+root = call(aten.sqrt.default, mean.kept(mean.mean_square(x) + Number("eps") | mean.mean_square(x)))
+normed = x * mean.kept(call(aten.reciprocal.default, mean.kept(root)))
 
 
 class RMSNorm(Rule):
@@ -18,9 +24,7 @@ class RMSNorm(Rule):
     pattern = normed * weight | normed
 
     def check(self, m: Match) -> None:
-        require(m.x.is_floating_point(), "the input is not a real floating-point tensor")
-        require_last_axis("the mean", m.axes, m.x)
-        require(m.keepdim, "the mean drops its axis, so it broadcasts along another")
+        mean.check(m, m.x)
         if m.weight is not None:
             require(m.weight.dim() == 1, "the weight has more than one axis")
             require_per_channel("the weight", m.weight, m.x)
@@ -33,7 +37,9 @@ class StockRMSNorm(Rule):
     """`F.rms_norm` and `nn.RMSNorm`."""
 
     op = ops.rms_norm
-    pattern = call(aten.rms_norm.default, x.named("input"), Anything("shape"), weight | None, Anything("eps"))
+    pattern = call(
+        aten.rms_norm.default, Operand("x").named("input"), Anything("shape"), weight | None, Anything("eps")
+    )
 
     def check(self, m: Match) -> None:
         require(m.x.is_floating_point(), "the input is not a real floating-point tensor")

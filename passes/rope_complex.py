@@ -14,15 +14,28 @@ from rewriter.extend import (
     call,
     require,
     reshaped,
+    same_shape,
     same_size,
 )
 
-from .channels import Channels, Joined, is_run, per_channel, take
+from .channels import Channels, Joined, is_run, paired, per_channel, take
 
-numbers = call(aten.view_as_complex.default, Channels(Operand("x"), "pairs", axes=2)).named("numbers")
+x = Operand("x")
+viewed = call(aten.view_as_complex.default, Channels(x, "pairs", axes=2))
+numbers = (viewed | call(aten.complex.default, Channels(x, "real"), Channels(x, "imaginary"))).named("numbers")
 table = Exact("table")
 conjugate = (call(aten.conj.default, table) | call(aten._conj.default, table)).named("conjugate")
 product = call(aten.view_as_real.default, numbers * (conjugate | table)).named("product")
+
+
+def _channels(m: Match) -> list[int]:
+    if "pairs" in m:
+        return m.pairs.numbers
+    return (
+        paired(m.real.numbers, m.imaginary.numbers, True)
+        if same_shape(m.real.value.shape, m.imaginary.value.shape)
+        else []
+    )
 
 
 class ComplexRope(Rule):
@@ -30,7 +43,7 @@ class ComplexRope(Rule):
     pattern = Joined(reshaped(product), ["product"], "joined", axes=2)
 
     def resembles(self, m: Match) -> bool:
-        return m.table.is_complex() and is_run(m.pairs.numbers) and bool(m.joined.numbers)
+        return m.table.is_complex() and is_run(_channels(m)) and bool(m.joined.numbers)
 
     def check(self, m: Match) -> None:
         require(broadcasts_to(m.table, m.numbers), "the table broadcasts the input to a larger shape")
@@ -41,4 +54,4 @@ class ComplexRope(Rule):
     def result(self, m: Match) -> Tensor:
         cos, sin = (per_channel(part, True) for part in torch.view_as_real(m.table).unbind(-1))
         sin = sin if m.conjugate is None else -sin
-        return m.joined.shaped(ops.rope(take(m.x, m.pairs.rank, m.pairs.numbers), cos, sin, True))
+        return m.joined.shaped(ops.rope(take(m.x, m.numbers.dim() - 1, _channels(m)), cos, sin, True))

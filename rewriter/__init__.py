@@ -7,24 +7,43 @@ from rewriter.errors import RewriteError, RewriteWarning
 
 if TYPE_CHECKING:
     from rewriter.api import find_matches, optimize, report, restore
+    from rewriter.exports import export
+    from rewriter.platforms.registry import register_platform
     from rewriter.review.report import Report
+    from rewriter.review.verify import verify
+    from rewriter.sources import load_model
 
-__all__ = ["Report", "RewriteError", "RewriteWarning", "find_matches", "optimize", "report", "restore"]
+__all__ = [
+    "Report",
+    "RewriteError",
+    "RewriteWarning",
+    "export",
+    "find_matches",
+    "load_model",
+    "optimize",
+    "register_platform",
+    "report",
+    "restore",
+    "verify",
+]
 
 # Loaded at first use, because torch's compiler stack takes seconds to import.
 _HOMES = {
-    "Report": "rewriter.review.report",
-    "find_matches": "rewriter.api",
-    "optimize": "rewriter.api",
-    "report": "rewriter.api",
-    "restore": "rewriter.api",
+    **dict.fromkeys(["find_matches", "optimize", "report", "restore"], "api"),
+    "Report": "review.report",
+    "export": "exports",
+    "load_model": "sources",
+    "register_platform": "platforms.registry",
+    "verify": "review.verify",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module("rewriter.ops")
     if name not in _HOMES:
         raise AttributeError(f"module 'rewriter' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(f"rewriter.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -9,7 +9,8 @@ from torch import nn
 
 from rewriter.backends import CompileFunction
 from rewriter.capture.session import Session
-from rewriter.options import AUTO, Options, names
+from rewriter.engine.rule import Rule
+from rewriter.options import AUTO, Options
 from rewriter.review.report import Report, build_report
 
 _Model = TypeVar("_Model")
@@ -22,6 +23,9 @@ def optimize(
     *,
     backend: str | CompileFunction = AUTO,
     disable: Iterable[str] = (),
+    kernels: Mapping[str, str] | None = None,
+    rules: Sequence[Rule] = (),
+    chip: str | None = None,
     strict: bool = False,
 ) -> _Model:
     """Rewrites a module, or a diffusers pipeline's transformer, in place. Compiling happens at the first call.
@@ -29,12 +33,16 @@ def optimize(
     Args:
         platform: a platform's name, or "auto" for that of the device on which the model is called.
         backend: "auto" (the platform's), "eager" (run the rewritten graph as it is), the name of a
-            torch.compile backend, or a callable like one.
+            platform's or torch.compile's backend, or a callable like one.
         disable: names of rules and kernels to leave out.
+        kernels: the kernel to use for an op, as in `{"attention": "plain"}`.
+        rules: your own rules, for this model alone.
+        chip: the chip to choose kernels for, instead of the one that is detected.
         strict: raise RewriteError, instead of warning, when a region cannot be captured or compiled.
     """
-    module = _module_of(model)
-    options = Options(platform, backend, names(disable), strict)
+    module = module_of(model)
+    options = Options(platform, backend, disable, dict(kernels or {}), rules, chip, strict)
+    options.platform_for(module.parameters()).set_up(options.target)
     restore(module)
     session = vars(module)[_SESSION] = Session(module, options)
     session.install()
@@ -43,7 +51,7 @@ def optimize(
 
 def restore(model: _Model) -> _Model:
     """Undoes `optimize` and frees its graphs. Does nothing to a model that is not optimized."""
-    for module in _module_of(model).modules():
+    for module in module_of(model).modules():
         if session := vars(module).pop(_SESSION, None):
             session.uninstall()
     return model
@@ -51,7 +59,7 @@ def restore(model: _Model) -> _Model:
 
 def report(model: Any) -> Report:
     """What the calls of an optimized model have rewritten so far, and what they have not."""
-    session = vars(_module_of(model)).get(_SESSION)
+    session = vars(module_of(model)).get(_SESSION)
     if session is None:
         raise ValueError("this model is not optimized: call rewriter.optimize(model), or use find_matches")
     return build_report(session)
@@ -63,30 +71,44 @@ def find_matches(
     kwargs: Mapping[str, Any] | None = None,
     *,
     platform: str = AUTO,
-    disable: Iterable[str] = (),
+    **options: Any,
 ) -> Report:
-    """What `optimize` would do. Calls the model once and leaves it as it was; it may be on the meta device."""
-    module = _module_of(model)
+    """What `optimize` would do with these options. Calls the model once, and leaves it as it was.
+
+    The model may be on the meta device, and the platform's packages need not be installed.
+    """
+    return build_report(try_out(model, args, kwargs, Options(platform, preview=True, **options)))
+
+
+def try_out(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, options: Options) -> Session:
+    module = module_of(model)
     if isinstance(args, torch.Tensor | Mapping):
         raise TypeError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}")
-    with watching(module, Options(platform, disable=names(disable), preview=True)) as session:
+    with watching(module, options) as session, leaving_no_trace(module):
         module(*args, **(kwargs or {}))
-    return build_report(session)
+    return session
 
 
 @contextmanager
 def watching(module: nn.Module, options: Options) -> Iterator[Session]:
-    """A session for a trial call, which leaves no trace in the model's buffers or the CPU's random state."""
     session = Session(module, options)
-    buffers = [(owner, name, buffer) for owner in module.modules() for name, buffer in _own_buffers(owner)]
     try:
-        for owner, name, buffer in buffers:
-            setattr(owner, name, buffer.clone())
         session.install()
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            yield session
+        yield session
     finally:
         session.uninstall()
+
+
+@contextmanager
+def leaving_no_trace(module: nn.Module) -> Iterator[None]:
+    """For a trial call, which must not change the model's buffers or the CPU's random state."""
+    buffers = [(owner, name, buffer) for owner in module.modules() for name, buffer in _own_buffers(owner)]
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            for owner, name, buffer in buffers:
+                setattr(owner, name, buffer.clone())
+            yield
+    finally:
         for owner, name, buffer in buffers:
             setattr(owner, name, buffer)
 
@@ -95,7 +117,7 @@ def _own_buffers(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     return module.named_buffers(recurse=False, remove_duplicate=False)
 
 
-def _module_of(model: Any) -> nn.Module:
+def module_of(model: Any) -> nn.Module:
     module = model if isinstance(model, nn.Module) else getattr(model, "transformer", None)
     if not isinstance(module, nn.Module):
         raise TypeError(f"expected a torch.nn.Module or a pipeline with a transformer, not {type(model).__name__}")

@@ -1,6 +1,6 @@
 """What compiles a rewritten graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,10 +36,10 @@ EAGER = Backend("eager", _as_it_is)
 INDUCTOR = Backend("inductor", _inductor)
 
 
-def find_backend(choice: str | CompileFunction) -> Backend:
+def find_backend(choice: str | CompileFunction, of_platforms: Sequence[Backend]) -> Backend:
     if callable(choice):
         return Backend(getattr(choice, "__name__", type(choice).__name__), choice)
-    ours = {backend.name: backend for backend in (EAGER, INDUCTOR)}
+    ours = {backend.name: backend for backend in (EAGER, INDUCTOR, *of_platforms)}
     if choice in ours:
         return ours[choice]
     if choice not in torch.compiler.list_backends(exclude_tags=()):

@@ -1,26 +1,44 @@
-"""The `rewriter` command."""
+"""The `rewriter` command. It exits with 1 when a check fails, and with 2 when it could not be run."""
 
 import atexit
+import ctypes
 import gc
 import json
+import os
 import sys
-from contextlib import redirect_stdout
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
-from rich.console import Console
+from rich.console import Console, RenderableType
 
 import rewriter
 from rewriter.errors import summary
-from rewriter.review.table import printable, show
+from rewriter.review.table import as_text, printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+Source = Annotated[
+    str, typer.Argument(help="A model file, file.py:name, an inference script, or a diffusers folder or Hub id.")
+]
+ScriptArgs = Annotated[list[str] | None, typer.Argument(metavar="[-- SCRIPT ARGS]", help="Passed to a script.")]
+Module = Annotated[str | None, typer.Option(help="Which of a script's models to take.")]
+Size = Annotated[str | None, typer.Option(help="The picture size for a diffusers folder, as in 1024x1024.")]
+Platform = Annotated[str, typer.Option(help="The platform whose kernels are chosen.")]
+Chip = Annotated[str | None, typer.Option(help="The platform's chip. Ascend has duo, a2, a3 and a5 (or 950).")]
+Backend = Annotated[str, typer.Option(help="The compile backend.")]
+Disable = Annotated[list[str] | None, typer.Option(help="A rule or kernel to leave out. May be repeated.")]
+Kernels = Annotated[list[str] | None, typer.Option("--kernel", metavar="OP=KERNEL", help="Choose an op's kernel.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Debug = Annotated[bool, typer.Option("--debug", help="Print the traceback of an error.")]
 
 
 @app.callback()
 def main() -> None:
-    """See what rewriter does to a model."""
+    """See and check what rewriter does to a model."""
     # Importing and tracing make millions of objects that all stay alive; scanning them costs seconds.
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
@@ -28,21 +46,171 @@ def main() -> None:
 
 @app.command()
 def show_matches(
-    file: Annotated[Path, typer.Argument(help="A Python file that defines `model` and `example_inputs`.")],
-    platform: Annotated[str, typer.Option(help="The platform whose kernels are chosen.")] = "auto",
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    source: Source,
+    script_args: ScriptArgs = None,
+    module: Module = None,
+    size: Size = None,
+    platform: Platform = "auto",
+    chip: Chip = None,
+    backend: Backend = "auto",
+    disable: Disable = None,
+    kernels: Kernels = None,
+    expect: Annotated[Path | None, typer.Option(help="An earlier --json output. Exit with 1 if a count fell.")] = None,
+    as_json: AsJson = False,
+    debug: Debug = False,
 ) -> None:
-    """List the ops that are found in a model, with their kernels and source lines."""
-    from rewriter.review.model_file import load
+    """List a model's matches with their kernels and source lines, and explain what did not match."""
+    with _working(str(expect), debug):
+        earlier = _earlier_report(expect) if expect else {"counts": {}}
+    with _working(source, debug) as progress:
+        options = _options(platform, chip, backend, disable, kernels)
+        subject = _load(progress, source, module, size, script_args)
+        report = rewriter.find_matches(subject.model, subject.args, subject.kwargs, rules=subject.rules, **options)
+    _print(report.to_dict() if as_json else report.parts())
+    lost = report.lost_since(earlier)
+    for op, (then, now) in lost.items():
+        _complain(f"{op} fell from {then} to {now} sites")
+    raise typer.Exit(1 if lost else 0)
 
+
+@app.command()
+def export(
+    source: Source,
+    output: Annotated[Path, typer.Option("--output", "-o", help="Ends in .html, .svg, .py, .json or .onnx.")],
+    script_args: ScriptArgs = None,
+    stage: Annotated[str, typer.Option(help="captured, normalized, recognized, fused or lowered.")] = "fused",
+    module: Module = None,
+    size: Size = None,
+    platform: Platform = "auto",
+    chip: Chip = None,
+    backend: Backend = "auto",
+    disable: Disable = None,
+    kernels: Kernels = None,
+    debug: Debug = False,
+) -> None:
+    """Write the rewritten graphs as a page, a picture, code, data or an ONNX model."""
+    with _working(source, debug) as progress:
+        from rewriter.exports import check_destination
+
+        check_destination(output, stage)
+        if output.exists() and any(
+            Path(name).exists() and output.samefile(name) for name in (source, source.rpartition(":")[0] or source)
+        ):
+            raise ValueError("the output would overwrite the model's own file")
+        output, options = output.absolute(), _options(platform, chip, backend, disable, kernels)
+        subject = _load(progress, source, module, size, script_args)
+        remarks = rewriter.export(
+            subject.model, output, subject.args, subject.kwargs, stage=stage, rules=subject.rules, **options
+        )
+    _print(map(printable, [f"Wrote {output}", *remarks]))
+
+
+@app.command()
+def verify(
+    source: Source,
+    script_args: ScriptArgs = None,
+    module: Module = None,
+    size: Size = None,
+    platform: Platform = "auto",
+    chip: Chip = None,
+    backend: Backend = "auto",
+    disable: Disable = None,
+    kernels: Kernels = None,
+    as_json: AsJson = False,
+    debug: Debug = False,
+) -> None:
+    """Measure the error of every rewritten site on its real activations, and name the first at fault."""
+    with _working(source, debug) as progress:
+        options = _options(platform, chip, backend, disable, kernels)
+        subject = _load(progress, source, module, size, script_args)
+        progress("Running each site three ways")
+        result = rewriter.verify(subject.model, subject.args, subject.kwargs, rules=subject.rules, **options)
+    _print(result.to_dict() if as_json else result.parts())
+    raise typer.Exit(0 if result.ok else 1)
+
+
+@app.command()
+def doctor(
+    check: Annotated[bool, typer.Option("--check", help="Run every available kernel against its op.")] = False,
+    platform: Annotated[str | None, typer.Option(help="Look at this platform alone.")] = None,
+    as_json: AsJson = False,
+    debug: Debug = False,
+) -> None:
+    """Print each platform's versions and capabilities, and why any is missing."""
+    with _working("doctor", debug) as progress:
+        from rewriter.review.doctor import examine
+
+        progress("Checking kernels" if check else "Probing platforms")
+        diagnosis = examine(platform, check=check)
+    _print(diagnosis.to_dict() if as_json else diagnosis.parts())
+    raise typer.Exit(0 if diagnosis.ok else 1)
+
+
+def _options(
+    platform: str, chip: str | None, backend: str, disable: list[str] | None, kernels: list[str] | None
+) -> dict[str, Any]:
+    if not all("=" in choice for choice in kernels or ()):
+        raise ValueError("--kernel takes OP=KERNEL, as in attention=plain")
+    chosen = dict(choice.split("=", 1) for choice in kernels or ())
+    return {"platform": platform, "chip": chip, "backend": backend, "disable": disable or (), "kernels": chosen}
+
+
+def _load(
+    progress: Callable[[str], None], source: str, module: str | None, size: str | None, script_args: list[str] | None
+) -> Any:
+    progress("Loading the model")
+    subject = rewriter.load_model(source, module=module, size=size, script_args=script_args or ())
+    progress("Tracing and matching")
+    return subject
+
+
+def _earlier_report(path: Path) -> Any:
+    earlier = json.loads(path.read_bytes())
+    counts = earlier.get("counts") if isinstance(earlier, dict) else None
+    if not isinstance(counts, dict) or not all(isinstance(count, int) for count in counts.values()):
+        raise ValueError("it has no `counts`; make it with `rewriter show-matches --json`")
+    return earlier
+
+
+@contextmanager
+def _working(name: str, debug: bool) -> Iterator[Callable[[str], None]]:
+    """Shows progress on a terminal, keeps stdout for the result, and turns an error into a short message."""
+    try:
+        with _stdout_to_stderr(), Console(stderr=True).status("Starting") as status:
+            yield status.update
+    except (Exception, SystemExit) as error:
+        if debug:
+            traceback.print_exc()
+        _complain(f"{name}: {summary(error)}")
+        raise typer.Exit(2) from error
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """The descriptor too, since the user's code may start programs or call C."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
     try:
         with redirect_stdout(sys.stderr):
-            subject = load(file)
-            report = rewriter.find_matches(subject.model, subject.args, subject.kwargs, platform=platform)
-    except Exception as error:
-        Console(stderr=True, soft_wrap=True).print(printable(f"rewriter: {file}: {summary(error)}"))
-        raise typer.Exit(2) from error
-    if as_json:
-        print(json.dumps(report.to_dict(), indent=2))
+            yield
+    finally:
+        sys.stdout.flush()
+        if os.name == "posix":
+            ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _print(result: dict[str, Any] | Iterable[RenderableType]) -> None:
+    if isinstance(result, dict):
+        # Errors may be infinite, which JSON has no word for.
+        print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=2))
+    elif sys.stdout.isatty():
+        Console().print(*result, sep="\n")
     else:
-        show(report, Console(width=None if sys.stdout.isatty() else 160))
+        print(as_text(result))
+
+
+def _complain(message: str) -> None:
+    Console(stderr=True, soft_wrap=True).print(printable(f"rewriter: {message}"))

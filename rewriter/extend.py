@@ -1,6 +1,7 @@
-"""What passes, rules and kernels are written against."""
+"""What passes, rules, kernels and platforms are written against."""
 
-from rewriter.engine.edit import erase_unused, replace, same_strides
+from rewriter.backends import Backend
+from rewriter.engine.edit import erase_unused, replace, replace_all, same_strides
 from rewriter.engine.effects import Memory, is_pure, same_value, storages, written_by
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.manager import Pass, Stage
@@ -19,15 +20,30 @@ from rewriter.engine.nodes import (
     value,
 )
 from rewriter.engine.op import Op
-from rewriter.engine.pattern import Anything, Exact, Found, Number, Operand, Pattern, Through, call, reshaped
+from rewriter.engine.pattern import (
+    Anything,
+    Exact,
+    Found,
+    Number,
+    Operand,
+    Pattern,
+    Through,
+    as_pattern,
+    call,
+    reshaped,
+)
 from rewriter.engine.prologue import HOIST
 from rewriter.engine.refusal import Refusal, require
 from rewriter.engine.rule import Match, Rule
+from rewriter.engine.spellings import number, read
 from rewriter.engine.unit import Unit
+from rewriter.platforms.platform import Capability, Platform, Target
 
 __all__ = [
     "HOIST",
     "Anything",
+    "Backend",
+    "Capability",
     "Exact",
     "Found",
     "Kernel",
@@ -38,12 +54,15 @@ __all__ = [
     "Operand",
     "Pass",
     "Pattern",
+    "Platform",
     "Refusal",
     "Rule",
     "Stage",
+    "Target",
     "Through",
     "Unit",
     "arguments",
+    "as_pattern",
     "aten",
     "broadcasts_to",
     "call",
@@ -54,7 +73,10 @@ __all__ = [
     "is_pure",
     "is_reshape",
     "is_tensor",
+    "number",
+    "read",
     "replace",
+    "replace_all",
     "require",
     "reshaped",
     "same_shape",

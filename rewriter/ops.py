@@ -1,10 +1,31 @@
 """The built-in ops. Each function is the op's definition, its fallback and its kernels' oracle."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rewriter.chunked_scan import chunked_scan
 from rewriter.engine.op import Op
+
+__all__ = [
+    "attention",
+    "gated_linear_attention",
+    "gated_residual",
+    "gelu_mlp",
+    "modulated_norm",
+    "rms_norm",
+    "rope",
+    "swiglu",
+]
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
 
 
 def _precise(x: Tensor) -> Tensor:
@@ -73,3 +94,30 @@ def attention(
     grouped = all(x.dim() > 2 for x in (query, key, value)) and any(x.size(-3) < query.size(-3) for x in (key, value))
     out = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
     return out if heads_first else out.transpose(1, 2)
+
+
+@Op
+def gated_residual(x: Tensor, gate: Tensor, y: Tensor) -> Tensor:
+    """`x + gate * y`. The gate broadcasts to x and y, which have one shape."""
+    return torch.addcmul(x, gate, y)
+
+
+@Op
+def swiglu(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    """`activation(gate) * up`, with "silu", "gelu" or "gelu_tanh"."""
+    return ACTIVATIONS[activation](gate) * up
+
+
+@Op
+def gated_linear_attention(
+    query: Tensor, key: Tensor, value: Tensor, decay: Tensor, state: Tensor | None = None, scale: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """For each token t: `S = decay[t][:, None] * S + outer(key[t], value[t])` and `out[t] = scale * query[t] @ S`.
+
+    Query, key and decay are `[..., tokens, K]`, value is `[..., tokens, V]`, and the state S is `[..., K, V]`,
+    zero unless given. `decay` is the factor itself, not its logarithm. Returns the outputs and the final state.
+    """
+    if not (query.dim() > 1 and query.shape == key.shape == decay.shape and query.shape[:-1] == value.shape[:-1]):
+        raise ValueError("query, key and decay must have one shape, and value may differ in the last axis only")
+    out, final = chunked_scan(_precise(query), _precise(key), _precise(value), _precise(decay), state)
+    return (out * scale).to(value.dtype), final.to(value.dtype if state is None else state.dtype)

@@ -1,54 +1,87 @@
 """A user's choices, checked when they are made and resolved when a graph is compiled."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib import import_module
+from typing import Any
 
 import torch
 
 from rewriter.backends import Backend, CompileFunction, find_backend
-from rewriter.engine.kernel import Kernel
+from rewriter.engine.kernel import PLAIN, Kernel
+from rewriter.engine.lower import lowering
 from rewriter.engine.manager import Pass
+from rewriter.engine.refusal import require
 from rewriter.engine.rewrite import rule_passes
 from rewriter.engine.rule import Rule
 from rewriter.errors import unknown
-from rewriter.platforms.platform import Platform
+from rewriter.platforms.platform import Platform, Target
 from rewriter.platforms.registry import detect_platform, find_platform, platforms
+from rewriter.plugins import installed
 
 AUTO = "auto"
 _BUILT_IN = "rewriter.passes"
-
-
-def names(given: str | Iterable[str]) -> frozenset[str]:
-    return frozenset([given] if isinstance(given, str) else given)
 
 
 @dataclass(frozen=True)
 class Options:
     platform: str = AUTO
     backend: str | CompileFunction = AUTO
-    disable: frozenset[str] = frozenset()
+    disable: Iterable[str] = ()
+    kernels: Mapping[str, str] = field(default_factory=dict)
+    rules: Sequence[Rule] = ()
+    chip: str | None = None
     strict: bool = False
     preview: bool = False  # log what would be done, and run the original code
+    keep_graphs: bool = False  # keep a copy of each graph at each stage
+    intercept: Callable[..., Any] | None = None  # called instead of a compiled graph: (region, graph, inputs)
 
     def __post_init__(self) -> None:
-        if self.platform != AUTO:
-            find_platform(self.platform)
+        disable = [self.disable] if isinstance(self.disable, str) else self.disable
+        object.__setattr__(self, "disable", frozenset(disable))
+        object.__setattr__(self, "rules", [rule() if isinstance(rule, type) else rule for rule in self.rules])
+        if not all(isinstance(rule, Rule) for rule in self.rules):
+            raise TypeError("`rules` takes subclasses of rewriter.extend.Rule, or their instances")
+        possible = platforms() if self.platform == AUTO else [find_platform(self.platform)]
         if self.backend != AUTO:
-            find_backend(self.backend)
-        rules = [rule.op.name for rule in self._rules]
-        kernels = [kernel.name for platform in platforms() for kernel in platform.kernels()]
-        for name in sorted(self.disable - {*rules, *kernels}):
-            raise unknown("rule or kernel", name, dict.fromkeys(rules + kernels))
+            self._chosen_backend()
+        chips = [chip for platform in possible for chip in platform.chips]
+        if self.chip is not None and self.chip not in chips:
+            raise unknown("chip", self.chip, chips or ["(none on this platform)"])
+        self._check_names(possible)
+
+    def _check_names(self, possible: Sequence[Platform]) -> None:
+        ops = [rule.op.name for rule in self._all_rules]
+        names = dict.fromkeys(ops + [kernel.name for kernel in self._kernels_on_paper(platforms())])
+        for name in sorted(set(self.disable) - set(names)):
+            raise unknown("rule or kernel", name, names)
+        kernels = self._kernels_on_paper(possible)
+        for op, name in self.kernels.items():
+            if op not in (known := dict.fromkeys(ops + [kernel.op_name for kernel in kernels])):
+                raise unknown("op", op, known)
+            if name not in (known := dict.fromkeys([PLAIN, *(k.name for k in kernels if k.op_name == op)])):
+                raise unknown(f"kernel for {op}", name, known)
+
+    def _kernels_on_paper(self, possible: Sequence[Platform]) -> list[Kernel]:
+        targets = [(p, Target(chip, self.target.backend, True)) for p in possible for chip in p.chips or (None,)]
+        return [kernel for platform, target in targets for kernel in self._offered(platform, target)]
+
+    def _offered(self, platform: Platform, target: Target) -> list[Kernel]:
+        own = [kernel for rule in self._all_rules for kernel in rule.kernels.get(platform.name, ())]
+        return [*own, *platform.kernels(target)]
 
     @property
-    def _rules(self) -> list[Rule]:
-        return import_module(_BUILT_IN).RULES
+    def target(self) -> Target:
+        return Target(self.chip, self.backend if isinstance(self.backend, str) else "custom", self.preview)
 
     @property
-    def passes(self) -> list[Pass]:
-        rules = [rule for rule in self._rules if rule.op.name not in self.disable]
-        return [*rule_passes(rules), *import_module(_BUILT_IN).PASSES]
+    def _all_rules(self) -> list[Rule]:
+        """A user's rules come first, so that they can claim what a built-in rule would."""
+        return [*self.rules, *installed("rewriter.rules", Rule), *import_module(_BUILT_IN).RULES]
+
+    def passes_for(self, platform: Platform) -> list[Pass]:
+        rules = rule_passes([rule for rule in self._all_rules if rule.op.name not in self.disable])
+        return [*rules, *import_module(_BUILT_IN).PASSES, lowering(self.kernels_for(platform)), *platform.passes()]
 
     def platform_for(self, tensors: Iterable[torch.Tensor]) -> Platform:
         """Decided graph by graph, so that a model may move to another device after `optimize`."""
@@ -57,7 +90,24 @@ class Options:
         return detect_platform(x.device for x in tensors)
 
     def kernels_for(self, platform: Platform) -> Sequence[Kernel]:
-        return [kernel for kernel in platform.kernels() if kernel.name not in self.disable]
+        """A chosen kernel comes first. Where its contract rules it out, the platform's order decides."""
+        offered = [k for k in self._offered(platform, self.target) if k.name not in self.disable]
+        chosen = [k.chosen() for k in offered if self.kernels.get(k.op_name) == k.name]
+        others = [k for k in offered if self.kernels.get(k.op_name) not in (k.name, PLAIN) and not k.approximation]
+        return [*chosen, *self._missing(platform, chosen), *others]
+
+    def _missing(self, platform: Platform, chosen: Sequence[Kernel]) -> Iterable[Kernel]:
+        """A choice that this platform or chip lacks shows in the report as a kernel that declined."""
+
+        def decline(*args: Any) -> None:
+            require(False, f"it is disabled, or this {platform.name} device does not have it")
+
+        for op in {rule.op for rule in self._all_rules}:
+            if (name := self.kernels.get(op.name, PLAIN)) != PLAIN and all(k.op is not op for k in chosen):
+                yield Kernel(name, op, None, decline)
 
     def backend_for(self, platform: Platform) -> Backend:
-        return platform.backend() if self.backend == AUTO else find_backend(self.backend)
+        return platform.backend() if self.backend == AUTO else self._chosen_backend()
+
+    def _chosen_backend(self) -> Backend:
+        return find_backend(self.backend, [backend for p in platforms() for backend in p.named_backends()])

@@ -1,5 +1,6 @@
 """Every use of a private torch name, so that a new torch release touches one file."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import CodeType
@@ -8,18 +9,22 @@ from typing import Any
 import torch
 import torch._dynamo
 import torch.fx.experimental._config as shape_config
+from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import TorchDynamoException, Unsupported, UserError
 from torch._guards import TracingContext, detect_fake_mode
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["CaptureError", "OpOverload", "pytree"]
+__all__ = ["CaptureError", "OpOverload", "TorchDispatchMode", "pytree"]
 
 CaptureError = TorchDynamoException
 GRAPH_BREAKS = (Unsupported, UserError)
 
+MAX_LOOP_STEPS = 512
+LOOP_TOO_LONG = "the loop is too long to unroll"
 _NO_LIMIT = 1 << 20
 
 
@@ -37,6 +42,29 @@ def capture_settings(*, in_pieces: bool) -> Iterator[None]:
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
     ):
         yield
+
+
+def limit_loops() -> None:
+    """Called in traced code, it ends the trace once one instruction has made nodes over MAX_LOOP_STEPS times."""
+    comptime(_count_steps)
+
+
+def _count_steps(context: Any) -> None:
+    # Dynamo unrolls loops and has no limit of its own. The graph object lives for this one trace.
+    output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    create_node, steps, last = output.graph.create_node, Counter[Any](), None
+
+    def counting(*args: Any, **kwargs: Any) -> Any:
+        nonlocal last
+        frame = output.current_tx
+        here = frame.f_code, frame.instruction_pointer
+        if args[0] != "placeholder" and here != last:
+            steps[last := here] += 1
+            if steps[here] > MAX_LOOP_STEPS:
+                raise TorchDynamoException(LOOP_TOO_LONG)
+        return create_node(*args, **kwargs)
+
+    output.graph.create_node = counting
 
 
 def is_intercepted() -> bool:
@@ -68,12 +96,38 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
+def version(tensor: torch.Tensor) -> int:
+    """Counts the writes to a tensor."""
+    return tensor._version
+
+
+def size_symbols(size: torch.SymInt) -> list[str]:
+    return sorted(map(str, size.node.expr.free_symbols))
+
+
+def size_function(size: torch.SymInt) -> Callable[..., int]:
+    """`size` as a function of the values of its `size_symbols`."""
+    expr = size.node.expr
+    symbols = sorted(expr.free_symbols, key=str)
+
+    def evaluate(*values: int) -> int:
+        return int(expr.subs(dict(zip(symbols, values, strict=True))))
+
+    return evaluate
+
+
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def size_hint(size: Any) -> Any:
+    """What a symbolic number was on the call that was traced. Asking adds no guard."""
+    is_symbolic = isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return size.node.hint if is_symbolic else size
 
 
 def named_backend(name: str) -> Callable[..., Any]:

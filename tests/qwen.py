@@ -17,6 +17,7 @@ def counts(blocks=2):
         "modulated_norm": 4 * blocks + 1,
         "rope": 4 * blocks,
         "attention": blocks,
+        "gated_residual": 4 * blocks,
     }
 
 

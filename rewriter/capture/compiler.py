@@ -1,6 +1,5 @@
 """From one Dynamo graph to something that runs: trace to ATen, run the passes, call the backend."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +11,12 @@ from rewriter.backends import EAGER, Backend
 from rewriter.engine.edit import trace
 from rewriter.engine.effects import Memory
 from rewriter.engine.log import Fallback, GraphLog, Lowered, Rewritten
-from rewriter.engine.lower import lowering
 from rewriter.engine.manager import run_passes
 from rewriter.engine.prologue import split_prologue
 from rewriter.engine.unit import Unit
 from rewriter.errors import summary
 from rewriter.options import Options
-from rewriter.torch_internals import OpOverload, as_fakes, pytree
+from rewriter.torch_internals import as_fakes, pytree
 
 NEEDS_GRADIENTS = Fallback(
     "gradients", "gradients are needed, so the original code runs; call the model under torch.no_grad()"
@@ -31,14 +29,14 @@ class Compiled:
 
     log: GraphLog
     captured: Callable[..., Any]
-    rewritten: Callable[..., Any] | None = None
+    rewritten: Callable[[Sequence[Any], int], Any] | None = None
     can_retry: bool = False
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, inputs: Sequence[Any], caller: int) -> Any:
         if self.rewritten is None:
             return self.captured(*inputs)
         try:
-            return self.rewritten(*inputs)
+            return self.rewritten(inputs, caller)
         except Exception as error:
             if not self.can_retry or isinstance(error, torch.OutOfMemoryError):
                 raise
@@ -57,12 +55,12 @@ def compile_graph(
     captured: GraphModule,
     example_inputs: Sequence[Any],
     options: Options,
-    module_paths: Mapping[int, str],
+    names: Mapping[int, str],
     default_source: str,
     *,
     on_trial: bool,
 ) -> Compiled:
-    compiled = Compiled(GraphLog(), captured.forward)
+    compiled = Compiled(GraphLog(graphs={} if options.keep_graphs else None), captured.forward)
     tensors = [x for x in example_inputs if isinstance(x, torch.Tensor)]
     if options.preview and all(x.is_meta for x in tensors) and tensors:
         compiled.captured = _shapes_only(captured.forward)
@@ -72,19 +70,17 @@ def compile_graph(
     try:
         platform = options.platform_for(tensors)
         compiled.log.platform = platform.name
-        unit = Unit(_to_aten(captured, example_inputs), compiled.log, module_paths, default_source)
-        unit.log.operators["before"] = _operators(unit)
-        run_passes(unit, [*options.passes, lowering(options.kernels_for(platform))])
+        unit = Unit(_to_aten(captured, example_inputs, names), compiled.log, names, default_source)
+        run_passes(unit, options.passes_for(platform))
         if on_trial and not unit.log.changed:
             return compiled
-        unit.log.events += (Fallback("platform", reason) for reason in platform.shortfalls())
+        unit.log.events += (Fallback("platform", reason) for reason in platform.shortfalls(options.target))
         compiled.can_retry = not Memory(unit.graph).writes_to(unit.graph.find_nodes(op="placeholder"))
         if not options.preview:
             worth_compiling = not on_trial or unit.log.of(Rewritten)  # a lone linear is not
             backend = options.backend_for(platform) if worth_compiling else EAGER
             unit.log.backend = backend.name if worth_compiling else ""
             compiled.rewritten = _hand_over(unit, example_inputs, backend)
-        unit.log.operators["after"] = _operators(unit)
     except Exception as error:
         compiled.give_up(Fallback("compile", f"compiling failed: {summary(error)}"))
     return compiled
@@ -103,19 +99,19 @@ def _shapes_only(run: Callable[..., Any]) -> Callable[..., Any]:
     return recalled
 
 
-def _to_aten(captured: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
+def _to_aten(captured: GraphModule, example_inputs: Sequence[Any], names: Mapping[int, str]) -> GraphModule:
     with traceback.preserve_node_meta():  # keeps each node's source line and module
-        return trace(Interpreter(captured).run, as_fakes(example_inputs))
+        module = trace(Interpreter(captured).run, as_fakes(example_inputs))
+    for node, x in zip(module.graph.find_nodes(op="placeholder"), example_inputs, strict=True):
+        node.meta["label"] = names.get(id(x))
+        node.meta["is_weight"] = isinstance(x, torch.nn.Parameter)
+    return module
 
 
 def _hand_over(unit: Unit, example_inputs: Sequence[Any], backend: Backend) -> Callable[..., Any]:
     prologue = split_prologue(unit.module)
     if prologue is None:
-        return backend.compile(unit.module, list(example_inputs))
+        whole = backend.compile(unit.module, list(example_inputs))
+        return lambda inputs, caller: whole(*inputs)
     main = backend.compile(unit.module, prologue.example_inputs(example_inputs))
-    return lambda *inputs: main(*prologue.inputs(inputs))
-
-
-def _operators(unit: Unit) -> Counter[str]:
-    calls = (node.target for node in unit.graph.nodes if isinstance(node.target, OpOverload))
-    return Counter(str(target).rpartition(".")[0] for target in calls)
+    return lambda inputs, caller: main(*prologue.inputs(inputs, caller))

@@ -1,6 +1,8 @@
 """What stands in for a region's `forward`: decides, call by call, what runs, and logs it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,7 +12,7 @@ from rewriter.capture.compiler import NEEDS_GRADIENTS
 from rewriter.capture.tracer import Call, Tracer
 from rewriter.engine.log import Fallback, RegionLog
 from rewriter.errors import summary
-from rewriter.torch_internals import GRAPH_BREAKS, CaptureError, is_intercepted, pytree
+from rewriter.torch_internals import GRAPH_BREAKS, LOOP_TOO_LONG, MAX_LOOP_STEPS, CaptureError, is_intercepted, pytree
 
 if TYPE_CHECKING:
     from rewriter.capture.session import Session
@@ -23,13 +25,33 @@ _RECOMPILES = Fallback(
 )
 
 
+_LONG_LOOP = (
+    f"a loop runs more than {MAX_LOOP_STEPS} steps, too many to trace, so the region runs as written; "
+    "if the loop is gated linear attention, call rewriter.ops.gated_linear_attention instead"
+)
+
+
+_as_written = ContextVar("as_written", default=False)
+
+
+@contextmanager
+def running_as_written() -> Iterator[None]:
+    """In this thread, optimized models run their original code, and log nothing."""
+    token = _as_written.set(True)
+    try:
+        yield
+    finally:
+        _as_written.reset(token)
+
+
 class Region:
-    def __init__(self, session: "Session", path: str, module: nn.Module, on_trial: bool) -> None:
+    def __init__(self, session: "Session", path: str, module: nn.Module, is_extra: bool) -> None:
         self.session = session
         self.path = path
         self.module = module
         self.wrapped: Callable[..., Any] | None = vars(module).get("forward")  # another library's hook
-        self.on_trial = on_trial  # compiled only if its first call shows something to rewrite
+        self.is_extra = is_extra
+        self.on_trial = is_extra  # compiled only if its first call shows something to rewrite
         self.matchless = False
         self.installed = False
         self.log = RegionLog()
@@ -56,7 +78,7 @@ class Region:
                 vars(self.module)["forward"] = self.wrapped
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or self.matchless or not self.installed:
+        if torch.compiler.is_dynamo_compiling() or self.matchless or not self.installed or _as_written.get():
             return self.original(*args, **kwargs)
         tracer = self.session.tracer(self)
         if obstacle := tracer.stopped or self._obstacle(args, kwargs):
@@ -65,7 +87,7 @@ class Region:
         if self.on_trial and not _tensors(args, kwargs):  # it makes tables from sizes, which would recompile
             self.matchless = True
             return self.original(*args, **kwargs)
-        call = Call(self.module, self.original, args, kwargs, self.on_trial)
+        call = Call(self.path, self.module, self.original, args, kwargs, self.on_trial)
         result, failure = self._run(tracer, call)
         self._record(tracer, call, failure)
         return result
@@ -87,7 +109,8 @@ class Region:
         except GRAPH_BREAKS as error:
             failure = Fallback("graph break", f"{_describe(error)}; no rewrite spans the break")
         except CaptureError as error:
-            failure = Fallback("capture", f"{_describe(error)}; it runs as written")
+            reason = _LONG_LOOP if LOOP_TOO_LONG in str(error) else f"{_describe(error)}; it runs as written"
+            failure = Fallback("capture", reason)
         # If the arguments are wrong, the second try raises the model's own error, and nothing is remembered.
         if failure.kind == "capture":
             result = call.forward(*call.args, **call.kwargs)

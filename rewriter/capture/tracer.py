@@ -15,13 +15,14 @@ from torch.fx import GraphModule
 from rewriter.capture.compiler import compile_graph
 from rewriter.engine.log import Fallback, GraphLog
 from rewriter.options import Options
-from rewriter.torch_internals import capture_settings, forget_compiled, is_view
+from rewriter.torch_internals import capture_settings, forget_compiled, is_view, limit_loops
 
 
 @dataclass
 class Call:
     """One call of a region."""
 
+    path: str
     module: nn.Module
     forward: Callable[..., Any]
     args: tuple[Any, ...]
@@ -30,12 +31,24 @@ class Call:
     graphs: list[GraphLog] = field(default_factory=list)  # those that ran, in order
     compiled: bool = False
 
+    def names(self) -> dict[int, str]:
+        """What the model's author calls each submodule, weight and argument, by `id`."""
+        module = self.module
+        named = [*module.named_modules(), *module.named_parameters(), *module.named_buffers()]
+        code = getattr(self.forward, "__code__", None)
+        positional = zip(code.co_varnames[1 : code.co_argcount] if code else (), self.args, strict=False)
+        for name, argument in (*positional, *self.kwargs.items()):
+            items = enumerate(argument) if isinstance(argument, tuple | list) else ()
+            named += [(name, argument), *((f"{name}.{index}", item) for index, item in items)]
+        return {id(thing): name for name, thing in reversed(named)}
+
 
 _current: ContextVar[Call] = ContextVar("current_call")
 _serial = itertools.count()
 
 
 def _enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    limit_loops()
     return forward(*args, **kwargs)
 
 
@@ -57,15 +70,15 @@ class Tracer:
 
     def run(self, call: Call, *, in_pieces: bool) -> Any:
         """In one piece, a failure to capture raises before any of the region has run."""
+        if not in_pieces:
+            call.args, call.kwargs = _without_bases(call.args, call.kwargs)
         forward, args, kwargs = call.forward, call.args, call.kwargs
         if inspect.ismethod(forward):  # with the module as an argument, one graph serves every like block
             args, forward = (forward.__self__, *args), forward.__func__
         token = _current.set(call)
         try:
             with capture_settings(in_pieces=in_pieces):
-                if in_pieces:
-                    return self._in_pieces(forward, args, kwargs)
-                return self._whole(forward, *_without_bases(args, kwargs))
+                return (self._in_pieces if in_pieces else self._whole)(forward, args, kwargs)
         finally:
             _current.reset(token)
 
@@ -93,13 +106,15 @@ def _backend(options: Options) -> Callable[..., Any]:
     def rewriter(captured: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         call = _current.get()
         call.compiled = True
-        paths = {id(module): path for path, module in call.module.named_modules()}
         source = forward_source(call.module)
-        graph = compile_graph(captured, example_inputs, options, paths, source, on_trial=call.on_trial)
+        graph = compile_graph(captured, example_inputs, options, call.names(), source, on_trial=call.on_trial)
 
         def run(*inputs: Any) -> Any:
-            _current.get().graphs.append(graph.log)
-            return graph(*inputs)
+            running = _current.get()
+            running.graphs.append(graph.log)
+            if options.intercept:
+                return options.intercept(running.path, graph, inputs)
+            return graph(inputs, id(running.module))
 
         return run
 

@@ -1,5 +1,6 @@
 """Changes to a graph. New code is written as ordinary PyTorch, traced on fake tensors and spliced in."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from rewriter.engine.nodes import dtype_name, same_shape, same_size, value
 from rewriter.engine.refusal import require
 from rewriter.torch_internals import OpOverload, fake_mode
 
+ORIGIN = "origin"  # in a node's `meta`: the name of the normalized graph's node whose value it has
 _PROVENANCE = ("stack_trace", "nn_module_stack")
 
 
@@ -44,24 +46,37 @@ def emit(before: Node, function: Callable[..., Any], *args: Any) -> tuple[Any, l
 
 def replace(old: Node, function: Callable[..., Any], *args: Any) -> list[Node]:
     """Puts `function(*args)` in the place of `old`, or refuses and leaves the graph as it was."""
+    if isinstance(value(old), Tensor):
+        return replace_all([old], old, lambda *args: [function(*args)], *args)
+    items: dict[Node, Any] = {item: item.args[1] for item in old.users}
 
-    def conforming(*args: Any) -> Any:
-        result, expected = function(*args), value(old)
-        if isinstance(expected, Tensor):
-            return _conform(result, expected)
-        return tuple(_conform(*pair) for pair in zip(result, expected, strict=True))
+    def used_results(*args: Any) -> list[Tensor]:
+        results = function(*args)
+        return [results[index] for index in items.values()]
 
-    result, added = emit(old, conforming, *args)
-    if isinstance(result, Node):
-        old.replace_all_uses_with(result)
-    else:
-        for item in list(old.users):
-            item.replace_all_uses_with(result[item.args[1]])
-            old.graph.erase_node(item)
-    inputs = old.all_input_nodes
-    old.graph.erase_node(old)
+    return replace_all(list(items), old, used_results, *args)
+
+
+def replace_all(olds: Sequence[Node], before: Node, function: Callable[..., Any], *args: Any) -> list[Node]:
+    """Like `replace`, for a function with one result for each of `olds`. Returns the new nodes."""
+
+    def conforming(*args: Any) -> list[Tensor]:
+        return [_conform(new, value(old)) for new, old in zip(function(*args), olds, strict=True)]
+
+    results, added = emit(before, conforming, *args)
+    inputs = {arg for old in olds for arg in old.all_input_nodes} - set(olds)
+    for old, new in zip(olds, results, strict=True):
+        old.replace_all_uses_with(new)
+        if new in added and ORIGIN in old.meta:
+            new.meta[ORIGIN] = old.meta[ORIGIN]
+    for old in sorted(olds, reverse=True):
+        old.graph.erase_node(old)
     erase_unused(inputs)
     return added
+
+
+def copy_of(module: GraphModule) -> GraphModule:
+    return GraphModule(module, copy.deepcopy(module.graph))
 
 
 def _conform(new: Tensor, old: Tensor) -> Tensor:

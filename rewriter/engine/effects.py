@@ -1,7 +1,8 @@
 """Who writes to which memory, and which nodes may be moved or dropped."""
 
 import operator
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -13,8 +14,13 @@ from rewriter.torch_internals import OpOverload, pytree, schema, storage_id
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 
 
+@cache
+def _is_mutable(target: Any) -> bool:
+    return isinstance(target, OpOverload) and schema(target).is_mutable
+
+
 def written_by(node: Node) -> list[Node]:
-    if not isinstance(node.target, OpOverload) or not schema(node.target).is_mutable:
+    if not isinstance(node.target, OpOverload) or not _is_mutable(node.target):
         return []
     given = arguments(node)
     written = [given[a.name] for a in schema(node.target).arguments if a.alias_info and a.alias_info.is_write]
@@ -34,6 +40,13 @@ def is_pure(node: Node) -> bool:
     return node.op == "call_function" and not (is_opaque(node) or node.is_impure())
 
 
+def between(first: Node, last: Node) -> Iterator[Node]:
+    node = first.next
+    while first is not last and node is not last:
+        yield node
+        node = node.next
+
+
 def storages(arg: Any) -> set[int]:
     tensors = (x for x in pytree.tree_leaves(value(arg)) if isinstance(x, torch.Tensor))
     return {storage_id(x) for x in tensors if x.layout == torch.strided}
@@ -46,15 +59,19 @@ class Memory:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._inputs = storages([node for node in graph.nodes if node.op in ("placeholder", "get_attr")])
+
+    @cached_property
+    def _inputs(self) -> set[int]:
+        return storages([*self._graph.find_nodes(op="placeholder"), *self._graph.find_nodes(op="get_attr")])
 
     def of(self, nodes: Iterable[Node]) -> set[Hashable]:
         return {self.INPUTS if storage in self._inputs else storage for storage in storages(list(nodes))}
 
     def writes_to(self, nodes: Iterable[Node]) -> list[Node]:
         """Every node that may write to the memory of `nodes`."""
-        memory = self.of(nodes)
-        return [node for node in self._graph.nodes if memory & self.of(written_by(node))]
+        writes = [node for node in self._graph.nodes if _is_mutable(node.target)]
+        memory = self.of(nodes) if writes else set()
+        return [node for node in writes if memory & self.of(written_by(node))]
 
 
 def same_value(a: Any, b: Any, depth: int = 6) -> bool:
@@ -69,6 +86,6 @@ def same_value(a: Any, b: Any, depth: int = 6) -> bool:
         and is_pure(a)
         and bool(a.all_input_nodes)  # two calls of `empty` are two values
         and same_value([a.args, list(a.kwargs.items())], [b.args, list(b.kwargs.items())], depth - 1)
-        and not any(is_opaque(node) for node in a.graph.nodes if min(a, b) < node < max(a, b))
+        and not any(map(is_opaque, between(*sorted([a, b]))))
         and not Memory(a.graph).writes_to([a, b, *a.all_input_nodes, *b.all_input_nodes])
     )

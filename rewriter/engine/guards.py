@@ -5,23 +5,26 @@ from collections.abc import Collection
 
 from torch.fx import Node
 
-from rewriter.engine.effects import Memory, is_opaque, storages
+from rewriter.engine.effects import Memory, between, is_opaque, storages
 from rewriter.engine.nodes import dtype_name, holds, is_cast, is_widening, value
 from rewriter.engine.refusal import Refusal, require
 
 
-def guard(root: Node, covered: Collection[Node]) -> None:
-    _no_other_users(root, covered)
+def guard(root: Node, covered: Collection[Node], also_replaced: Collection[Node] = ()) -> None:
+    for node in also_replaced:
+        is_late = all(user in covered or user > root for user in node.users)
+        require(is_late, f"the result of `{_name(node)}` is needed before the rest is complete", node)
+    _no_other_users([root, *also_replaced], covered)
     _no_write_in_between(root, covered)
     _no_rounding_lost(root, covered)
 
 
-def _no_other_users(root: Node, covered: Collection[Node]) -> None:
+def _no_other_users(results: Collection[Node], covered: Collection[Node]) -> None:
     for node in sorted(covered):
-        if node is not root and not _is_preparation(node, covered):
-            for user in node.users:
-                where = "returned" if user.op == "output" else "used elsewhere"
-                require(user in covered, f"the intermediate `{_name(node)}` is also {where}", node)
+        outsiders = [user for user in node.users if user not in covered]
+        if outsiders and node not in results and not _is_preparation(node, covered):
+            where = "returned" if outsiders[0].op == "output" else "used elsewhere"
+            raise Refusal(f"the intermediate `{_name(node)}` is also {where}", node)
 
 
 def _is_preparation(node: Node, covered: Collection[Node]) -> bool:
@@ -38,8 +41,8 @@ def _no_write_in_between(root: Node, covered: Collection[Node]) -> None:
     read = {*covered, *(arg for node in covered for arg in node.all_input_nodes)}
     for write in Memory(root.graph).writes_to(read):
         require(not first < write < root, f"`{_name(write)}` writes to one of its values part-way through", write)
-    for node in root.graph.nodes:
-        if first < node < root and is_opaque(node):
+    for node in between(first, root):
+        if is_opaque(node):
             raise Refusal(f"`{_name(node)}` comes part-way through, and may change how the rest runs", node)
 
 

@@ -1,8 +1,11 @@
 """The event log. Every stage writes here, and everything that a user is shown is read from here."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
+
+from torch.fx import GraphModule
 
 from rewriter.engine.kernel import PLAIN
 
@@ -20,6 +23,8 @@ class Lowered:
     op: str
     place: Place
     kernel: str = ""
+    approximation: str = ""
+    nodes: Sequence[str] = ()  # what it replaced in the normalized graph; the last one is its result
     declined: dict[str, str] = field(default_factory=dict)
 
 
@@ -35,6 +40,7 @@ class Refused:
     op: str
     place: Place
     reason: str
+    nodes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,8 @@ class GraphLog:
     platform: str = ""
     backend: str = ""
     events: list[Event] = field(default_factory=list)
-    operators: dict[str, Counter[str]] = field(default_factory=dict)  # "before" and "after"
+    operators: dict[str, Counter[str]] = field(default_factory=dict)  # by snapshot
+    graphs: dict[str, GraphModule] | None = None  # by snapshot, if they are kept
 
     @property
     def changed(self) -> bool:

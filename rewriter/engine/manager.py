@@ -1,11 +1,11 @@
 """Runs passes stage by stage, and checks the graph after each."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from rewriter.engine.edit import check
+from rewriter.engine.edit import ORIGIN, check
 from rewriter.engine.log import PassRan
 from rewriter.engine.unit import Unit
 from rewriter.errors import RewriteError, summary
@@ -25,14 +25,28 @@ class Pass:
     run: Callable[[Unit], None]
 
 
-def run_passes(unit: Unit, passes: Iterable[Pass]) -> None:
+SNAPSHOTS = ("captured", "normalized", "recognized", "fused", "lowered")  # the graph as traced, and after each stage
+
+
+def run_passes(unit: Unit, passes: Sequence[Pass]) -> None:
     """Within a stage, passes keep the order in which they were given."""
-    for step in sorted(passes, key=lambda step: step.stage):
-        start = time.perf_counter()
-        try:
-            step.run(unit)
-            check(unit.graph)
-        except Exception as error:
-            raise RewriteError(f"the pass {step.name} failed: {summary(error)}") from error
-        unit.log.events.append(PassRan(step.stage.name.lower(), step.name, time.perf_counter() - start))
+    unit.snapshot(SNAPSHOTS[0])
+    for stage in Stage:
+        for step in passes:
+            if step.stage == stage:
+                _run(step, unit)
+        if stage == Stage.NORMALIZE:
+            for node in unit.graph.nodes:
+                node.meta[ORIGIN] = node.name
+        unit.snapshot(SNAPSHOTS[stage])
     unit.module.recompile()
+
+
+def _run(step: Pass, unit: Unit) -> None:
+    start = time.perf_counter()
+    try:
+        step.run(unit)
+        check(unit.graph)
+    except Exception as error:
+        raise RewriteError(f"the pass {step.name} failed: {summary(error)}") from error
+    unit.log.events.append(PassRan(step.stage.name.lower(), step.name, time.perf_counter() - start))

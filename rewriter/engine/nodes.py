@@ -1,6 +1,7 @@
 """Questions about the nodes of an ATen graph and their fake values."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -48,6 +49,7 @@ def source_of(node: Node) -> Node:
     return source
 
 
+@cache
 def defaults(op: OpOverload) -> dict[str, Any]:
     return {argument.name: argument.default_value for argument in schema(op).arguments}
 

@@ -47,6 +47,10 @@ class Pattern(ABC):
         """Also binds what this matches, so that a condition can look at it."""
         return _Named(self, name)
 
+    def unless(self, other: "Pattern") -> "Pattern":
+        """Does not match what `other` matches. The variables of `other` are its own."""
+        return _Unless(self, other)
+
     def __or__(self, other: Any) -> "Pattern":
         return _Either([*self.choices(), *as_pattern(other).choices()])
 
@@ -117,7 +121,8 @@ class _Literal(Pattern):
     literal: Any
 
     def match(self, term: Any, found: Found) -> Iterator[Found]:
-        if term == self.literal:
+        known = number(term)
+        if (known if isinstance(known, int | float) else term) == self.literal:
             yield found
 
 
@@ -155,6 +160,16 @@ class _Named(Pattern):
     def match(self, term: Any, found: Found) -> Iterator[Found]:
         for inner in self.pattern.match(term, found):
             yield from inner.bind(self.name, term)
+
+
+@dataclass
+class _Unless(Pattern):
+    pattern: Pattern
+    other: Pattern
+
+    def match(self, term: Any, found: Found) -> Iterator[Found]:
+        if next(self.other.match(term, Found()), None) is None:
+            yield from self.pattern.match(term, found)
 
 
 @dataclass

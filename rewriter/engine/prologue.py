@@ -1,18 +1,34 @@
-"""Moves work on a graph's inputs out of the graph, to run before the backend's code."""
+"""Moves work on a graph's inputs out of the graph: to keep it from the backend, and to do it once per step."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import SymInt, Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from rewriter.engine.edit import erase_unused
-from rewriter.engine.effects import Memory, is_pure
-from rewriter.engine.nodes import is_tensor, value
-from rewriter.torch_internals import fake_mode
+from rewriter.engine.effects import Memory, is_pure, storages
+from rewriter.engine.nodes import aten, is_tensor, value
+from rewriter.engine.op import Op
+from rewriter.torch_internals import fake_mode, size_function, size_symbols, version
 
 HOIST = "hoist"  # a pass sets this key in a node's `meta` to ask for the move
+
+
+@Op
+def once_per_step(x: Tensor) -> Tensor:
+    """Marks a kernel's table or mask. If it is made from the block's inputs alone, like blocks share it."""
+    return aten.alias(x)
+
+
+@dataclass
+class _Prepared:
+    key: Hashable
+    inputs: Sequence[Any]  # kept alive, so that their addresses stay theirs
+    outputs: Sequence[Tensor]
+    callers: set[int] = field(default_factory=set)
 
 
 @dataclass
@@ -20,65 +36,106 @@ class Prologue:
     """Maps the inputs that were captured to those that the graph takes now."""
 
     kept: Sequence[int]
-    prepare: Callable[..., Sequence[Any]]
+    prepare: Callable[..., Sequence[Tensor]]
     reads: Sequence[int]
-    examples: Sequence[Any]
+    examples: Sequence[Tensor]
+    last: _Prepared | None = None
 
-    def inputs(self, captured: Sequence[Any]) -> list[Any]:
-        return [*(captured[i] for i in self.kept), *self.prepare(*(captured[i] for i in self.reads))]
+    def inputs(self, captured: Sequence[Any], caller: int) -> list[Any]:
+        """A caller that comes again starts a new step, so nothing outlives a step, whatever wrote to the inputs."""
+        read = [captured[i] for i in self.reads]
+        key, last = tuple(map(_identity, read)), self.last
+        if last is None or last.key != key or caller in last.callers:
+            last = self.last = _Prepared(key, read, self.prepare(*read))
+        last.callers.add(caller)
+        return [*(captured[i] for i in self.kept), *last.outputs]
 
     def example_inputs(self, captured: Sequence[Any]) -> list[Any]:
         return [*(captured[i] for i in self.kept), *self.examples]
 
 
+def _identity(x: Any) -> Hashable:
+    if not isinstance(x, Tensor):
+        return x
+    # Inference tensors do not count their writes, so they are never taken to be unchanged.
+    return object() if x.is_inference() else (x.data_ptr(), x.shape, x.stride(), version(x))
+
+
 def split_prologue(module: GraphModule) -> Prologue | None:
     graph = module.graph
-    hoisted = [node for node in graph.nodes if node.meta.get(HOIST) and _can_move(node)]
+    inputs = graph.find_nodes(op="placeholder")
+    copier = _Copier(inputs)
+    hoisted = [node for node in graph.nodes if node.meta.get(HOIST) and copier.can_copy(node)]
     if not hoisted:
         return None
-    inputs = graph.find_nodes(op="placeholder")
-    needed = _ancestors(hoisted)
-    prepare = extract(sorted(needed - set(inputs)), [node for node in inputs if node in needed], hoisted)
-    examples = [_fresh(value(node)) for node in hoisted]
-    for index, (node, example) in enumerate(zip(hoisted, examples, strict=True)):
-        with graph.inserting_after(max(graph.find_nodes(op="placeholder"))):
-            prepared = graph.placeholder(f"prepared_{index}")
-        prepared.meta["val"] = example
-        node.replace_all_uses_with(prepared)
+    prepared: dict[Node, Node] = {}
+    for node in hoisted:
+        if (copy := copier.copy(node)) not in prepared:
+            with graph.inserting_after([*inputs, *prepared.values()][-1]):
+                prepared[copy] = graph.placeholder(f"prepared_{len(prepared)}")
+            prepared[copy].meta["val"] = _fresh(value(node))
+    for node in hoisted:
+        node.replace_all_uses_with(prepared[copier.copy(node)])
     erase_unused(hoisted)
-    dropped = {node for node in inputs if node in needed and is_tensor(node) and not node.users}
+    dropped = {node for node in copier.read if is_tensor(node) and not node.users}
     kept = [i for i, node in enumerate(inputs) if node not in dropped]
-    reads = [i for i, node in enumerate(inputs) if node in needed]
+    reads = [inputs.index(node) for node in copier.read]
     for node in dropped:
         graph.erase_node(node)
     module.recompile()
-    return Prologue(kept, prepare.forward, reads, examples)
+    return Prologue(kept, copier.function(list(prepared)), reads, value(list(prepared.values())))
 
 
-def extract(nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node]) -> GraphModule:
-    """A copy of `nodes` as a function from `inputs` to a tuple of `outputs`."""
-    graph = Graph()
-    copies = {node: graph.placeholder(node.name) for node in inputs}
-    for node in nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(tuple(copies[node] for node in outputs))
-    return GraphModule(torch.nn.Module(), graph)
+class _Copier:
+    """Builds the prologue's graph. Equal nodes become one, and sizes are worked out from the size inputs."""
+
+    def __init__(self, inputs: Sequence[Node]) -> None:
+        self.read: list[Node] = []
+        self._symbols = {str(value(node)): node for node in inputs if isinstance(value(node), SymInt)}
+        self._graph = Graph()
+        self._copies: dict[Node, Node] = {}
+        self._by_text: dict[str, Node] = {}
+
+    def can_copy(self, root: Node) -> bool:
+        seen, pending = set(), [root]
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                pending += self._sizes(node) or node.all_input_nodes
+        is_returned = storages(root) & storages(root.graph.output_node().args)
+        is_movable = all(is_pure(node) or (node.op == "placeholder" and not node.meta["is_weight"]) for node in seen)
+        is_an_input = root.op == "placeholder"
+        return is_movable and not (is_an_input or is_returned or Memory(root.graph).writes_to(seen))
+
+    def copy(self, node: Node) -> Node:
+        if node not in self._copies:
+            self._copies[node] = self._input(node) if node.op == "placeholder" else self._call(node)
+        return self._copies[node]
+
+    def function(self, outputs: Sequence[Node]) -> Callable[..., Sequence[Tensor]]:
+        self._graph.output(tuple(outputs))
+        self._graph.eliminate_dead_code()
+        return GraphModule(torch.nn.Module(), self._graph).forward
+
+    def _input(self, node: Node) -> Node:
+        self.read.append(node)
+        return self._graph.placeholder(node.name)
+
+    def _call(self, node: Node) -> Node:
+        if sizes := self._sizes(node):
+            new = self._graph.call_function(size_function(value(node)), tuple(map(self.copy, sizes)))
+            return self._by_text.setdefault(str(value(node)), new)
+        new = self._graph.node_copy(node, self.copy)
+        return self._by_text.setdefault(f"{new.target}{new.args}{new.kwargs}", new)
+
+    def _sizes(self, node: Node) -> list[Node]:
+        """The size inputs that a `size` call follows from, so that it needs no tensor."""
+        if node.target != aten.sym_size.int or not isinstance(value(node), SymInt):
+            return []
+        symbols = size_symbols(value(node))
+        return [self._symbols[name] for name in symbols] if set(symbols) <= set(self._symbols) else []
 
 
-def _ancestors(nodes: Sequence[Node]) -> set[Node]:
-    seen, pending = set(), list(nodes)
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += node.all_input_nodes
-    return seen
-
-
-def _can_move(node: Node) -> bool:
-    needed = _ancestors([node])
-    return all(n.op == "placeholder" or is_pure(n) for n in needed) and not Memory(node.graph).writes_to(needed)
-
-
-def _fresh(fake: torch.Tensor) -> torch.Tensor:
+def _fresh(fake: Tensor) -> Tensor:
     with fake_mode([fake]):
         return fake.new_empty_strided(fake.shape, fake.stride())

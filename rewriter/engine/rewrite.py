@@ -1,6 +1,6 @@
 """Applies the rules of one op to a graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from rewriter.engine.edit import replace
+from rewriter.engine.edit import ORIGIN, replace_all
 from rewriter.engine.guards import guard
 from rewriter.engine.log import Refused, Rewritten
 from rewriter.engine.manager import Pass
@@ -43,11 +43,12 @@ def _apply(rules: Sequence[Rule], unit: Unit) -> None:
                 continue
             try:
                 rule.check(match)
-                guard(root, found.covered)
-                _rewrite(unit, rule, root, found, core)
+                others = [found.bound[name] for name in rule.also_replaces]
+                guard(root, found.covered, others)
+                _rewrite(unit, rule, [root, *others], found, core)
             except Refusal as refusal:
                 place = unit.place(refusal.node or max(core), core)
-                misses.append((Refused(rule.op.name, place, refusal.reason), core))
+                misses.append((Refused(rule.op.name, place, refusal.reason, _origins(core)), core))
             else:
                 rewritten |= {node for node in core if not node.users}
                 break
@@ -58,20 +59,30 @@ def _apply(rules: Sequence[Rule], unit: Unit) -> None:
             rewritten |= core
 
 
-def _rewrite(unit: Unit, rule: Rule, root: Node, found: Found, core: set[Node]) -> None:
-    dtype = value(root).dtype
+def _rewrite(unit: Unit, rule: Rule, results: Sequence[Node], found: Found, core: set[Node]) -> None:
+    root = results[0]
 
-    def result(bound: dict[str, Any]) -> Tensor:
-        widened = {name: _widened(bound[name], dtype) for name in found.operands}
+    def replacement(bound: dict[str, Any]) -> list[Tensor]:
+        widened = {name: _widened(bound[name], value(root).dtype) for name in found.operands}
         new = rule.result(Match({**bound, **widened, "out": value(root)}))
-        return new.to(dtype) if new.dtype != dtype and holds(new.dtype, dtype) else new
+        news = [new] if isinstance(new, Tensor) else new
+        return [_narrowed(x, value(old).dtype) for x, old in zip(news, results, strict=True)]
 
-    site = Rewritten(rule.op.name, unit.place(max(core), core))
     merged = [earlier for node in sorted(core) for earlier in node.meta.get("sites", ())]
-    for node in replace(root, result, dict(found.bound)):
+    nodes = [*(name for earlier in merged for name in earlier.nodes), *_origins(found.covered)]
+    site = Rewritten(rule.op.name, unit.place(max(core), core), nodes=nodes)
+    for node in replace_all(results, root, replacement, dict(found.bound)):
         if Op.of(node) is rule.op:
             node.meta["sites"] = [site, *merged]
     unit.log.events.append(site)
+
+
+def _origins(nodes: Iterable[Node]) -> list[str]:
+    return [node.meta[ORIGIN] for node in sorted(nodes) if ORIGIN in node.meta]
+
+
+def _narrowed(result: Tensor, dtype: torch.dtype) -> Tensor:
+    return result.to(dtype) if result.dtype != dtype and holds(result.dtype, dtype) else result
 
 
 def _widened(operand: Tensor, dtype: torch.dtype) -> Tensor:

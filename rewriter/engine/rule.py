@@ -1,11 +1,13 @@
 """A rule: a pattern, conditions and a result."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor
 
+from rewriter.engine.kernel import Kernel
 from rewriter.engine.manager import Stage
 from rewriter.engine.op import Op
 from rewriter.engine.pattern import Pattern
@@ -23,6 +25,9 @@ class Match:
     def __getattr__(self, name: str) -> Any:
         return self._values.get(name)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
 
 class Rule(ABC):
     """Recognizes a subgraph as an op. The engine checks for other users, writes, dtype and shape."""
@@ -30,6 +35,8 @@ class Rule(ABC):
     op: Op
     pattern: Pattern
     stage = Stage.RECOGNIZE
+    also_replaces: Sequence[str] = ()  # named parts of the pattern that are further results of the op
+    kernels: Mapping[str, Sequence[Kernel]] = MappingProxyType({})  # by platform, tried before its own
 
     def resembles(self, m: Match) -> bool:
         """False for ordinary arithmetic that happens to fit the pattern. That is no near miss."""
@@ -39,5 +46,5 @@ class Rule(ABC):
         """Calls `require(condition, reason)`. A reason is shown to the user as a near miss."""
 
     @abstractmethod
-    def result(self, m: Match) -> Tensor:
-        """The replacement, as ordinary PyTorch that calls the op."""
+    def result(self, m: Match) -> Tensor | Sequence[Tensor]:
+        """The replacement, as ordinary PyTorch that calls the op; then those of `also_replaces`."""

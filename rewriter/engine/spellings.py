@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
-from rewriter.engine.nodes import arguments, aten, is_cast, value
+from rewriter.engine.effects import Memory, is_pure
+from rewriter.engine.nodes import arguments, aten, is_cast, is_tensor, value
 from rewriter.torch_internals import OpOverload
 
 ADD, MUL = aten.add.Tensor, aten.mul.Tensor
@@ -88,6 +90,24 @@ def number(term: Any) -> Any:
     if isinstance(term, Expr):
         inner = number(term.args[0]) if term.target == aten.reciprocal.default else None
         return None if inner is None else 1 / inner
-    known = value(term)
+    known = _constant(term) if is_tensor(term) else value(term)
+    known = known.item() if isinstance(known, torch.Tensor) and known.is_floating_point() else known
     is_number = isinstance(known, int | float | torch.SymInt | torch.SymFloat) and not isinstance(known, bool)
     return known if is_number else None
+
+
+def _constant(node: Node, depth: int = 5) -> torch.Tensor | None:
+    """The value of a 0-d tensor that is made from constants alone, such as `torch.tensor(2 / pi).sqrt()`."""
+    if not is_tensor(node) or value(node).dim() or depth == 0:
+        return None
+    if node.op == "get_attr":
+        stored = getattr(node.graph.owning_module, str(node.target))
+        return stored.cpu() if type(stored) is torch.Tensor and not stored.is_meta else None
+    if not is_pure(node) or "empty" in str(node.target) or Memory(node.graph).writes_to([node]):
+        return None
+    inputs = {arg: _constant(arg, depth - 1) for arg in node.all_input_nodes}
+    if any(x is None for x in inputs.values()):
+        return None
+    args, kwargs = map_arg((node.args, node.kwargs), inputs.get)
+    on_cpu = {"device": "cpu"} if "device" in kwargs else {}
+    return node.target(*args, **{**kwargs, **on_cpu})  # type: ignore[operator]

@@ -1,6 +1,8 @@
 """One graph on its way through the passes."""
 
+import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from os.path import commonprefix
@@ -9,10 +11,12 @@ from pathlib import Path
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from rewriter.engine.edit import copy_of
 from rewriter.engine.log import GraphLog, Place
+from rewriter.torch_internals import OpOverload
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
-_NOT_THE_USERS = (Path(torch.__file__).parent, Path(__file__).parent.parent)
+_NOT_THE_USERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parent.parent}{os.sep}")
 
 
 @dataclass
@@ -26,12 +30,20 @@ class Unit:
     def graph(self) -> Graph:
         return self.module.graph
 
+    def snapshot(self, name: str) -> None:
+        calls = (node.target for node in self.graph.nodes if isinstance(node.target, OpOverload))
+        self.log.operators[name] = Counter(str(target).rpartition(".")[0] for target in calls)
+        if self.log.graphs is not None:
+            self.log.graphs[name] = copy = copy_of(self.module)
+            for node, original in zip(copy.graph.nodes, self.graph.nodes, strict=True):
+                node.meta["place"] = self.place(original)
+
     def place(self, line_of: Node, within: Iterable[Node] = ()) -> Place:
         """The user's source line of one node, in the innermost module that holds it and the others."""
         paths = [self._module(node).split(".") for node in (line_of, *within)]
         module = commonprefix(paths)  # noqa: RUF071 (of lists, so name by name)
         for file, line in reversed(_FRAME.findall(line_of.meta.get("stack_trace") or "")):
-            if not any(Path(file).is_relative_to(folder) for folder in _NOT_THE_USERS):
+            if not file.startswith(_NOT_THE_USERS):
                 return Place(".".join(module), f"{file}:{line}")
         return Place(".".join(module), self.default_source)
 

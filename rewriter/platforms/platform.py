@@ -7,6 +7,7 @@ import torch
 
 from rewriter.backends import EAGER, Backend
 from rewriter.engine.kernel import Kernel
+from rewriter.engine.manager import Pass
 
 
 class Capability(NamedTuple):
@@ -15,24 +16,53 @@ class Capability(NamedTuple):
     detail: str  # a version if it is available, else why not
 
 
+class Target(NamedTuple):
+    """What the user asked for."""
+
+    chip: str | None = None
+    backend: str = "auto"
+    preview: bool = False  # nothing will run, so the platform's packages need not be there
+
+
 class Platform:
     name: str
     device_type: str
     aliases: Sequence[str] = ()
+    chips: Sequence[str] = ()
 
     def owns(self, device: torch.device) -> bool:
         return device.type == self.device_type
 
+    def device(self) -> torch.device | None:
+        """Where `rewriter doctor --check` runs the kernels; None if this machine has no such device."""
+        module = getattr(torch, self.device_type, None)
+        device = torch.device(self.device_type) if module and module.is_available() else None
+        return device if device and self.owns(device) else None
+
     def capabilities(self) -> Sequence[Capability]:
         return ()
 
-    def shortfalls(self) -> Sequence[str]:
+    def set_up(self, target: Target) -> None:
+        """Called before a model is optimized. Raises RewriteError if the platform cannot be used."""
+
+    def shortfalls(self, target: Target) -> Sequence[str]:
         """Sentences about what is missing and costs speed. The user gets them as a warning."""
         return ()
 
-    def kernels(self) -> Sequence[Kernel]:
-        """In order of preference. An op that all of them decline runs in its plain form."""
+    def kernels(self, target: Target) -> Sequence[Kernel]:
+        """In order of preference. An op that all of them decline runs in its plain form.
+
+        Listing them must import no vendor package when `target.preview` and `target.chip` are set.
+        """
+        return ()
+
+    def passes(self) -> Sequence[Pass]:
+        """They run after the others of their stage."""
         return ()
 
     def backend(self) -> Backend:
+        """The one that `backend="auto"` means."""
         return EAGER
+
+    def named_backends(self) -> Sequence[Backend]:
+        return ()

@@ -1,18 +1,30 @@
 """The known platforms, by name and by device."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 
-from rewriter.errors import RewriteError, unknown
+from rewriter.errors import unknown
+from rewriter.platforms.ascend import Ascend
 from rewriter.platforms.cpu import CPU
-from rewriter.platforms.platform import Platform
+from rewriter.platforms.gpu import CUDA, MPS, ROCm
+from rewriter.platforms.platform import Platform, Target
+from rewriter.plugins import installed
 
-_platforms: list[Platform] = [CPU()]
+_BUILT_IN = [CPU(), Ascend(), CUDA(), ROCm(), MPS()]
+_registered: list[Platform] = []
+
+
+def register_platform(platform: Platform) -> None:
+    """Makes a platform known by its name and its devices. It takes precedence over earlier ones."""
+    if not isinstance(platform, Platform) or not all(hasattr(platform, key) for key in ("name", "device_type")):
+        raise TypeError("expected an instance of a Platform subclass that sets `name` and `device_type`")
+    _registered.append(platform)
 
 
 def platforms() -> list[Platform]:
-    return list(_platforms)
+    known = [*_BUILT_IN, *installed("rewriter.platforms", Platform), *_registered]
+    return list({platform.name: platform for platform in known}.values())
 
 
 def find_platform(name: str) -> Platform:
@@ -25,7 +37,12 @@ def find_platform(name: str) -> Platform:
 def detect_platform(devices: Iterable[torch.device]) -> Platform:
     """An accelerator wins over the CPU, since a model on one may still be handed CPU scalars."""
     device = next((d for d in devices if d.type not in ("cpu", "meta")), torch.device("cpu"))
-    for platform in platforms():
-        if platform.owns(device):
-            return platform
-    raise RewriteError(f"no platform is registered for {device.type} devices")
+    return next((platform for platform in reversed(platforms()) if platform.owns(device)), _Unknown(device.type))
+
+
+class _Unknown(Platform):
+    def __init__(self, device_type: str) -> None:
+        self.name = self.device_type = device_type
+
+    def shortfalls(self, target: Target) -> Sequence[str]:
+        return [f"no platform is registered for {self.name} devices, so the ops run in their plain forms"]

@@ -5,11 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
+from rich.console import RenderableType
+
 from rewriter.capture.region import Region
 from rewriter.capture.session import Session
+from rewriter.engine.kernel import PLAIN
 from rewriter.engine.log import Lowered, Refused, Rewritten
-from rewriter.review.table import as_text
+from rewriter.review.table import as_text, printable, short, table
 
+_COUNTED = {"before": "captured", "after": "fused", "lowered": "lowered"}
 _Event = TypeVar("_Event", Lowered, Rewritten, Refused)
 
 
@@ -20,6 +24,7 @@ class Site:
     source: str
     kernel: str
     declined: Mapping[str, str]
+    approximation: str  # how the kernel differs from the op, if the user asked for one that does
 
 
 @dataclass(frozen=True)
@@ -46,17 +51,46 @@ class Report:
     tuned: Sequence[Site]  # operators outside any op, such as linears, for which the platform has kernels
     fallbacks: Sequence[Note]  # what could not be captured or compiled
     untouched: Sequence[Note]  # what runs as written by design
+    operators: Mapping[str, Mapping[str, int]]  # calls in the regions: "before", "after" the rules, and "lowered"
 
     @property
     def counts(self) -> Counter[str]:
         return Counter(sorted(site.op for site in self.matches))
 
+    def lost_since(self, earlier: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
+        """The ops with fewer sites than in an earlier `to_dict()`, each with its count then and now."""
+        return {op: (then, self.counts[op]) for op, then in earlier["counts"].items() if self.counts[op] < then}
+
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         return {"version": 1, "platform": self.platform, "counts": dict(self.counts), **asdict(self)}
 
+    def parts(self) -> Iterator[RenderableType]:
+        """What a terminal shows."""
+        counts = ", ".join(f"{count} {op}" for op, count in self.counts.items()) or "no matches"
+        yield printable(f"On {self.platform}{f' with {self.backend}' if self.backend else ''}: {counts}")
+        before, after, lowered = (sum(counts.values()) for counts in self.operators.values())
+        yield f"Operators: {before} before, {after} after the rules, {lowered} once lowered"
+        matches = sorted(self.matches, key=lambda site: site.op)
+        yield from table("Matches", ["op", "kernel", "source"], matches, lambda s: (s.op, s.kernel, short(s.source)))
+        misses = self.near_misses
+        yield from table("Near misses", ["op", "reason", "source"], misses, lambda m: (m.op, m.reason, short(m.source)))
+        inexact = [site for site in matches if site.approximation]
+        yield from table("Approximations", ["kernel", "computes"], inexact, lambda s: (s.kernel, s.approximation))
+        tuned = [site for site in self.tuned if site.kernel != PLAIN]
+        yield from table("Tuned operators", ["op", "kernel"], tuned, lambda s: (s.op, s.kernel))
+        declined = [
+            Note(s.module, f"{s.op}: {k}", why) for s in (*matches, *self.tuned) for k, why in s.declined.items()
+        ]
+        for title, column, notes in [
+            ("Declined kernels", "kernel", declined),
+            ("Graph breaks and fallbacks", "kind", self.fallbacks),
+            ("Runs as written", "kind", self.untouched),
+        ]:
+            yield from table(title, [column, "reason"], notes, lambda note: (note.kind, note.reason))
+
     def __repr__(self) -> str:
-        return as_text(self)
+        return as_text(self.parts())
 
 
 def build_report(session: Session) -> Report:
@@ -67,7 +101,7 @@ def build_report(session: Session) -> Report:
 
     def sites(kind: type[Lowered]) -> list[Site]:
         events = (found for region in regions for found in _distinct(region, kind))
-        return [Site(e.op, module, e.place.source, e.kernel, dict(e.declined)) for module, e in events]
+        return [Site(e.op, module, e.place.source, e.kernel, dict(e.declined), e.approximation) for module, e in events]
 
     misses = (found for region in regions for found in _distinct(region, Refused))
     return Report(
@@ -78,6 +112,7 @@ def build_report(session: Session) -> Report:
         tuned=sites(Lowered),
         fallbacks=[Note(r.path, f.kind, f.reason) for r in regions for f in r.log.fallbacks],
         untouched=list(_untouched(session)),
+        operators={name: _operators(regions, snapshot) for name, snapshot in _COUNTED.items()},
     )
 
 
@@ -90,6 +125,14 @@ def _distinct(region: Region, kind: type[_Event]) -> list[tuple[str, _Event]]:
             seen[event.op, event.place] += 1
             latest[event.op, event.place, seen[event.op, event.place]] = event
     return [(".".join(filter(None, [region.path, e.place.module])), e) for e in latest.values()]
+
+
+def _operators(regions: Sequence[Region], snapshot: str) -> dict[str, int]:
+    total: Counter[str] = Counter()
+    for region in regions:
+        for graph in next(reversed(region.log.runs), ()):
+            total.update(graph.operators.get(snapshot, {}))
+    return dict(total.most_common())
 
 
 def _untouched(session: Session) -> Iterator[Note]:

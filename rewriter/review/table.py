@@ -1,31 +1,25 @@
-"""A report for the terminal, with repeated blocks folded."""
+"""Tables for the terminal, with repeated blocks folded."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from io import StringIO
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-if TYPE_CHECKING:
-    from rewriter.review.report import Report
-
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+_NARROW = ("op", "sites", "kernel", "kind", "dtype")  # columns that are never wrapped
 
 
-def as_text(report: "Report") -> str:
+def as_text(parts: Iterable[RenderableType]) -> str:
+    """For files and pipes, where a sentence should stay on one line."""
     text = StringIO()
-    show(report, Console(file=text, width=160, color_system=None))
+    Console(file=text, width=1000, color_system=None).print(*parts, sep="\n")
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
-
-
-def show(report: "Report", console: Console) -> None:
-    for part in _parts(report):
-        console.print(part)
 
 
 def printable(text: str) -> Text:
@@ -33,52 +27,28 @@ def printable(text: str) -> Text:
     return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in text))
 
 
-def _parts(report: "Report") -> Iterator[RenderableType]:
-    counts = ", ".join(f"{count} {op}" for op, count in report.counts.items()) or "no matches"
-    backend = f" with {report.backend}" if report.backend else ""
-    yield printable(f"On {report.platform}{backend}: {counts}")
-    by_op = sorted(report.matches, key=lambda site: list(report.counts).index(site.op))
-    yield from _table("Matches", ["op", "kernel", "source"], by_op, lambda s: (s.op, s.kernel, _short(s.source)))
-    yield from _table(
-        "Near misses",
-        ["op", "reason", "source"],
-        report.near_misses,
-        lambda m: (m.op, m.reason, _short(m.source)),
-    )
-    tuned = [site for site in report.tuned if site.kernel != "plain"]
-    yield from _table("Tuned operators", ["op", "kernel"], tuned, lambda s: (s.op, s.kernel))
-    declined = [_Declined(s.op, s.module, *why) for s in (*report.matches, *report.tuned) for why in s.declined.items()]
-    yield from _table("Declined kernels", ["op", "kernel", "reason"], declined, lambda d: (d.op, d.kernel, d.reason))
-    yield from _table("Fallbacks", ["kind", "reason"], report.fallbacks, lambda n: (n.kind, n.reason))
-    yield from _table("Runs as written", ["kind", "reason"], report.untouched, lambda n: (n.kind, n.reason))
-
-
-class _Declined(NamedTuple):
-    op: str
-    module: str
-    kernel: str
-    reason: str
-
-
-def _table(
-    title: str, columns: Sequence[str], items: Iterable[Any], cells: Callable[[Any], tuple[str, ...]]
-) -> Iterator[Table]:
-    rows: dict[tuple[str, ...], list[str]] = {}
-    for item in items:
-        rows.setdefault(cells(item), []).append(item.module)
+def grid(title: str, columns: Sequence[str], rows: Sequence[Sequence[str | list[str]]]) -> Iterator[RenderableType]:
+    """Nothing if there are no rows. A list is a cell of several lines."""
     if rows:
-        table = Table(
-            title=f"\n{title}", title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, show_edge=False
-        )
-        for column in (columns[0], "sites", *columns[1:], "modules"):
-            whole = column in ("op", "sites", "kernel")
-            table.add_column(column, justify="right" if column == "sites" else "left", overflow="fold", no_wrap=whole)
-        for (first, *rest), modules in rows.items():
-            table.add_row(
-                *map(printable, [first, str(len(modules)), *rest]),
-                Text("\n").join(map(printable, fold(modules))),
-            )
-        yield table
+        body = Table(box=box.SIMPLE_HEAD, show_edge=False)
+        for column in columns:
+            justify: Any = "right" if column == "sites" else "left"
+            body.add_column(column, justify=justify, overflow="fold", no_wrap=column in _NARROW)
+        for row in rows:
+            body.add_row(*(Text("\n").join(map(printable, [cell] if isinstance(cell, str) else cell)) for cell in row))
+        yield Text(f"\n{title}", style="bold")
+        yield body
+
+
+def table(
+    title: str, columns: Sequence[str], items: Iterable[Any], cells: Callable[[Any], tuple[str, ...]]
+) -> Iterator[RenderableType]:
+    """One row for all items with the same cells, with their number and their `module`s."""
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for item in items:
+        groups.setdefault(cells(item), []).append(item.module)
+    rows: list[Any] = [(first, str(len(modules)), *rest, fold(modules)) for (first, *rest), modules in groups.items()]
+    return grid(title, [columns[0], "sites", *columns[1:], "modules"], rows)
 
 
 def fold(modules: Iterable[str]) -> list[str]:
@@ -88,10 +58,9 @@ def fold(modules: Iterable[str]) -> list[str]:
         index = _INDEX.search(module)
         around = (module[: index.start()], module[index.end() :]) if index else (module, "")
         indices.setdefault(around, set()).update([int(index[0])] if index else [])
-    names = [f"{head}{_ranges(sorted(found))}{tail}" or "(root)" for (head, tail), found in indices.items()]
     siblings: dict[str, list[str]] = {}
-    for name in names:
-        parent, dot, leaf = name.rpartition(".")
+    for (head, tail), found in indices.items():
+        parent, dot, leaf = (f"{head}{_ranges(found)}{tail}" or "(root)").rpartition(".")
         siblings.setdefault(parent + dot, []).append(leaf)
     return [
         parent + (f"{{{', '.join(leaves)}}}" if parent and len(leaves) > 1 else ", ".join(leaves))
@@ -99,12 +68,12 @@ def fold(modules: Iterable[str]) -> list[str]:
     ]
 
 
-def _ranges(numbers: Sequence[int]) -> str:
-    starts = [n for n in numbers if n - 1 not in numbers]
-    ends = [n for n in numbers if n + 1 not in numbers]
+def _ranges(numbers: set[int]) -> str:
+    starts = sorted(n for n in numbers if n - 1 not in numbers)
+    ends = sorted(n for n in numbers if n + 1 not in numbers)
     spans = ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
     return f"[{spans}]" if len(numbers) > 1 else spans
 
 
-def _short(source: str) -> str:
+def short(source: str) -> str:
     return Path(source).name

@@ -17,12 +17,12 @@ def measured(monkeypatch):
     return lambda **seconds: monkeypatch.setattr(race, "_results", lambda *case: seconds)
 
 
-def attention_site(size=16, mask=None, dtype=torch.bfloat16, disable=(), **options):
+def attention_site(size=16, mask=None, dtype=torch.bfloat16, disable=(), kernels=None, **options):
     def attention(q, k, v, mask):
         return F.scaled_dot_product_attention(q, k, v, mask, **options)
 
     qkv = torch.randn(3, 2, 2, 40, size).to(dtype)
-    return assert_matches("attention", attention, *qkv, mask, disable=disable).matches[0]
+    return assert_matches("attention", attention, *qkv, mask, disable=disable, kernels=kernels).matches[0]
 
 
 @pytest.mark.parametrize(("seconds", "kernel"), [(0.5, "cpp_flash"), (0.99, "plain"), (2, "plain")])
@@ -48,6 +48,13 @@ def test_the_kernel_declines_with_a_reason(measured, options, reason):
     site = attention_site(**options)
     assert site.kernel == "plain"
     assert reason in site.declined["cpp_flash"]
+
+
+def test_the_users_choice_beats_the_measurement(measured):
+    measured(plain=1, cpp_flash=5)
+    assert attention_site(kernels={"attention": "cpp_flash"}).kernel == "cpp_flash"
+    measured(plain=5, cpp_flash=1)
+    assert attention_site(kernels={"attention": "plain"}).kernel == "plain"
 
 
 def test_a_kernel_can_be_disabled(measured):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from rewriter.backends import EAGER, INDUCTOR, Backend
 from rewriter.engine.kernel import Kernel
-from rewriter.platforms.cpu import attention, linear, toolchain
-from rewriter.platforms.platform import Capability, Platform
+from rewriter.platforms.cpu import attention, linear, recurrence, toolchain
+from rewriter.platforms.platform import Capability, Platform, Target
 
 
 class CPU(Platform):
@@ -15,14 +15,14 @@ class CPU(Platform):
     def capabilities(self) -> Sequence[Capability]:
         return [toolchain.compiler(), toolchain.kernels()]
 
-    def shortfalls(self) -> Sequence[str]:
+    def shortfalls(self, target: Target) -> Sequence[str]:
         compiler = toolchain.compiler()
         if compiler.available:
             return []
         return [f"{compiler.detail}. Until then, rewritten graphs run without Inductor and the C++ kernels"]
 
-    def kernels(self) -> Sequence[Kernel]:
-        return [*attention.KERNELS, *linear.KERNELS]
+    def kernels(self, target: Target) -> Sequence[Kernel]:
+        return [*attention.KERNELS, *linear.KERNELS, *recurrence.KERNELS]
 
     def backend(self) -> Backend:
         return INDUCTOR if toolchain.compiler().available else EAGER

@@ -55,7 +55,10 @@ def _check(
     size = int(query.size(-1))
     require(size % 8 == 0 and 16 <= size <= 256, f"a head size of {size} is no multiple of 8 from 16 to 256")
     toolchain.library(query.dtype)
-    require_winner(NAME, _runners, query.dtype, size)
+
+
+def _is_faster(query: Tensor, *args: object) -> None:
+    require_winner(NAME, _runners, query.dtype, int(query.size(-1)))
 
 
 def _run(
@@ -81,4 +84,4 @@ def _runners(dtype: torch.dtype, size: int) -> Runners:
     }
 
 
-KERNELS = [Kernel(NAME, ops.attention, _run, _check)]
+KERNELS = [Kernel(NAME, ops.attention, _run, _check, _is_faster)]

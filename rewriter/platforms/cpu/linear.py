@@ -16,7 +16,7 @@ from rewriter.platforms.cpu import native, toolchain
 from rewriter.platforms.cpu.race import Runners, require_cpu_floats, require_winner, sample
 from rewriter.torch_internals import onednn_linear, onednn_takes
 
-_LIBRARIES = CPP, ONEDNN = "cpp_gemm", "onednn"
+CPP, ONEDNN = "cpp_gemm", "onednn"
 _SMALLEST_WEIGHT = 128 * 128  # below this the call costs more than any kernel saves
 
 
@@ -38,25 +38,24 @@ def _has_instructions(dtype: torch.dtype) -> bool:
     return dtype != torch.float32 and onednn_takes(dtype) and (has_bf16 or dtype == torch.float16)
 
 
-def _check_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    require_cpu_floats(x, weight, bias)
-    require(x.dim() >= 2 and weight.dim() == 2, "it takes matrices, not vectors")
-    require(bias is None or same_shape(bias.shape, weight.shape[:1]), "the bias is broadcast")
-    require(weight.numel() >= _SMALLEST_WEIGHT, "the weight is too small to gain from it")
-
-
-def _check_library(library: str, dtype: torch.dtype, *, epilogue: bool) -> None:
-    if _has_instructions(dtype):
-        require(
-            library == ONEDNN and epilogue,
-            f"PyTorch's linear uses this CPU's {dtype_name(dtype)} instructions",
-        )
-        return
+def _check(library: str, x: Tensor, *layers: Any) -> None:
+    require_cpu_floats(x, *layers)
+    for weight, bias in zip(layers[::2], layers[1::2], strict=True):
+        require(x.dim() >= 2 and weight.dim() == 2 and weight.numel() > 0, "it takes matrices, not vectors")
+        require(bias is None or same_shape(bias.shape, weight.shape[:1]), "the bias is broadcast")
     if library == CPP:
-        toolchain.library(dtype)
+        toolchain.library(x.dtype)
     else:
-        require(onednn_takes(dtype), f"oneDNN has no {dtype_name(dtype)} on this CPU")
-    require_winner(library, _runners, dtype)
+        require(onednn_takes(x.dtype), f"oneDNN has no {dtype_name(x.dtype)} on this CPU")
+
+
+def _is_faster(library: str, x: Tensor, *layers: Any) -> None:
+    require(all(weight.numel() >= _SMALLEST_WEIGHT for weight in layers[::2]), "the weight is too small to gain")
+    if _has_instructions(x.dtype):
+        has_epilogue = library == ONEDNN and len(layers) > 2
+        require(has_epilogue, f"PyTorch's linear uses this CPU's {dtype_name(x.dtype)} instructions")
+    else:
+        require_winner(library, _runners, x.dtype)
 
 
 def _runners(dtype: torch.dtype) -> Runners:
@@ -69,19 +68,8 @@ def _runners(dtype: torch.dtype) -> Runners:
     return runners
 
 
-def _check_linear(library: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    _check_layer(x, weight, bias)
-    _check_library(library, x.dtype, epilogue=False)
-
-
 def _linear(library: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return cpu_linear(x, weight, bias, False, library)
-
-
-def _check_mlp(library: str, x: Tensor, *layers: Any) -> None:
-    _check_layer(x, *layers[:2])
-    _check_layer(x, *layers[2:])
-    _check_library(library, x.dtype, epilogue=True)
 
 
 def _mlp(library: str, x: Tensor, *layers: Any) -> Tensor:
@@ -89,7 +77,10 @@ def _mlp(library: str, x: Tensor, *layers: Any) -> Tensor:
     return F.linear(hidden, *layers[2:]) if _has_instructions(x.dtype) else _linear(library, hidden, *layers[2:])
 
 
-KERNELS = [
-    *(Kernel(name, ops.gelu_mlp, partial(_mlp, name), partial(_check_mlp, name)) for name in _LIBRARIES),
-    *(Kernel(name, aten.linear.default, partial(_linear, name), partial(_check_linear, name)) for name in _LIBRARIES),
-]
+def _kernels(op: Any, run: Callable[..., Tensor]) -> list[Kernel]:
+    return [
+        Kernel(name, op, partial(run, name), partial(_check, name), partial(_is_faster, name)) for name in (CPP, ONEDNN)
+    ]
+
+
+KERNELS = [*_kernels(ops.gelu_mlp, _mlp), *_kernels(aten.linear.default, _linear)]

@@ -33,6 +33,14 @@ class _LinearArgs(ctypes.Structure):
     )
 
 
+class _RecurrenceArgs(ctypes.Structure):
+    _fields_ = (
+        _fields(c_void_p, "query key decay value state out")
+        + _fields(c_int64, "sequences tokens key_size value_size threads")
+        + _fields(c_double, "scale")
+    )
+
+
 def _launch(name: str, dtype: torch.dtype, args: ctypes.Structure) -> None:
     kernel = getattr(toolchain.library(dtype), name)
     kernel.restype = c_int64
@@ -84,3 +92,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> Tensor
     )
     _launch("linear", x.dtype, args)
     return out
+
+
+def recurrence(
+    query: Tensor, key: Tensor, value: Tensor, decay: Tensor, state: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    """On fp32 tensors, as `ops.gated_linear_attention` takes them."""
+    out, state = value.new_empty(value.shape), state.clone(memory_format=torch.contiguous_format)
+    tensors = [*(x.contiguous() for x in (query, key, decay, value)), state, out]
+    sizes = (query.shape[:-2].numel(), *query.shape[-2:], value.size(-1), torch.get_num_threads())
+    _launch("recurrence", torch.float32, _RecurrenceArgs(*(x.data_ptr() for x in tensors), *sizes, scale))
+    return out, state

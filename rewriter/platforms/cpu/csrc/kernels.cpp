@@ -2,6 +2,7 @@
 // Each returns how many 32-bit words of workspace it needs, and runs if it is given one.
 #include "attention.h"
 #include "linear.h"
+#include "recurrence.h"
 
 template <class Kernel>
 static Index launch(const Kernel& kernel, Word* workspace) {
@@ -16,3 +17,5 @@ extern "C" Index attention(const AttentionArgs* args, Word* workspace) {
 extern "C" Index linear(const LinearArgs* args, Word* workspace) {
   return launch(Linear<ELEMENT>(*args), workspace);
 }
+
+extern "C" Index recurrence(const RecurrenceArgs* args, Word* workspace) { return launch(Recurrence(*args), workspace); }

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -11,13 +10,7 @@ from typing import Any
 import torch
 
 from rewriter.errors import RewriteError
-
-
-@dataclass(frozen=True)
-class Subject:
-    model: Any
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
+from rewriter.sources.subject import Subject
 
 
 def load(path: Path) -> Subject:
@@ -29,11 +22,12 @@ def load(path: Path) -> Subject:
     loader = SourceFileLoader(module.__name__, module.__file__)
     exec(loader.source_to_code(path.read_bytes(), module.__file__), vars(module))
     model, inputs = _offered(module, "model"), _offered(module, "example_inputs")
+    rules = getattr(module, "rules", ())
     if isinstance(inputs, Mapping):
-        return Subject(model, (), inputs)
+        return Subject(model, (), inputs, rules)
     if not isinstance(inputs, tuple | list):
         raise RewriteError(f"`example_inputs` must be a tuple or a dict, not a {type(inputs).__name__}")
-    return Subject(model, tuple(inputs), {})
+    return Subject(model, tuple(inputs), {}, rules)
 
 
 def _offered(module: ModuleType, name: str) -> Any:

@@ -1,0 +1,89 @@
+"""The ways to take a mean, a mean square or a variance over an axis, for the norms to share."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from rewriter.extend import (
+    Anything,
+    Found,
+    Match,
+    Number,
+    Pattern,
+    as_pattern,
+    aten,
+    call,
+    is_reshape,
+    require,
+    same_shape,
+    value,
+)
+
+
+@dataclass
+class Unsqueezed(Pattern):
+    """`pattern`, with or without a new last axis. If with, that binds `name`."""
+
+    pattern: Pattern
+    name: str
+
+    def match(self, term: Any, found: Found) -> Iterator[Found]:
+        yield from self.pattern.match(term, found)
+        if is_reshape(term) and same_shape(value(term).shape, [*value(term.args[0]).shape, 1]):
+            for bound in found.cover([term]).bind(self.name, term):
+                yield from self.pattern.match(term.args[0], bound)
+
+
+@dataclass
+class Reduction:
+    """One mean within a pattern. Its variables begin with `name`."""
+
+    name: str
+
+    def _over(self) -> tuple[Pattern, Pattern]:
+        return Anything(f"{self.name}_axes"), Anything(f"{self.name}_keepdim")
+
+    def kept(self, pattern: Pattern) -> Pattern:
+        """Where an axis that the reduction dropped may be put back."""
+        return Unsqueezed(pattern, f"{self.name}_restored")
+
+    def _averaged(self, total: Pattern) -> Pattern:
+        return self.kept(total) * Number(f"{self.name}_factor")
+
+    def mean(self, x: Pattern) -> Pattern:
+        total = call(aten.sum.dim_IntList, x, *self._over())
+        return self.kept(call(aten.mean.dim, x, *self._over())) | self._averaged(total)
+
+    def mean_square(self, x: Pattern) -> Pattern:
+        size = call(aten.abs.default, x)
+        length = call(aten.linalg_vector_norm.default, x, 2, *self._over())
+        length |= call(aten.linalg_norm.default, x, as_pattern(2) | None, *self._over())
+        return self.mean(x * x | size * size) | length * length * Number(f"{self.name}_factor")
+
+    def variance(self, x: Pattern, centred: Pattern) -> Pattern:
+        axes, keepdim = self._over()
+        correction = Anything(f"{self.name}_correction")
+        stock = call(aten.var.correction, x, axes, correction=correction, keepdim=keepdim)
+        return self.mean_square(centred) | stock | call(aten.var.dim, x, axes, correction, keepdim)
+
+    def check(self, m: Match, x: Tensor) -> None:
+        axes, keepdim, restored, factor, correction = (
+            getattr(m, f"{self.name}_{key}") for key in ("axes", "keepdim", "restored", "factor", "correction")
+        )
+        require(x.is_floating_point(), "the input is not a real floating-point tensor")
+        _require_last_axis(f"the {self.name}", axes, x)
+        require(bool(keepdim) == (restored is None), f"the {self.name} drops its axis, so it broadcasts along another")
+        if factor is not None:
+            is_mean = math.isclose(float(factor) * int(x.size(-1)), 1, rel_tol=1e-7)
+            require(is_mean, "the sum is not divided by the number of channels")
+        is_corrected = correction or (correction is None and f"{self.name}_correction" in m)
+        require(not is_corrected, "the variance has Bessel's correction")
+
+
+def _require_last_axis(what: str, axes: Sequence[int] | None, x: Tensor) -> None:
+    named = sorted(axis % max(x.dim(), 1) for axis in axes or range(x.dim()))
+    over = f"axis {named[0]}" if len(named) == 1 else f"axes {named}"
+    require(named == [x.dim() - 1], f"{what} is over {over}, not the last")

@@ -1,0 +1,75 @@
+"""GELU and SwiGLU on Ascend. The linears around them are the device's own matmuls already."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from rewriter import ops
+from rewriter.engine.edit import replace
+from rewriter.engine.kernel import Kernel
+from rewriter.engine.nodes import arguments, aten, source_of, value
+from rewriter.engine.refusal import require
+from rewriter.platforms.ascend.chip import Chip
+from rewriter.platforms.ascend.vendor import torch_npu
+
+_SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
+
+
+def _check(chip: Chip, x: Tensor, *weights: Any) -> None:
+    chip.require_floats(x)
+    require(x.dim() <= 8, "it takes ranks up to 8")
+
+
+def _mlp(gelu: Callable[[Tensor], Tensor], x: Tensor, *layers: Any) -> Tensor:
+    return F.linear(gelu(F.linear(x, *layers[:2])), *layers[2:])
+
+
+def _gelu(x: Tensor) -> Tensor:
+    return torch_npu().npu_gelu(x, approximate="tanh")
+
+
+def _fast_gelu(x: Tensor) -> Tensor:
+    return torch_npu().npu_fast_gelu(x)
+
+
+def _check_swiglu(chip: Chip, both: Tensor) -> None:
+    require(chip.name == "a2", "the vendor lists it for the A2 only")
+    _check(chip, both)
+    require(both.is_contiguous(), "it takes contiguous tensors")
+
+
+def _swiglu(both: Tensor) -> Tensor:
+    return torch_npu().npu_swiglu(both, -1)
+
+
+class _OnHalves(Kernel):
+    """Takes the tensor that was split in two. Joining separate ones would cost the call that it saves."""
+
+    def apply(self, node: Node) -> None:
+        gate, up, activation = arguments(node).values()
+        require(activation == "silu", "it has SiLU only")
+        is_split = gate.target is up.target is operator.getitem and gate.args[0] is up.args[0]
+        split = source_of(gate) if is_split else gate
+        require(
+            is_split and split.target in _SPLITS and len(value(split)) == 2, "gate and up are not halves of one tensor"
+        )
+        both = source_of(split)
+        require(arguments(split)["dim"] in (-1, value(both).dim() - 1), "the halves are not of the last axis")
+        require(gate.args[1] == 0, "the gate is the second half, and it takes the first")
+        self.check(value(both))
+        if self.run:
+            replace(node, self.run, both)
+
+
+def kernels(chip: Chip) -> list[Kernel]:
+    check, differs = partial(_check, chip), "x * sigmoid(1.702 x), which differs from tanh GELU by up to 0.021"
+    return [
+        Kernel("npu_gelu", ops.gelu_mlp, partial(_mlp, _gelu), check),
+        Kernel("npu_fast_gelu", ops.gelu_mlp, partial(_mlp, _fast_gelu), check, approximation=differs),
+        _OnHalves("npu_swiglu", ops.swiglu, _swiglu, partial(_check_swiglu, chip)),
+    ]

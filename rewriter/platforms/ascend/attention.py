@@ -1,0 +1,143 @@
+"""Attention on Ascend."""
+
+import os
+from functools import partial
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rewriter import ops
+from rewriter.engine.kernel import Kernel
+from rewriter.engine.nodes import same_size
+from rewriter.engine.prologue import once_per_step
+from rewriter.engine.refusal import require
+from rewriter.platforms.ascend import vendor
+from rewriter.platforms.ascend.backends import ACL_GRAPHS
+from rewriter.platforms.ascend.chip import Chip
+
+_CAUSAL_MASK_SIZE = 2048  # the vendor's compressed mask, which serves any length
+_TOP_LEFT_CAUSAL = 2  # a `sparse_mode`
+_ROWS_MAY_BE_EMPTY = 2  # an `inner_precise`
+
+
+class _Call(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    given_scale: float | None
+    causal: bool
+    heads_first: bool
+
+    def heads(self, x: Tensor) -> int:
+        return x.size(1 if self.heads_first else 2)
+
+    def tokens(self, x: Tensor) -> int:
+        return x.size(2 if self.heads_first else 1)
+
+    @property
+    def layout(self) -> str:
+        return "BNSD" if self.heads_first else "BSND"
+
+    @property
+    def scale(self) -> float:
+        """Always passed, since the vendor's default is 1."""
+        return int(self.query.size(-1)) ** -0.5 if self.given_scale is None else self.given_scale
+
+
+def _check_operands(chip: Chip, call: _Call) -> None:
+    query, key, value = call[:3]
+    chip.require_floats(query, key, value)
+    require(query.dtype == key.dtype == value.dtype, "it takes one dtype for queries, keys and values")
+    require(query.dim() == key.dim() == value.dim() == 4, "it takes tensors of rank 4")
+    require(all(same_size(x.size(0), query.size(0)) for x in (key, value)), "it does not broadcast over the batch")
+    require(call.heads(query) <= 256, "it takes up to 256 heads")
+    require(value.size(-1) <= key.size(-1) <= 768, "it takes head sizes up to 768, and values no wider than keys")
+    require(all(call.tokens(x) <= 1_000_000 for x in (query, key)), "it takes up to a million tokens")
+
+
+def _check_mindie(chip: Chip, *args: Any) -> None:
+    call = _Call(*args)
+    chip.require_package(vendor.mindie_attention)
+    _check_operands(chip, call)
+    require(not call.causal, "it has no causal form")
+    require(call.mask is None, "it misreads additive masks, and cannot be told that a row may have no keys")
+    if chip.is_duo:
+        require(call.query.dtype == torch.float16, "the 300I Duo has attention in float16 only")
+        require(same_size(call.heads(call.query), call.heads(call.key)), "the 300I Duo has no grouped heads")
+        is_small = call.query.size(0) <= 128 and all(call.tokens(x) <= 65535 for x in call[:2])
+        require(is_small, "the 300I Duo takes up to 128 samples and 65535 tokens")
+        is_even = same_size(call.value.size(-1), call.key.size(-1)) and call.key.size(-1) <= 512
+        require(is_even, "the 300I Duo takes one head size, of up to 512")
+
+
+def _mindie_suits(chip: Chip, *args: Any) -> None:
+    forced = os.environ.get("MINDIE_SD_FA_TYPE")
+    require(forced in (None, "", _op_type(chip)), f"MINDIE_SD_FA_TYPE would turn it into {forced}")
+    require(chip.backend not in ACL_GRAPHS, "ACL graphs need npu_fusion_attention_v3")
+
+
+def _op_type(chip: Chip) -> str:
+    return "prompt_flash_attn" if chip.is_duo else "fused_attn_score"
+
+
+def _mindie(chip: Chip, *args: Any) -> Tensor:
+    # Manual mode: the default times its candidates at run time, and one of them computes in fp16.
+    call = _Call(*args)
+    inputs = [x.contiguous() for x in call[:3]] if chip.is_duo else call[:3]
+    return import_module("mindiesd").attention_forward(
+        *inputs,
+        scale=call.scale,
+        head_first=call.heads_first,
+        opt_mode="manual",
+        op_type=_op_type(chip),
+        layout=call.layout,
+    )
+
+
+def _check_fusion(chip: Chip, *args: Any) -> None:
+    call = _Call(*args)
+    require(not chip.is_duo, "the 300I Duo does not have this operator")
+    _check_operands(chip, call)
+    if call.mask is not None:
+        require(call.mask.dtype == torch.bool, "it takes no additive mask")
+        require(not call.causal, "it takes a mask or the causal flag, not both")
+
+
+def _mask_options(call: _Call) -> dict[str, Any]:
+    """Here true means dropped, and only the batch and head axes broadcast."""
+    if call.causal:
+        square = torch.ones(_CAUSAL_MASK_SIZE, _CAUSAL_MASK_SIZE, dtype=torch.bool, device=call.query.device)
+        return {"atten_mask": once_per_step(square.triu(1)), "sparse_mode": _TOP_LEFT_CAUSAL}
+    if call.mask is None:
+        return {}
+    dropped = ~call.mask[(None,) * (4 - call.mask.dim())]
+    batch = -1 if same_size(dropped.size(1), 1) else call.query.size(0)
+    dropped = dropped.expand(batch, -1, call.tokens(call.query), call.tokens(call.key))
+    return {"atten_mask": once_per_step(dropped.contiguous()), "inner_precise": _ROWS_MAY_BE_EMPTY}
+
+
+def _fusion(name: str, *args: Any) -> Tensor:
+    call = _Call(*args)
+    operator, heads = getattr(vendor.torch_npu(), name), int(call.heads(call.query))
+    return operator(*call[:3], heads, call.layout, scale=call.scale, **_mask_options(call))[0]
+
+
+def _for_acl_graphs(*args: Any) -> Tensor:
+    """They need the operator's graph form, with the heads first."""
+    call = _Call(*args)
+    if call.heads_first:
+        return _fusion("npu_fusion_attention_v3", *call)
+    return _for_acl_graphs(*(x.transpose(1, 2) for x in call[:3]), *call[3:-1], True).transpose(1, 2)
+
+
+def kernels(chip: Chip) -> list[Kernel]:
+    op, check = ops.attention, partial(_check_fusion, chip)
+    mindie = Kernel(
+        "attention_forward", op, partial(_mindie, chip), partial(_check_mindie, chip), partial(_mindie_suits, chip)
+    )
+    if chip.backend in ACL_GRAPHS:
+        return [mindie, Kernel("npu_fusion_attention_v3", op, _for_acl_graphs, check)]
+    return [mindie, Kernel("npu_fusion_attention", op, partial(_fusion, "npu_fusion_attention"), check)]

@@ -1,0 +1,57 @@
+"""The chip that kernels are chosen for, and the limits that they all share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rewriter.engine.nodes import dtype_name, same_size
+from rewriter.engine.refusal import require
+from rewriter.platforms.ascend import vendor
+from rewriter.platforms.ascend.backends import TORCHAIR
+from rewriter.platforms.platform import Capability, Target
+from rewriter.torch_internals import is_ordinary
+
+_ASSUMED = "a2"
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str | None  # a key of vendor.CHIPS
+    backend: str
+    on_paper: bool  # a preview of another machine: every package is taken to be there, and none is called
+
+    @classmethod
+    def of(cls, target: Target) -> "Chip":
+        if target.chip:
+            return cls(vendor.CHIP_ALIASES.get(target.chip, target.chip), target.backend, target.preview)
+        if vendor.chip().available:
+            return cls(vendor.chip().detail, target.backend, False)
+        return cls(_ASSUMED if target.preview else None, target.backend, target.preview)
+
+    @property
+    def is_duo(self) -> bool:
+        return self.name == "duo"
+
+    def require_floats(self, *tensors: Tensor | None) -> None:
+        if self.name is None:
+            require(False, vendor.chip().detail)
+        for x in filter(torch.is_tensor, tensors):
+            require(is_ordinary(x), "it takes no sparse tensors and no tensor subclasses")
+            require(x.dtype in (torch.float16, torch.bfloat16, torch.float32), f"it takes no {dtype_name(x.dtype)}")
+            require(x.dtype != torch.bfloat16 or not self.is_duo, "the 300I Duo has no bfloat16")
+            require(not any(same_size(size, 0) for size in x.shape), "it takes no empty tensors")
+
+    def require_package(self, probe: Callable[[], Capability]) -> None:
+        if not self.on_paper:
+            require(probe().available, probe().detail)
+
+    def require_convertible(self, *args: object) -> None:
+        require(self.backend not in TORCHAIR, "TorchAir cannot convert mindiesd's operators")
+
+
+def widest(*tensors: Tensor | None) -> torch.dtype:
+    """Vendor calls want one dtype. Widening keeps the accuracy that the model asked for."""
+    dtypes = {x.dtype for x in tensors if x is not None}
+    return dtypes.pop() if len(dtypes) == 1 else torch.float32

@@ -1,0 +1,64 @@
+"""RoPE on Ascend."""
+
+import math
+from functools import partial
+
+from torch import Tensor
+
+from rewriter import ops
+from rewriter.engine.kernel import Kernel
+from rewriter.engine.nodes import same_size
+from rewriter.engine.prologue import once_per_step
+from rewriter.engine.refusal import require
+from rewriter.platforms.ascend.chip import Chip, widest
+from rewriter.platforms.ascend.vendor import torch_npu
+
+
+def _rank_4(x: Tensor) -> Tensor:
+    return x[(None,) * (4 - x.dim())]
+
+
+def _varying(cos: Tensor, sin: Tensor) -> list[int]:
+    """The axes along which the tables vary. If there are none, any axis may be taken for the tokens'."""
+    shapes = [(1,) * (4 - table.dim()) + tuple(table.shape) for table in (cos, sin)]
+    return [axis for axis in range(3) if not all(same_size(shape[axis], 1) for shape in shapes)] or [1]
+
+
+def _check(chip: Chip, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> None:
+    chip.require_floats(x, cos, sin)
+    require(x.dim() <= 4, "it takes ranks up to 4")
+    require(x.size(-1) < 896, "it takes head sizes below 896")
+    if chip.is_duo:
+        require(not interleaved, "the 300I Duo has no interleaved mode")
+        require(same_size(x.size(-1), 128), "the 300I Duo takes a head size of 128 only")
+    shape, varying = (1,) * (4 - x.dim()) + tuple(x.shape), _varying(cos, sin)
+    if varying == [0, 2]:
+        require(not (interleaved or chip.is_duo), "in this mode, tables per sample need tokens before heads")
+        require(shape[0] < 1000 and shape[1] < 1000, "it takes fewer than 1000 samples and 1000 heads")
+        return
+    shared = [size for axis, size in enumerate(shape[:3]) if axis not in varying]
+    if interleaved or chip.is_duo:
+        require(math.prod(shared) < 1000, "in this mode, samples times heads must be below 1000")
+    require(all(size < 1000 for size in shared), "it takes fewer than 1000 samples and 1000 heads")
+
+
+def _run(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    # The call rounds its tables to x's dtype, so x is widened to keep an fp32 rotation.
+    dtype, varying = widest(x, cos, sin), _varying(cos, sin)
+    wide = _rank_4(x).to(dtype)
+    shape = [size if axis in (*varying, 3) else 1 for axis, size in enumerate(wide.shape)]
+    tables = [table.to(dtype).expand(shape) for table in (cos, sin)]
+    if len(varying) > 1 and varying != [0, 2]:  # neighbouring axes, which become one long axis of tokens
+        wide, *tables = (_as_tokens(y, varying) for y in (wide, *tables))
+    cos, sin = (once_per_step(table.contiguous()) for table in tables)
+    out = torch_npu().npu_rotary_mul(wide.contiguous(), cos, sin, "interleave" if interleaved else "half")
+    return out.view(x.shape).to(x.dtype)
+
+
+def _as_tokens(x: Tensor, axes: list[int]) -> Tensor:
+    merged = x.flatten(axes[0], axes[-1])
+    return merged.unsqueeze(1) if axes == [1, 2] else _rank_4(merged)
+
+
+def kernels(chip: Chip) -> list[Kernel]:
+    return [Kernel("npu_rotary_mul", ops.rope, _run, partial(_check, chip))]

@@ -1,0 +1,69 @@
+"""NVIDIA, AMD and Apple GPUs: the ops' plain forms, which Inductor fuses with their neighbours."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+import torch
+
+from rewriter.backends import EAGER, INDUCTOR, Backend
+from rewriter.platforms.platform import Capability, Platform, Target
+
+
+class _TritonPlatform(Platform):
+    """ROCm builds of torch call their devices "cuda" too; only `torch.version` tells the two apart."""
+
+    device_type = "cuda"
+    toolkit: str  # the attribute of `torch.version`
+
+    def owns(self, device: torch.device) -> bool:
+        return device.type == "cuda" and bool(torch.version.hip) == (self.toolkit == "hip")
+
+    def capabilities(self) -> Sequence[Capability]:
+        version = getattr(torch.version, self.toolkit)
+        if not version:
+            device = Capability("device", False, f"this torch is not built for {self.name}")
+        elif not torch.cuda.is_available():
+            device = Capability("device", False, "torch finds no GPU or no driver")
+        else:
+            device = Capability("device", True, f"{torch.cuda.get_device_name()}, {self.name} {version}")
+        return [device, self._inductor()]
+
+    def _inductor(self) -> Capability:
+        if find_spec("triton") is None:
+            return Capability("Inductor", False, "Triton is not installed")
+        if self.toolkit == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability() < (7, 0):
+            return Capability("Inductor", False, "Triton needs compute capability 7.0")
+        return Capability("Inductor", True, "through Triton")
+
+    def shortfalls(self, target: Target) -> Sequence[str]:
+        inductor = self._inductor()
+        if inductor.available or target.backend != "auto":
+            return []
+        return [f"{inductor.detail}, so rewritten graphs run without Inductor"]
+
+    def backend(self) -> Backend:
+        return INDUCTOR if self._inductor().available else EAGER
+
+
+class CUDA(_TritonPlatform):
+    name = "cuda"
+    toolkit = "cuda"
+
+
+class ROCm(_TritonPlatform):
+    name = "rocm"
+    toolkit = "hip"
+
+
+class MPS(Platform):
+    name = "mps"
+    device_type = "mps"
+
+    def capabilities(self) -> Sequence[Capability]:
+        if torch.backends.mps.is_available():
+            return [Capability("device", True, "Metal")]
+        reason = "torch finds no Metal device" if torch.backends.mps.is_built() else "this torch is not built for mps"
+        return [Capability("device", False, reason)]
+
+    def backend(self) -> Backend:
+        return INDUCTOR

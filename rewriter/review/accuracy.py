@@ -1,0 +1,41 @@
+"""The error policy: against higher precision, a rewrite may have 1.5 times the original's error."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rewriter.torch_internals import pytree
+
+ALLOWED_RATIO = 1.5
+FLOOR = 1e-5  # fp32 sums in another order differ by this much, however exact the original happened to be
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [x for x in pytree.tree_leaves(values) if isinstance(x, Tensor)]
+
+
+def error(actual: Any, exact: Any, original: Any = None) -> float:
+    """The largest relative L2 error of any tensor, wherever `exact` and `original` are finite."""
+    trees = [_tensors(actual), _tensors(exact), _tensors(exact if original is None else original)]
+    if len({len(tree) for tree in trees}) > 1:
+        return math.inf
+    return max((_error(*tensors) for tensors in zip(*trees, strict=True)), default=0.0)
+
+
+def _error(actual: Tensor, exact: Tensor, original: Tensor) -> float:
+    if actual.shape != exact.shape:
+        return math.inf
+    difference = size = 0.0
+    # In slices and on the CPU: fp64 copies are large, and some devices have no fp64.
+    for a, b, c in zip(*(x.flatten().split(1 << 20) for x in (actual, exact, original)), strict=True):
+        a, b = (x.cpu().to(torch.promote_types(x.dtype, torch.float64)) for x in (a, b))
+        known = b.isfinite() & c.cpu().isfinite()
+        difference += float(torch.where(known, a - b, 0).norm()) ** 2
+        size += float(torch.where(known, b, 0).norm()) ** 2
+    return math.inf if math.isnan(difference) else math.sqrt(difference / (size or 1))
+
+
+def is_within_policy(new_error: float, old_error: float) -> bool:
+    return new_error <= max(FLOOR, ALLOWED_RATIO * old_error)
