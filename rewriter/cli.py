@@ -1,23 +1,21 @@
 """The `rewriter` command. It exits with 1 when a check fails, and with 2 when it could not be run."""
 
 import atexit
-import ctypes
 import gc
 import json
-import os
-import sys
-import traceback
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console, RenderableType
 
 import rewriter
-from rewriter.errors import summary
-from rewriter.review.table import as_text, printable
+from rewriter.errors import RewriteError
+from rewriter.review.table import printable
+from rewriter.sources import Subject, load_model, split_name
+from rewriter.sources.errors import blaming, without_logs
+from rewriter.terminal import complain, show, working
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -25,8 +23,10 @@ Source = Annotated[
     str, typer.Argument(help="A model file, file.py:name, an inference script, or a diffusers folder or Hub id.")
 ]
 ScriptArgs = Annotated[list[str] | None, typer.Argument(metavar="[-- SCRIPT ARGS]", help="Passed to a script.")]
-Module = Annotated[str | None, typer.Option(help="Which of a script's models to take.")]
-Size = Annotated[str | None, typer.Option(help="The picture size for a diffusers folder, as in 1024x1024.")]
+Module = Annotated[str | None, typer.Option(help="Which of a script's models to take: a class, variable or attribute.")]
+Size = Annotated[
+    str | None, typer.Option(help="The picture size for a diffusers folder, as in 1024x1024 (the default).")
+]
 Platform = Annotated[str, typer.Option(help="The platform whose kernels are chosen.")]
 Chip = Annotated[str | None, typer.Option(help="The platform's chip. Ascend has duo, a2, a3 and a5 (or 950).")]
 Backend = Annotated[str, typer.Option(help="The compile backend.")]
@@ -60,16 +60,16 @@ def show_matches(
     debug: Debug = False,
 ) -> None:
     """List a model's matches with their kernels and source lines, and explain what did not match."""
-    with _working(str(expect), debug):
+    with working(debug) as progress:
         earlier = _earlier_report(expect) if expect else {"counts": {}}
-    with _working(source, debug) as progress:
         options = _options(platform, chip, backend, disable, kernels)
         subject = _load(progress, source, module, size, script_args)
-        report = rewriter.find_matches(subject.model, subject.args, subject.kwargs, rules=subject.rules, **options)
-    _print(report.to_dict() if as_json else report.parts())
+        with _calling(subject, source, debug):
+            report = rewriter.find_matches(subject.model, subject.args, subject.kwargs, rules=subject.rules, **options)
+    show(report.to_dict() if as_json else [*_origin(subject), *report.parts()])
     lost = report.lost_since(earlier)
     for op, (then, now) in lost.items():
-        _complain(f"{op} fell from {then} to {now} sites")
+        complain(f"{op} fell from {then} to {now} sites")
     raise typer.Exit(1 if lost else 0)
 
 
@@ -89,20 +89,19 @@ def export(
     debug: Debug = False,
 ) -> None:
     """Write the rewritten graphs as a page, a picture, code, data or an ONNX model."""
-    with _working(source, debug) as progress:
+    with working(debug) as progress:
         from rewriter.exports import check_destination
 
         check_destination(output, stage)
-        if output.exists() and any(
-            Path(name).exists() and output.samefile(name) for name in (source, source.rpartition(":")[0] or source)
-        ):
-            raise ValueError("the output would overwrite the model's own file")
         output, options = output.absolute(), _options(platform, chip, backend, disable, kernels)
         subject = _load(progress, source, module, size, script_args)
-        remarks = rewriter.export(
-            subject.model, output, subject.args, subject.kwargs, stage=stage, rules=subject.rules, **options
-        )
-    _print(map(printable, [f"Wrote {output}", *remarks]))
+        if output.exists() and any(file.exists() and file.samefile(output) for file in subject.files):
+            raise RewriteError(f"{output}: the export would overwrite one of the model's own files")
+        with _calling(subject, source, debug):
+            remarks = rewriter.export(
+                subject.model, output, subject.args, subject.kwargs, stage=stage, rules=subject.rules, **options
+            )
+    show([*_origin(subject), *map(printable, [f"Wrote {output}", *remarks])])
 
 
 @app.command()
@@ -120,12 +119,13 @@ def verify(
     debug: Debug = False,
 ) -> None:
     """Measure the error of every rewritten site on its real activations, and name the first at fault."""
-    with _working(source, debug) as progress:
+    with working(debug) as progress:
         options = _options(platform, chip, backend, disable, kernels)
         subject = _load(progress, source, module, size, script_args)
         progress("Running each site three ways")
-        result = rewriter.verify(subject.model, subject.args, subject.kwargs, rules=subject.rules, **options)
-    _print(result.to_dict() if as_json else result.parts())
+        with _calling(subject, source, debug):
+            result = rewriter.verify(subject.model, subject.args, subject.kwargs, rules=subject.rules, **options)
+    show(result.to_dict() if as_json else [*_origin(subject), *result.parts()])
     raise typer.Exit(0 if result.ok else 1)
 
 
@@ -137,12 +137,12 @@ def doctor(
     debug: Debug = False,
 ) -> None:
     """Print each platform's versions and capabilities, and why any is missing."""
-    with _working("doctor", debug) as progress:
+    with working(debug) as progress:
         from rewriter.review.doctor import examine
 
         progress("Checking kernels" if check else "Probing platforms")
         diagnosis = examine(platform, check=check)
-    _print(diagnosis.to_dict() if as_json else diagnosis.parts())
+    show(diagnosis.to_dict() if as_json else diagnosis.parts())
     raise typer.Exit(0 if diagnosis.ok else 1)
 
 
@@ -150,67 +150,35 @@ def _options(
     platform: str, chip: str | None, backend: str, disable: list[str] | None, kernels: list[str] | None
 ) -> dict[str, Any]:
     if not all("=" in choice for choice in kernels or ()):
-        raise ValueError("--kernel takes OP=KERNEL, as in attention=plain")
+        raise RewriteError("--kernel takes OP=KERNEL, as in attention=plain")
     chosen = dict(choice.split("=", 1) for choice in kernels or ())
     return {"platform": platform, "chip": chip, "backend": backend, "disable": disable or (), "kernels": chosen}
 
 
 def _load(
     progress: Callable[[str], None], source: str, module: str | None, size: str | None, script_args: list[str] | None
-) -> Any:
+) -> Subject:
     progress("Loading the model")
-    subject = rewriter.load_model(source, module=module, size=size, script_args=script_args or ())
+    subject = load_model(source, module=module, size=size, script_args=script_args or ())
     progress("Tracing and matching")
     return subject
 
 
+@contextmanager
+def _calling(subject: Subject, source: str, debug: bool) -> Iterator[None]:
+    file, _ = split_name(source)
+    with blaming(file), subject.autocast(), nullcontext() if debug else without_logs():
+        yield
+
+
+def _origin(subject: Subject) -> list[Any]:
+    return [printable(subject.origin)] if subject.origin else []
+
+
 def _earlier_report(path: Path) -> Any:
-    earlier = json.loads(path.read_bytes())
-    counts = earlier.get("counts") if isinstance(earlier, dict) else None
-    if not isinstance(counts, dict) or not all(isinstance(count, int) for count in counts.values()):
-        raise ValueError("it has no `counts`; make it with `rewriter show-matches --json`")
+    with blaming(str(path)):
+        earlier = json.loads(path.read_bytes())
+        counts = earlier.get("counts") if isinstance(earlier, dict) else None
+        if not isinstance(counts, dict) or not all(isinstance(count, int) for count in counts.values()):
+            raise RewriteError("it has no `counts`; make it with `rewriter show-matches --json`")
     return earlier
-
-
-@contextmanager
-def _working(name: str, debug: bool) -> Iterator[Callable[[str], None]]:
-    """Shows progress on a terminal, keeps stdout for the result, and turns an error into a short message."""
-    try:
-        with _stdout_to_stderr(), Console(stderr=True).status("Starting") as status:
-            yield status.update
-    except (Exception, SystemExit) as error:
-        if debug:
-            traceback.print_exc()
-        _complain(f"{name}: {summary(error)}")
-        raise typer.Exit(2) from error
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """The descriptor too, since the user's code may start programs or call C."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        if os.name == "posix":
-            ctypes.CDLL(None).fflush(None)
-        os.dup2(saved, 1)
-        os.close(saved)
-
-
-def _print(result: dict[str, Any] | Iterable[RenderableType]) -> None:
-    if isinstance(result, dict):
-        # Errors may be infinite, which JSON has no word for.
-        print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=2))
-    elif sys.stdout.isatty():
-        Console().print(*result, sep="\n")
-    else:
-        print(as_text(result))
-
-
-def _complain(message: str) -> None:
-    Console(stderr=True, soft_wrap=True).print(printable(f"rewriter: {message}"))

@@ -162,3 +162,50 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
 
 def cpu_has_bf16_dot() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
+
+
+METADATA_ASSERTION = torch.ops.aten._assert_tensor_metadata.default  # torch.export puts one before each cast
+
+
+def module_call(frame: Any) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]] | None:
+    """The module, arguments and keywords, if this Python frame is that of a module's call."""
+    if frame.f_code is not torch.nn.Module._call_impl.__code__:
+        return None
+    return frame.f_locals["self"], frame.f_locals["args"], frame.f_locals["kwargs"]
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside `torch.compile(module)`."""
+    return unwrapped(module._orig_mod) if isinstance(module, torch._dynamo.OptimizedModule) else module
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """Undoes, in place, `torch.compile` of a module, of its `forward` and of its parts, and `Module.compile`."""
+    module = unwrapped(module)
+    state = vars(module)
+    state.pop("_compiled_call_impl", None)
+    if hasattr(state.get("forward"), "_torchdynamo_orig_callable"):
+        state["forward"] = state["forward"]._torchdynamo_orig_callable
+    for name, child in module._modules.items():
+        if child is not None:
+            module._modules[name] = uncompiled(child)
+    return module
+
+
+@contextmanager
+def quiet_onnx_exporter() -> Iterator[None]:
+    """Drops what torch.onnx says on every call: that torchvision is missing, and that its own code is deprecated."""
+    import logging
+    import warnings
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "torchvision is not installed" not in record.getMessage()
+
+    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
+    logger.addFilter(is_news)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+            yield
+    finally:
+        logger.removeFilter(is_news)

@@ -1,7 +1,9 @@
 """A model and one call of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 
@@ -11,3 +13,6 @@ class Subject:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     rules: Sequence[Any] = ()  # the user's own, from a model file's `rules`
+    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext  # the script's; call the model inside it
+    files: Sequence[Path] = ()  # what it was read from
+    origin: str = ""  # what was chosen for the user, if anything was

@@ -1,0 +1,55 @@
+"""Runs a user's Python file in this process, much as `python file.py` would."""
+
+import itertools
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+_serial = itertools.count()
+
+
+class Program:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # Dynamo finds a function's globals by its module's name, and caches them: each load needs its own.
+        self.name = f"_rewriter_source_{next(_serial)}"
+        self.module = sys.modules[self.name] = ModuleType(self.name)
+        self.module.__file__ = str(path)
+        self._known_modules = set(sys.modules)
+
+    def run(self) -> None:
+        exec(compile(self.path.read_bytes(), self.path, "exec"), vars(self.module))
+
+    @contextmanager
+    def environment(self, args: Sequence[str] = (), *, as_main: bool = False) -> Iterator[None]:
+        """The file's folder stays on `sys.path` afterwards, since a `forward` may import a neighbour."""
+        sys.path.insert(0, str(self.path.resolve().parent))
+        with ExitStack() as undo:
+            undo.callback(os.chdir, Path.cwd())
+            undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+            undo.callback(setattr, sys, "argv", sys.argv)
+            sys.argv = [str(self.path), *args]
+            if as_main:
+                undo.callback(sys.modules.update, __main__=sys.modules["__main__"])
+                sys.modules["__main__"] = self.module
+                undo.enter_context(self.named("__main__"))
+            yield
+
+    @contextmanager
+    def named(self, name: str) -> Iterator[None]:
+        before, self.module.__name__ = self.module.__name__, name
+        try:
+            yield
+        finally:
+            self.module.__name__ = before
+
+    def files(self) -> list[Path]:
+        """Its own, and those that it has imported."""
+        imported = [module for name, module in sys.modules.copy().items() if name not in self._known_modules]
+        names = [getattr(module, "__dict__", {}).get("__file__") for module in imported]  # wakes no lazy module
+        return [self.path, *map(Path, filter(None, names))]
