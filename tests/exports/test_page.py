@@ -1,0 +1,245 @@
+"""The `.html` and `.svg` exports. The browser tests need Playwright, and Chromium on PATH."""
+
+import copy
+import json
+import os
+import shutil
+from itertools import combinations
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from torch import nn
+from toys import COUNTS, Block, Stack
+
+from rewriter.api import try_out
+from rewriter.engine.manager import SNAPSHOTS
+from rewriter.exports import export
+from rewriter.exports.document import describe
+from rewriter.exports.page import as_page, as_svg
+from rewriter.options import Options
+
+SVG = "{http://www.w3.org/2000/svg}"
+HOSTILE = '</script></title>"><img src=x onerror=alert(1)><script>alert(2)</script>]]>&amp;{{ 7*7 }}\x00\x1b\ud800模型é'
+VISIBLE = HOSTILE.replace("\x00\x1b\ud800", r"\x00\x1b\ud800")
+
+
+class LeakyBlock(Block):
+    """The MLP's hidden value has a second user, which makes it a near miss."""
+
+    def forward(self, x):
+        hidden = self.mlp[0](self.norm(x))
+        return self.mlp[2](self.mlp[1](hidden)) + hidden.mean()
+
+
+def session_of(model):
+    return try_out(model, (torch.randn(2, 16),), None, Options("ascend", preview=True, keep_graphs=True))
+
+
+@pytest.fixture(scope="module")
+def session():
+    return session_of(Stack())
+
+
+@pytest.fixture
+def document(session):
+    return describe(session, "fused")
+
+
+@pytest.fixture
+def hostile(document):
+    """Every text that can come from the user's code is hostile."""
+    document = copy.deepcopy(document)
+    document["model"] = HOSTILE
+    document["fallbacks"] = [{"module": HOSTILE, "kind": "graph break", "reason": HOSTILE}]
+    for graph in document["graphs"]:
+        graph["title"] = HOSTILE
+        for node in graph["before"] + graph["after"]:
+            node.update(label=HOSTILE, module=HOSTILE, constants=[HOSTILE])
+        for match in graph["matches"]:
+            match.update(module=HOSTILE, source=f"{HOSTILE}:1", kernel=HOSTILE, declined={HOSTILE: HOSTILE})
+            match["code"] = {"first_line": 1, "lines": [HOSTILE]}
+    return document
+
+
+def node(name, inputs=(), kind="call"):
+    blank = {"constants": (), "type": "", "module": "", "source": "a.py:1"}
+    return {"name": name, "kind": kind, "label": name, "inputs": inputs, **blank}
+
+
+def with_graph(document, nodes):
+    graph = {"title": "one", "regions": ["one"], "before": nodes, "after": [], "matches": [], "near_misses": []}
+    return {**document, "graphs": [graph]}
+
+
+def boxes(svg, side, kind="box"):
+    groups = ElementTree.fromstring(svg).findall(f".//{SVG}g[@class='{side}']/{SVG}g")
+    return [group for group in groups if kind in group.get("class").split()]
+
+
+def lines(box):
+    return [text.text for text in box.iter(f"{SVG}text")]
+
+
+def test_the_picture_marks_fused_ops_once_for_repeated_blocks(document):
+    svg = as_svg(document)
+    assert sorted(lines(box)[:2] for box in boxes(svg, "after", "fused")) == [
+        ["gelu_mlp", "npu_gelu"],
+        ["rms_norm", "npu_rms_norm"],
+        ["rms_norm", "npu_rms_norm"],
+    ]
+    assert not boxes(svg, "before", "fused")
+    assert "blocks.[0-2]" in svg
+
+
+@pytest.mark.parametrize("stage", SNAPSHOTS)
+def test_only_stages_that_hold_ops_mark_them(session, stage):
+    document = describe(session, stage)
+    assert bool(boxes(as_svg(document), "after", "fused")) == (stage not in ("captured", "normalized"))
+    assert "npu_rms_norm" in as_page(document)
+
+
+def test_sizes_weights_and_views_are_folded(document):
+    nodes = [
+        node("x", kind="input"),
+        node("n", kind="size"),
+        node("q.weight", kind="weight"),
+        node("q.bias", kind="weight"),
+        node("linear", ("x", "q.weight", "q.bias")),
+        node("reshape", ("linear", "n"), "view"),
+        node("left", ("reshape",), "view"),
+        node("right", ("reshape",), "view"),
+    ]
+    drawn = [lines(box) for box in boxes(as_svg(with_graph(document, nodes)), "before")]
+    assert drawn == [["x"], ["linear · reshape", "q.*"], ["left"], ["right"]]
+
+
+@pytest.mark.parametrize("ending", [".html", ".svg"])
+def test_export_is_deterministic(document, tmp_path, ending):
+    export(Stack(), tmp_path / f"model{ending}", (torch.randn(2, 16),), platform="ascend")
+    draw = as_page if ending == ".html" else as_svg
+    assert (tmp_path / f"model{ending}").read_text("utf-8") == draw(json.loads(json.dumps(document)))
+
+
+def test_hostile_names_stay_text_in_the_picture(hostile):
+    root = ElementTree.fromstring(as_svg(hostile).encode())
+    assert root.find(f"{SVG}title").text == VISIBLE
+    assert {element.tag for element in root.iter()}.isdisjoint({f"{SVG}script", f"{SVG}img"})
+
+
+def test_a_huge_tangled_graph_keeps_every_node(document):
+    nodes = [node(f"n{i}", (f"n{i - 1}", f"n{(i - 1) // 1000 * 1000}") if i else ()) for i in range(5000)]
+    drawn = boxes(as_svg(with_graph(document, nodes)), "before")
+    assert [lines(box)[0] for box in drawn] == [node["name"] for node in nodes]
+    assert lines(drawn[-1])[-1] == "from n4000"  # an edge from an earlier band is named instead of drawn
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api", reason="Playwright is not installed")
+    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("chromium is not on PATH")
+    is_root = hasattr(os, "geteuid") and os.geteuid() == 0  # as root, Chromium starts only with --no-sandbox
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=path, chromium_sandbox=not is_root)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def visit(browser, tmp_path):
+    """Opens a document's page. Any error, dialog, console message or further request fails the test."""
+    page, path, trouble = browser.new_page(viewport={"width": 1100, "height": 600}), tmp_path / "page.html", []
+    page.on("pageerror", lambda error: trouble.append(error))
+    page.on("console", lambda message: trouble.append(message.text))
+    page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
+    page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
+
+    def visit(document):
+        path.write_text(as_page(document), encoding="utf-8")
+        page.goto(path.as_uri())
+        return page
+
+    yield visit
+    page.close()
+    assert not trouble
+
+
+def selected(page, side):
+    return page.locator(f".{side} .box.selected .name").all_text_contents()
+
+
+def overlap(a, b):
+    return all(a[at] < b[at] + b[size] and b[at] < a[at] + a[size] for at, size in [("x", "width"), ("y", "height")])
+
+
+def test_a_click_highlights_reveals_and_explains_a_match(visit, document):
+    match = next(match for match in document["graphs"][0]["matches"] if match["op"] == "gelu_mlp")
+    match["declined"] = {"other_kernel": "it needs half precision"}
+    page = visit(document)
+    assert page.locator(".counts li").all_inner_texts() == [f"{COUNTS[op]} {op}" for op in sorted(COUNTS)]
+
+    page.click("nav .match:has-text('gelu_mlp')")
+    assert (selected(page, "before"), selected(page, "after")) == (["linear", "gelu", "linear"], ["gelu_mlp"])
+    canvas = page.locator(".before .canvas:visible").bounding_box()
+    assert all(overlap(box.bounding_box(), canvas) for box in page.locator(".before .box.selected").all())
+    details = page.locator(".details:visible").inner_text()
+    for text in ["npu_gelu", "other_kernel: it needs half precision", "float32[32, 16]", "toys.py:"]:
+        assert text in details
+    assert "self.mlp(self.norm(x))" in page.locator(".current:visible").inner_text()
+
+    page.click(".after .fused:has-text('rms_norm'):visible")
+    assert selected(page, "before") == ["pow", "mean", "add", "rsqrt", "mul", "mul"]
+    page.keyboard.press("Escape")
+    assert page.locator(".selected, .details:visible").count() == 0
+
+
+def test_boxes_hold_their_text_and_do_not_overlap(visit, document):
+    page = visit(document)
+    rects = [rect.bounding_box() for rect in page.locator(".before .box rect:visible").all()]
+    assert len(rects) > 10
+    assert not any(overlap(a, b) for a, b in combinations(rects, 2))
+    fits = "box => box.getBBox().width <= box.querySelector('rect').getBBox().width"
+    assert page.locator(".box:visible").evaluate_all(f"boxes => boxes.every({fits})")
+
+
+def test_zoom_and_pan_keep_the_selection(visit, document):
+    page = visit(document)
+    page.click("nav .match:has-text('gelu_mlp')")
+    box = page.locator(".before .box.selected rect").nth(1)
+    start = box.bounding_box()
+    page.click(".before [data-zoom=in]:visible")
+    zoomed = box.bounding_box()
+    assert zoomed["width"] > 1.2 * start["width"]
+    page.mouse.move(300, 200)
+    page.mouse.down()
+    page.mouse.move(300, 260)
+    page.mouse.up()
+    assert box.bounding_box()["y"] == pytest.approx(zoomed["y"] + 60, abs=2)
+
+
+def test_a_near_miss_shows_its_reason_and_nodes(visit):
+    document = describe(session_of(Stack(block=LeakyBlock)), "fused")
+    page = visit(document)
+    page.click("nav .miss")
+    assert "gelu" in selected(page, "before")
+    assert document["near_misses"][0]["reason"] in page.locator(".details:visible").inner_text()
+
+
+def test_hostile_names_execute_nothing(visit, hostile):
+    page = visit(hostile)
+    page.click("nav .match")
+    assert page.locator("h1").inner_text() == page.locator(".code li:visible").inner_text() == VISIBLE
+    page.click("[data-view=report]")
+    assert VISIBLE in page.locator("#report").inner_text()
+    assert (page.locator("script").count(), page.locator("img").count()) == (1, 0)
+
+
+@pytest.mark.parametrize("has_graph", [True, False])
+def test_documents_with_nothing_to_show(visit, has_graph):
+    document = describe(session_of(nn.Linear(16, 4)), "fused")
+    document = with_graph(document, [node("alone")]) if has_graph else {**document, "graphs": []}
+    assert not boxes(as_svg(document), "after")
+    page = visit(document)
+    assert page.locator(".counts").inner_text() == "no matches"
+    assert ("alone" if has_graph else "No graph was captured") in page.locator("main > section:visible").text_content()
