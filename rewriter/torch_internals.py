@@ -1,5 +1,6 @@
 """Every use of a private torch name, so that a new torch release touches one file."""
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -52,17 +53,15 @@ def limit_loops() -> None:
 def _count_steps(context: Any) -> None:
     # Dynamo unrolls loops and has no limit of its own. The graph object lives for this one trace.
     output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
-    create_node, steps, last = output.graph.create_node, Counter[Any](), None
+    create_node, steps = output.graph.create_node, Counter[Any]()
 
-    def counting(*args: Any, **kwargs: Any) -> Any:
-        nonlocal last
-        frame = output.current_tx
-        here = frame.f_code, frame.instruction_pointer
-        if args[0] != "placeholder" and here != last:
-            steps[last := here] += 1
+    def counting(kind: str, target: Any, *args: Any, **kwargs: Any) -> Any:
+        if kind != "placeholder" and target is not operator.getitem:  # one instruction may unpack many items
+            here = output.current_tx.f_code, output.current_tx.instruction_pointer, str(target)
+            steps[here] += 1
             if steps[here] > MAX_LOOP_STEPS:
                 raise TorchDynamoException(LOOP_TOO_LONG)
-        return create_node(*args, **kwargs)
+        return create_node(kind, target, *args, **kwargs)
 
     output.graph.create_node = counting
 
