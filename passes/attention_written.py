@@ -31,9 +31,10 @@ def _scaled(x: Pattern, name: str) -> Pattern:
 _FACTORS = ("on_query", "on_key", "on_key_late", "on_scores", "on_scores_again", "on_logits")
 query, key = _scaled(Exact("query"), "on_query"), _scaled(Shared(Exact("key"), axis=1).named("all_keys"), "on_key")
 keys = _scaled(Transposed(key).named("transposed"), "on_key_late") | _scaled(Exact("key"), "on_key")
-product = Contraction(query, keys, "first", leader="result").named("scores")
+product = Contraction(query, keys, "first", leader="result")
+bias = _scaled(Exact("bias"), "on_bias")
 scores = _scaled(_scaled(product, "on_scores"), "on_scores_again")
-logits = _scaled(scores + Exact("bias") + Exact("more_bias") | scores + Exact("bias"), "on_logits") | scores
+logits = _scaled(scores + bias + Exact("more_bias") | scores + bias, "on_logits") | scores
 
 
 def _masked(x: Pattern) -> Pattern:
@@ -65,27 +66,28 @@ class WrittenAttention(Rule):
         return m.first.is_in_order("result") and m.second.is_in_order("left")
 
     def check(self, m: Match) -> None:
-        rank = m.scores.dim()
+        rank = m.query.dim()
         require(m.axis % rank == rank - 1, f"the softmax is over axis {m.axis % rank}, not the keys")
-        require(m.dtype in (None, torch.float32, m.scores.dtype), "the softmax is in another precision")
-        require(m.scores.is_floating_point(), "the scores are not real floating-point numbers")
+        require(m.dtype in (None, torch.float32, m.query.dtype), "the softmax is in another precision")
+        require(m.query.is_floating_point(), "the scores are not real floating-point numbers")
         query, key, value = _operands(m)
         require(query.dim() == key.dim() == value.dim() == rank, "the operands have different ranks")
-        require(same_shape(query.shape[:-1], m.scores.shape[:-1]), "the queries are broadcast")
+        require(key.dim() < 4 or broadcasts_to(key[..., 0, 0, 0], query[..., 0, 0, 0]), "the queries are broadcast")
         require(same_shape(key.shape[:-1], value.shape[:-1]), "keys and values have different numbers of heads")
         require(key.dim() < 3 or key.size(-3) <= query.size(-3), "the queries are broadcast")
         for given, wide, product in ((m.key, m.all_keys, m.first), (m.value, m.all_values, m.second)):
             is_shared = wide is not None and not same_shape(given.shape, wide.shape)
             require(not is_shared or product.is_in_order("right"), "an einsum moves the axis of shared heads")
+        scores = query[..., :1].expand(*query.shape[:-1], key.size(-2))
         for mask in (m.bias, m.more_bias, m.late_bias, m.drop, m.keep):
-            require(mask is None or broadcasts_to(mask, m.scores), "a mask broadcasts the scores to a larger shape")
+            require(mask is None or broadcasts_to(mask, scores), "a mask broadcasts the scores to a larger shape")
         if "fill" in m:
             require("late_bias" not in m or math.isinf(m.fill), "a bias is added to masked scores that are finite")
-            is_huge = m.fill * _scale(m, ("after_mask",)) <= max(-1e7, torch.finfo(m.scores.dtype).min)
+            is_huge = m.fill * _scale(m, ("after_mask",)) <= max(-1e7, torch.finfo(m.query.dtype).min)
             require(is_huge, f"masked scores are set to {m.fill}, which large scores could outweigh")
 
     def result(self, m: Match) -> Tensor:
-        dtype = torch.promote_types(m.scores.dtype, m.out.dtype)
+        dtype = torch.promote_types(m.query.dtype, m.out.dtype)
         query, key, value = (x.to(dtype) for x in _operands(m))
         mask = _bias(m, dtype)
         if "fill" in m:
@@ -103,7 +105,8 @@ class WrittenAttention(Rule):
 def _bias(m: Match, dtype: torch.dtype) -> Tensor | None:
     """SDPA adds it last, so it takes on the factors that came after it."""
     factor = _scale(m, ("on_logits", "after_mask"))
-    terms = [x if factor == 1 else x * factor for x in (m.bias, m.more_bias) if x is not None]
+    factors = [(m.bias, factor * _scale(m, ("on_bias",))), (m.more_bias, factor)]
+    terms = [x if factor == 1 else x * factor for x, factor in factors if x is not None]
     terms += [m.late_bias] if "late_bias" in m else []
     if not terms:
         return None

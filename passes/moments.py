@@ -57,6 +57,13 @@ class Reduction:
         total = call(aten.sum.dim_IntList, x, *self._over())
         return self.kept(call(aten.mean.dim, x, *self._over())) | self._averaged(total)
 
+    def of_var_mean(self, x: Pattern, index: int) -> Pattern:
+        """The variance is result 0 of `torch.var_mean`, and the mean is result 1."""
+        axes, keepdim = self._over()
+        correction = Anything(f"{self.name}_{'unused' if index else 'correction'}")
+        both = call(aten.var_mean.correction, x, axes, correction=correction, keepdim=keepdim)
+        return (both | call(aten.var_mean.dim, x, axes, correction, keepdim))[index]
+
     def mean_square(self, x: Pattern) -> Pattern:
         size = call(aten.abs.default, x)
         length = call(aten.linalg_vector_norm.default, x, 2, *self._over())
@@ -67,7 +74,7 @@ class Reduction:
         axes, keepdim = self._over()
         correction = Anything(f"{self.name}_correction")
         stock = call(aten.var.correction, x, axes, correction=correction, keepdim=keepdim)
-        return self.mean_square(centred) | stock | call(aten.var.dim, x, axes, correction, keepdim)
+        return self.mean_square(centred) | stock | call(aten.var.dim, x, axes, correction, keepdim) | self.of_var_mean(x, 0)
 
     def check(self, m: Match, x: Tensor) -> None:
         axes, keepdim, restored, factor, correction = (

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from rewriter.extend import Memory, Pass, Stage, Unit, aten, same_strides, source_of, value, written_by
+from rewriter.extend import Memory, Pass, Stage, Unit, aten, erase_unused, same_strides, source_of, value, written_by
 
 
 def _twin(node: Node) -> Any:
@@ -14,6 +14,14 @@ def _twin(node: Node) -> Any:
     twin = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
     is_elementwise = torch.Tag.pointwise in getattr(twin, "tags", ()) or name == "masked_fill_"
     return twin if name.endswith("_") and is_elementwise else None
+
+
+def _skip_copy(node: Node, memory: Memory) -> None:
+    """`x.clone().add_(y)` no longer needs its copy."""
+    copy = source_of(node)
+    if copy.target == aten.clone.default and same_strides(value(copy), value(copy.args[0])) and not memory.writes_to([source_of(copy)]):
+        node.replace_input_with(copy, source_of(copy))
+        erase_unused([copy])
 
 
 def _out_of_place(unit: Unit) -> None:
@@ -32,6 +40,7 @@ def _out_of_place(unit: Unit) -> None:
             if new.dtype == old.dtype and same_strides(new, old):
                 # The fake keeps its storage: aliasing that is assumed and not there only ever refuses.
                 node.target = twin
+                _skip_copy(node, memory)
 
 
 out_of_place = Pass("out_of_place", Stage.NORMALIZE, _out_of_place)

@@ -10,19 +10,17 @@ from rewriter import ops
 from rewriter.extend import Found, Match, Pattern, Rule, arguments, require, source_of
 
 
-class _FirstResult(Pattern):
+class _VendorCall(Pattern):
     """By name, because the operator exists only once torch_npu is imported."""
 
     def match(self, term: Any, found: Found) -> Iterator[Found]:
-        if term.target is operator.getitem and term.args[1] == 0:
-            call = source_of(term)
-            if str(call.target) == "npu.npu_rms_norm.default":
-                yield from found.cover([term, call]).bind("args", tuple(arguments(call).values()))
+        if str(term.target) == "npu.npu_rms_norm.default":
+            yield from found.cover([term]).bind("args", tuple(arguments(term).values()))
 
 
 class VendorRMSNorm(Rule):
     op = ops.rms_norm
-    pattern = _FirstResult()
+    pattern = _VendorCall()[0]
 
     def check(self, m: Match) -> None:
         _, weight, _ = m.args

@@ -3,10 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
-settings.load_profile("seeded")
 pytest.register_assert_rewrite("helpers")
 
 

@@ -56,13 +56,14 @@ def assert_within_policy(actual, eager, exact=None):
     for new, old, precise in zip(*map(tree_leaves, (actual, eager, eager if exact is None else exact)), strict=True):
         assert (new.dtype, new.shape) == (old.dtype, old.shape)
         assert new[old.isfinite()].isfinite().all()
+        new, old, precise = (x[old.isfinite()] for x in (new, old, precise))
         assert error(new, precise) <= max(1e-5, 1.5 * error(old, precise))
 
 
-def rewrite(function, *args, backend="eager", **options):
+def rewrite(function, *args, backend="eager", strict=True, **options):
     """Checks that optimizing keeps the results and the effects on the arguments. Returns the report."""
     ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
-    model = rewriter.optimize(Function(function), backend=backend, strict=True, **options)
+    model = rewriter.optimize(Function(function), backend=backend, strict=strict, **options)
     actual, eager = model(*ours), function(*theirs)
     is_half = any(x.dtype in (torch.float16, torch.bfloat16) for x in tree_leaves(eager))
     assert_within_policy(actual, eager, function(*in_fp32(args)) if is_half else None)

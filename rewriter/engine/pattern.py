@@ -1,5 +1,6 @@
 """Patterns: expressions over variables that match subgraphs, with backtracking."""
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -50,6 +51,10 @@ class Pattern(ABC):
     def unless(self, other: "Pattern") -> "Pattern":
         """Does not match what `other` matches. The variables of `other` are its own."""
         return _Unless(self, other)
+
+    def __getitem__(self, index: int) -> "Pattern":
+        """One result of a call that has several."""
+        return _Item(self, index)
 
     def __or__(self, other: Any) -> "Pattern":
         return _Either([*self.choices(), *as_pattern(other).choices()])
@@ -170,6 +175,16 @@ class _Unless(Pattern):
     def match(self, term: Any, found: Found) -> Iterator[Found]:
         if next(self.other.match(term, Found()), None) is None:
             yield from self.pattern.match(term, found)
+
+
+@dataclass
+class _Item(Pattern):
+    pattern: Pattern
+    index: int
+
+    def match(self, term: Any, found: Found) -> Iterator[Found]:
+        if isinstance(term, Node) and term.target is operator.getitem and term.args[1] == self.index:
+            yield from self.pattern.match(term.args[0], found.cover([term]))
 
 
 @dataclass

@@ -50,11 +50,17 @@ def _power(a: Any, exponent: Any) -> Any:
     return known.get(exponent, Expr(aten.pow.Tensor_Scalar, (a, exponent)))
 
 
+def _batched(bias: Any, a: Any, b: Any, beta: Any, alpha: Any) -> Any:
+    product = _times(Expr(aten.bmm.default, (a, b)), alpha)
+    return product if beta == 0 else Expr(ADD, (product, _times(bias, beta)))
+
+
 _READINGS: dict[Any, Callable[..., Any]] = {
     aten.add.Tensor: _sum,
     aten.sub.Tensor: _difference,
     aten.rsub.Scalar: lambda a, b, alpha: _difference(b, a, alpha),
     aten.addcmul.default: lambda a, b, c, factor: _sum(a, Expr(MUL, (b, c)), factor),
+    aten.baddbmm.default: _batched,
     aten.neg.default: lambda a: Expr(MUL, (a, -1)),
     aten.div.Tensor: lambda a, b: Expr(MUL, (a, _inverse(b))),
     aten.square.default: lambda a: _power(a, 2),

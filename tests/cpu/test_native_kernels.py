@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_within_policy, error
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
+from seeded import seeded
 from hypothesis import strategies as st
 
 from rewriter import ops
@@ -23,7 +24,6 @@ BUILDS = {
     "16 lanes": (("-DLANES=16", "-DBF16_PAIRS=0"), torch.float32),
     "16 lanes of bf16 pairs": (("-DLANES=16", "-DBF16_PAIRS=1"), torch.bfloat16),
 }
-shares_the_build = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 
 @cache
@@ -50,7 +50,7 @@ def check_attention(query, key, value, keep=None, scale=0.2):
     assert_within_policy(native.attention(query, key, value, keep, scale), eager, exact)
 
 
-@shares_the_build
+@seeded(25)
 @given(
     queries=st.integers(8, 400),
     keys=st.integers(1, 600),
@@ -86,7 +86,7 @@ def test_no_keys_give_zeros_and_nan_stays_in_its_row(dtype):
     assert out[1, 0].isnan().any(-1).nonzero().tolist() == [[7]]
 
 
-@shares_the_build
+@seeded(25)
 @given(
     rows=st.sampled_from([1, 4, 5, 13, 77, 1100]),
     columns=st.integers(1, 600),

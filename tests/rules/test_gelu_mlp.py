@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -6,6 +8,10 @@ from helpers import assert_matches, assert_refuses
 
 def gelu(x):
     return F.gelu(x, approximate="tanh")
+
+
+def written(x, cubic=0.044715):
+    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + cubic * x**3)))
 
 
 def mlp(activation):
@@ -20,6 +26,9 @@ def operands(dtype=torch.float32, width=8):
 ACTIVATIONS = {
     "plain": gelu,
     "idle dropout": lambda x: F.dropout(gelu(x), 0.5, training=False),
+    "written": written,
+    "factored": lambda x: x * 0.5 * (1.0 + torch.tanh(0.79788456 * x * (1 + 0.044715 * x * x))),
+    "by sigmoid": lambda x: x * torch.sigmoid(torch.tensor(8 / math.pi).sqrt() * (x + 0.044715 * x * x.square())),
     "upcast": lambda x: gelu(x.float()).to(x.dtype),
 }
 
@@ -37,6 +46,9 @@ def test_without_biases():
 
 LOOK_ALIKES = {
     "erf": ("erf form", F.gelu),
+    "quick": ("close to tanh GELU", lambda x: x * torch.sigmoid(1.702 * x)),
+    "constant": ("close to tanh GELU", lambda x: written(x, 0.0448)),
+    "clamped": (None, lambda x: written(x.clamp(-20, 20))),
     "silu": (None, F.silu),
     "scaled": (None, lambda x: gelu(x) * 2),
     "rounded": ("rounded to float16", lambda x: gelu(x).half().float()),

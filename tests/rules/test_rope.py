@@ -58,7 +58,31 @@ def quarter(split, join):
     return turn
 
 
+def written_into(first, second):
+    def join(parts):
+        out = parts[0].new_empty(*parts[0].shape[:-1], 2 * parts[0].shape[-1])
+        out[..., first], out[..., second] = parts
+        return out
+
+    return join
+
+
+def by_matrices(combine):
+    def rope(x, angle):
+        matrices = torch.stack([angle.cos(), -angle.sin(), (angle * 2).sin(), angle.cos() / 2], -1).unflatten(-1, (2, 2))
+        return combine(matrices, x.float().reshape(*x.shape[:-1], -1, 1, 2)).reshape(x.shape).type_as(x)
+
+    return rope
+
+
+EVEN, ODD, LOW, HIGH = slice(0, None, 2), slice(1, None, 2), slice(4), slice(4, None)
 SPELLINGS = {
+    "writes to neighbours": by_products(neighbours, written_into(EVEN, ODD)),
+    "writes to halves": by_products(halves, written_into(LOW, HIGH)),
+    "turned by writes": turned(quarter(neighbours, written_into(EVEN, ODD))),
+    "matrix columns": by_matrices(lambda m, x: m[..., 0] * x[..., 0] + m[..., 1] * x[..., 1]),
+    "matrix sum": by_matrices(lambda m, x: (m * x).sum(-1)),
+    "complex of parts": lambda x, angle: torch.view_as_real(torch.complex(*neighbours(x.float())) * torch.exp(1j * angle)).flatten(-2).type_as(x),
     "complex": lambda x, angle: complex_product(x, torch.polar(torch.ones_like(angle), angle)),
     "chunk": turned(quarter(halves, side_by_side)),
     "split": turned(quarter(lambda x: x.split(4, dim=3), side_by_side)),
@@ -87,6 +111,13 @@ def test_tables_per_sample_and_heads_first(name, table):
 def test_part_of_the_head(name):
     def partial(x, angle):
         return torch.cat([SPELLINGS[name](x[..., :4], angle), x[..., 4:]], -1)
+
+    assert_matches("rope", partial, *operands(table=(8, 1, 2)))
+
+
+def test_the_rest_of_the_head_in_the_same_cat():
+    def partial(x, angle):
+        return by_products(lambda x: (x[..., :2], x[..., 2:4]), lambda parts: side_by_side([*parts, x[..., 4:]]))(x, angle)
 
     assert_matches("rope", partial, *operands(table=(8, 1, 2)))
 
@@ -121,6 +152,8 @@ LOOK_ALIKES = {
     "over heads": (None, turned(quarter(lambda x: x.chunk(2, 2), lambda parts: torch.cat(parts, 2)))),
     "transposed": (None, turned(lambda x: quarter(halves, side_by_side)(x.transpose(1, 2)))),
     "another tensor": (None, turned(lambda x: quarter(halves, side_by_side)(x.sin()))),
+    "written elsewhere": ("not put back", by_products(halves, written_into(EVEN, ODD))),
+    "matrix transposed": (None, by_matrices(lambda m, x: (m * x).sum(-2))),
     "repacked": ("not put back", by_products(neighbours, side_by_side)),
     "reversed": (None, by_products(halves, lambda parts: side_by_side(parts[::-1]))),
 }

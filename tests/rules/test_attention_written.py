@@ -1,0 +1,74 @@
+import math
+
+import pytest
+import torch
+from helpers import assert_matches, assert_refuses
+
+
+
+def operands(dtype=torch.float32):
+    keep = torch.rand(6, 1, 6, 6) > 0.4
+    keep[..., 0] = True
+    return *torch.randn(3, 6, 6, 6, 8).to(dtype), keep, torch.randn(6, 6, 6).to(dtype)
+
+
+def attend(logits, softmax=lambda s: s.softmax(-1)):
+    return lambda q, k, v, keep, bias: softmax(logits(q @ k.transpose(-2, -1), keep, bias)) @ v
+
+
+def grouped(q, k, v, keep, bias):
+    k, v = (x[:, :2, None].expand(6, 2, 3, 6, 8).reshape(6, 6, 6, 8) for x in (k, v))
+    return torch.matmul((torch.matmul(q, k.transpose(2, 3)) * 0.3).softmax(-1), v)
+
+
+def einsums(first, second):
+    return lambda q, k, v, keep, bias: torch.einsum(second, (torch.einsum(first, q, k) * 0.3 + bias).softmax(-1), v)
+
+
+SPELLINGS = {
+    "no scale": attend(lambda s, keep, bias: s),
+    "divided": attend(lambda s, keep, bias: s / math.sqrt(8)),
+    "tensor scale": attend(lambda s, keep, bias: s / torch.full([], 8**0.5)),
+    "on the query": lambda q, k, v, keep, bias: ((q * q.shape[-1] ** -0.5) @ k.mT).softmax(-1) @ v,
+    "on both": lambda q, k, v, keep, bias: ((q * 0.5) @ (k * 0.6).permute(0, 1, 3, 2)).softmax(3) @ v,
+    "bias": attend(lambda s, keep, bias: bias + s * 0.3),
+    "bias, then scale": attend(lambda s, keep, bias: (s + bias) * 0.3),
+    "bias in place": attend(lambda s, keep, bias: s.mul_(0.3).add_(bias)),
+    "masked": attend(lambda s, keep, bias: (s * 0.3 + bias).masked_fill(~keep, -math.inf)),
+    "masked in place": attend(lambda s, keep, bias: s.masked_fill_(keep == 0, -math.inf) * 0.3),
+    "where": attend(lambda s, keep, bias: torch.where(keep, s * 0.3, -1e9)),
+    "empty rows": attend(lambda s, keep, bias: (s * 0.3 + bias).masked_fill(keep[..., 1:2] | ~keep, -1e30)),
+    "fp32 softmax": attend(lambda s, keep, bias: s * 0.3, lambda s: s.softmax(-1, dtype=torch.float32).to(s.dtype)),
+    "grouped": grouped,
+    "bmm": lambda q, k, v, keep, bias: torch.bmm(torch.bmm(q[0], k[0].transpose(1, 2)).softmax(-1), v[0]),
+    "baddbmm": lambda q, k, v, keep, bias: torch.baddbmm(bias, q[0], k[0].mT, beta=0.5, alpha=0.3).softmax(-1) @ v[0],
+    "einsum": einsums("b h i d, b h j d -> b h i j", "bhij,bhjd->bhid"),
+    "einsum, tokens first": einsums("bqhd,bkhd->bhqk", "bhqk,bkhd->bqhd"),
+    "einsum with dots": einsums("...id,...jd->...ij", "...ij,...jd->...id"),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_spellings(name):
+    assert_matches("attention", SPELLINGS[name], *operands())
+
+
+@pytest.mark.parametrize("name", ["bias", "fp32 softmax", "masked"])
+def test_bfloat16(name):
+    assert_matches("attention", SPELLINGS[name], *operands(torch.bfloat16))
+
+
+LOOK_ALIKES = {
+    "over the queries": ("over axis 2", attend(lambda s, keep, bias: s, lambda s: s.softmax(-2))),
+    "small fill": ("set to -5", attend(lambda s, keep, bias: s.masked_fill(keep, -5))),
+    "soft cap": (None, attend(lambda s, keep, bias: s.tanh())),
+    "scaled by a tensor": (None, attend(lambda s, keep, bias: s * bias)),
+    "enlarging bias": ("larger shape", lambda q, k, v, keep, bias: (q[:1] @ k[:1].mT + keep).softmax(-1) @ v[:1]),
+    "weights returned": ("also returned", lambda q, k, v, keep, bias: ((w := (q @ k.mT).softmax(-1)) @ v, w)),
+    "summed over the queries": (None, einsums("bhid,bhjd->bhij", "bhij,bhid->bhjd")),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_look_alikes(name):
+    assert_refuses("attention", *LOOK_ALIKES[name], *operands())
