@@ -8,9 +8,6 @@ once per step is counted apart. Views and allocations launch nothing, and are no
 """
 
 import argparse
-import json
-import subprocess
-import sys
 from collections import Counter
 from typing import Any
 
@@ -31,7 +28,10 @@ def _launches(event: Any) -> bool:
     if namespace != "aten":
         return True
     packet = getattr(torch.ops.aten, name)
-    is_view = any(getattr(packet, overload).is_view for overload in packet.overloads()) or name in ("type_as", "dropout")
+    is_view = any(getattr(packet, overload).is_view for overload in packet.overloads()) or name in (
+        "type_as",
+        "dropout",
+    )
     return not is_view or any(map(_launches, event.cpu_children))
 
 

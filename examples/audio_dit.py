@@ -29,7 +29,9 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, angles: Tensor) -> Tensor:
         normed = self.attention_norm(x)
-        q, k, v = (f(normed).unflatten(-1, (self.heads, -1)).transpose(1, 2) for f in (self.query, self.key, self.value))
+        q, k, v = (
+            f(normed).unflatten(-1, (self.heads, -1)).transpose(1, 2) for f in (self.query, self.key, self.value)
+        )
         attended = F.scaled_dot_product_attention(rotate(q, angles), rotate(k, angles), v)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         return x + self.mlp(self.mlp_norm(x))

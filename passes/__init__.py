@@ -7,6 +7,7 @@ from .drop_no_ops import drop_no_ops
 from .gated_linear_attention import GatedLinearAttention
 from .gated_residual import GatedResidual
 from .gelu_mlp import GeluMLP
+from .gelu_mlp_adapted import AdaptedGeluMLP
 from .join_writes import join_writes
 from .metadata_uses import metadata_uses
 from .modulated_norm import ModulatedNorm
@@ -25,6 +26,7 @@ PASSES = [aliases, metadata_uses, drop_no_ops, out_of_place, join_writes, sink_o
 RULES = [
     GatedLinearAttention(),
     GeluMLP(),
+    AdaptedGeluMLP(),
     RMSNorm(),
     StockRMSNorm(),
     VendorRMSNorm(),

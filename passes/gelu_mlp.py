@@ -1,26 +1,46 @@
 """linear(gelu(linear(x))), with the tanh form of GELU, called or written out."""
 
+from typing import Any
+
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.extend import Anything, Exact, Match, Rule, aten, call, require
+from rewriter.extend import (
+    Exact,
+    Match,
+    Rule,
+    Through,
+    is_reshape,
+    require,
+    same_shape,
+    value,
+)
 
 from .curves import Elementwise
+from .linears import Linear
 
-hidden = call(aten.linear.default, Exact("x"), Exact("up"), Anything("up_bias"))
+
+def _regroups_rows(term: Any) -> bool:
+    return is_reshape(term) and same_shape(value(term).shape[-1:], value(term.args[0]).shape[-1:])
+
+
+up, down = Linear("up"), Linear("down")
+activated = Elementwise(Through(_regroups_rows, up.of(Exact("x"))), "curve")
 
 
 class GeluMLP(Rule):
     op = ops.gelu_mlp
-    pattern = call(aten.linear.default, Elementwise(hidden, "curve"), Exact("down"), Anything("down_bias"))
+    pattern = down.of(Through(_regroups_rows, activated))
 
     def resembles(self, m: Match) -> bool:
-        return m.curve.is_close_to("gelu_tanh")
+        return m.curve.is_close_to("gelu_tanh") and up.is_layer(m) and down.is_layer(m)
 
     def check(self, m: Match) -> None:
         require(m.curve.name != "gelu", "the GELU is the erf form, which is another function than tanh GELU")
         require(m.curve.name == "gelu_tanh", "the activation is close to tanh GELU, but not the same function")
-        require(m.up.dtype == m.down.dtype, "the two linears have different dtypes")
+        parameters = [x for x in (*up.parameters(m), *down.parameters(m)) if x is not None]
+        require(len({x.dtype for x in parameters}) == 1, "the weights and biases have different dtypes")
+        require(same_shape(m.x.shape[:-1], m.out.shape[:-1]), "the rows are regrouped between the two linears")
 
     def result(self, m: Match) -> Tensor:
-        return ops.gelu_mlp(m.x, m.up, m.up_bias, m.down, m.down_bias)
+        return ops.gelu_mlp(m.x, *up.parameters(m), *down.parameters(m))

@@ -74,7 +74,12 @@ class Reduction:
         axes, keepdim = self._over()
         correction = Anything(f"{self.name}_correction")
         stock = call(aten.var.correction, x, axes, correction=correction, keepdim=keepdim)
-        return self.mean_square(centred) | stock | call(aten.var.dim, x, axes, correction, keepdim) | self.of_var_mean(x, 0)
+        return (
+            self.mean_square(centred)
+            | stock
+            | call(aten.var.dim, x, axes, correction, keepdim)
+            | self.of_var_mean(x, 0)
+        )
 
     def check(self, m: Match, x: Tensor) -> None:
         axes, keepdim, restored, factor, correction = (

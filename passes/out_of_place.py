@@ -19,7 +19,11 @@ def _twin(node: Node) -> Any:
 def _skip_copy(node: Node, memory: Memory) -> None:
     """`x.clone().add_(y)` no longer needs its copy."""
     copy = source_of(node)
-    if copy.target == aten.clone.default and same_strides(value(copy), value(copy.args[0])) and not memory.writes_to([source_of(copy)]):
+    if (
+        copy.target == aten.clone.default
+        and same_strides(value(copy), value(copy.args[0]))
+        and not memory.writes_to([source_of(copy)])
+    ):
         node.replace_input_with(copy, source_of(copy))
         erase_unused([copy])
 

@@ -8,7 +8,6 @@ from rewriter.extend import Exact, Match, Operand, Rule, aten, call, same_shape
 
 from .curves import Elementwise
 
-
 gate, up = Operand("gate"), Exact("up")
 
 

@@ -1,13 +1,12 @@
 """`torch_npu.npu_rms_norm`, which diffusers calls by itself wherever torch_npu is installed."""
 
-import operator
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.extend import Found, Match, Pattern, Rule, arguments, require, source_of
+from rewriter.extend import Found, Match, Pattern, Rule, arguments, require
 
 
 class _VendorCall(Pattern):

@@ -12,6 +12,7 @@ from rewriter.capture.session import Session
 from rewriter.engine.rule import Rule
 from rewriter.options import AUTO, Options
 from rewriter.review.report import Report, build_report
+from rewriter.trial import leaving_no_trace
 
 _Model = TypeVar("_Model")
 _SESSION = "_rewriter_session"
@@ -97,24 +98,6 @@ def watching(module: nn.Module, options: Options) -> Iterator[Session]:
         yield session
     finally:
         session.uninstall()
-
-
-@contextmanager
-def leaving_no_trace(module: nn.Module) -> Iterator[None]:
-    """For a trial call, which must not change the model's buffers or the CPU's random state."""
-    buffers = [(owner, name, buffer) for owner in module.modules() for name, buffer in _own_buffers(owner)]
-    try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            for owner, name, buffer in buffers:
-                setattr(owner, name, buffer.clone())
-            yield
-    finally:
-        for owner, name, buffer in buffers:
-            setattr(owner, name, buffer)
-
-
-def _own_buffers(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    return module.named_buffers(recurse=False, remove_duplicate=False)
 
 
 def module_of(model: Any) -> nn.Module:

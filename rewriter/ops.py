@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -37,9 +38,17 @@ def _unit_rms(x: Tensor, eps: float) -> Tensor:
 
 
 @Op
-def gelu_mlp(x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None) -> Tensor:
-    """Linear, tanh GELU, linear. Weights are `[out, in]`, as in `nn.Linear`."""
-    return F.linear(F.gelu(F.linear(x, up, up_bias), approximate="tanh"), down, down_bias)
+def gelu_mlp(
+    x: Tensor, up: Tensor | None, up_bias: Tensor | None, down: Tensor | None, down_bias: Tensor | None
+) -> Tensor:
+    """Linear, tanh GELU, linear. Weights are `[out, in]`. A linear without one is left out, as under LoRA."""
+    return between_linears(ACTIVATIONS["gelu_tanh"], x, up, up_bias, down, down_bias)
+
+
+def between_linears(activation: Callable[[Tensor], Tensor], x: Tensor, *layers: Any) -> Tensor:
+    up, up_bias, down, down_bias = layers
+    hidden = activation(x if up is None else F.linear(x, up, up_bias))
+    return hidden if down is None else F.linear(hidden, down, down_bias)
 
 
 @Op

@@ -1,6 +1,8 @@
 """Every use of a private torch name, so that a new torch release touches one file."""
 
+import logging
 import operator
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -48,6 +50,15 @@ def capture_settings(*, in_pieces: bool) -> Iterator[None]:
 def limit_loops() -> None:
     """Called in traced code, it ends the trace once one instruction has made nodes over MAX_LOOP_STEPS times."""
     comptime(_count_steps)
+
+
+def when_traced(callback: Callable[[int], None], key: int) -> None:
+    """In code that Dynamo traces, calls `callback(key)` during the trace and leaves nothing in the graph."""
+    comptime(_call_back)
+
+
+def _call_back(context: Any) -> None:
+    context.get_local("callback").as_python_constant()(context.get_local("key").as_python_constant())
 
 
 def _count_steps(context: Any) -> None:
@@ -194,8 +205,6 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
 @contextmanager
 def quiet_onnx_exporter() -> Iterator[None]:
     """Drops what torch.onnx says on every call: that torchvision is missing, and that its own code is deprecated."""
-    import logging
-    import warnings
 
     def is_news(record: logging.LogRecord) -> bool:
         return "torchvision is not installed" not in record.getMessage()

@@ -54,7 +54,9 @@ def test_a_rule_is_exported_and_verified(tmp_path):
 @pytest.mark.parametrize("name", ["own_platform", "own_rule"])
 def test_the_docs_show_the_example(name):
     text = (ROOT / "examples" / f"{name}.py").read_text()
-    shown = text[text.index("import torch") : text.index("\n\n\nclass Head" if name == "own_rule" else "\n\n\nif __name__")]
+    shown = text[
+        text.index("import torch") : text.index("\n\n\nclass Head" if name == "own_rule" else "\n\n\nif __name__")
+    ]
     assert shown in (ROOT / "docs" / "extending.md").read_text()
 
 

@@ -20,7 +20,14 @@ without_vendor = pytest.mark.skipif(vendor.is_installed("torch_npu"), reason="ne
 
 @pytest.mark.parametrize(
     ("devices", "hip", "name"),
-    [(["cpu"], None, "cpu"), (["meta"], None, "cpu"), (["cpu", "cuda"], None, "cuda"), (["cuda"], "6.4", "rocm"), (["mps"], None, "mps"), (["xpu"], None, "xpu")],
+    [
+        (["cpu"], None, "cpu"),
+        (["meta"], None, "cpu"),
+        (["cpu", "cuda"], None, "cuda"),
+        (["cuda"], "6.4", "rocm"),
+        (["mps"], None, "mps"),
+        (["xpu"], None, "xpu"),
+    ],
 )
 def test_detection(monkeypatch, devices, hip, name):
     monkeypatch.setattr(torch.version, "hip", hip)
@@ -58,7 +65,9 @@ def test_a_preview_needs_no_vendor_package(chip, dtype, kernels):
 
 
 def test_an_approximation_is_in_the_report():
-    report = rewriter.find_matches(Stack(), (torch.randn(2, 16),), platform="ascend", kernels={"gelu_mlp": "npu_fast_gelu"})
+    report = rewriter.find_matches(
+        Stack(), (torch.randn(2, 16),), platform="ascend", kernels={"gelu_mlp": "npu_fast_gelu"}
+    )
     assert "differs from tanh GELU" in str(report)
 
 
@@ -69,7 +78,11 @@ def test_a_chosen_kernel_that_the_device_lacks_is_in_the_report():
 
 @pytest.mark.parametrize(
     ("options", "valid"),
-    [({"chip": "a9"}, "duo"), ({"kernels": {"rope": "npu_gelu"}}, "npu_rotary_mul"), ({"kernels": {"gelu": "plain"}}, "gelu_mlp")],
+    [
+        ({"chip": "a9"}, "duo"),
+        ({"kernels": {"rope": "npu_gelu"}}, "npu_rotary_mul"),
+        ({"kernels": {"gelu": "plain"}}, "gelu_mlp"),
+    ],
 )
 def test_unknown_chips_and_kernels(options, valid):
     with pytest.raises(ValueError, match=f"choose from: .*{valid}"):
@@ -95,7 +108,10 @@ def test_the_doctor_fails_a_wrong_kernel(monkeypatch):
         name, device_type = "faulty", "cpu"
 
         def kernels(self, target):
-            return [Kernel("right", ops.rope, ops.rope.plain), Kernel("wrong", ops.rope, lambda *a: ops.rope.plain(*a[:3], False))]
+            return [
+                Kernel("right", ops.rope, ops.rope.plain),
+                Kernel("wrong", ops.rope, lambda *a: ops.rope.plain(*a[:3], False)),
+            ]
 
     monkeypatch.setattr(registry, "_registered", [Faulty()])
     result = CliRunner().invoke(app, ["doctor", "--check", "--platform", "faulty", "--json"])

@@ -5,8 +5,8 @@ import pytest
 import qwen
 import torch
 from helpers import Function
-from toys import Stack
 from torch import Tensor
+from toys import Stack
 from typer.testing import CliRunner
 
 import rewriter

@@ -4,15 +4,25 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
 
 from rewriter.capture.compiler import NEEDS_GRADIENTS
-from rewriter.capture.tracer import Call, Tracer
+from rewriter.capture.hook_chain import slots
+from rewriter.capture.tracer import Call, Tracer, is_tracing
 from rewriter.engine.log import Fallback, RegionLog
 from rewriter.errors import summary
-from rewriter.torch_internals import GRAPH_BREAKS, LOOP_TOO_LONG, MAX_LOOP_STEPS, CaptureError, is_intercepted, pytree
+from rewriter.torch_internals import (
+    GRAPH_BREAKS,
+    LOOP_TOO_LONG,
+    MAX_LOOP_STEPS,
+    CaptureError,
+    is_intercepted,
+    pytree,
+    when_traced,
+)
 
 if TYPE_CHECKING:
     from rewriter.capture.session import Session
@@ -31,6 +41,8 @@ _LONG_LOOP = (
 )
 
 
+_OUTER_COMPILE = Fallback("traced", "torch.compile was applied on top, and compiles the original code instead")
+_regions: WeakValueDictionary[int, "Region"] = WeakValueDictionary()
 _as_written = ContextVar("as_written", default=False)
 
 
@@ -49,13 +61,18 @@ class Region:
         self.session = session
         self.path = path
         self.module = module
-        self.wrapped: Callable[..., Any] | None = vars(module).get("forward")  # another library's hook
+        self.wrapped: Callable[..., Any] | None = None  # what it took the place of, if not the class's `forward`
         self.is_extra = is_extra
         self.on_trial = is_extra  # compiled only if its first call shows something to rewrite
         self.matchless = False
         self.installed = False
         self.log = RegionLog()
         self.compiles = 0
+        self._register()
+
+    def _register(self) -> None:
+        self.key = id(self)
+        _regions[self.key] = self
 
     @property
     def original(self) -> Callable[..., Any]:
@@ -66,19 +83,32 @@ class Region:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "log": RegionLog(), "compiles": 0}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._register()
+
     def install(self) -> None:
-        self.installed = True
-        vars(self.module)["forward"] = self
+        own = self.module.__class__.forward
+        found = [
+            (h, k) for h, k in slots(self.module) if isinstance(h[k], Region) or getattr(h[k], "__func__", None) is own
+        ]
+        holder, key = found[-1] if found else (vars(self.module), "forward")
+        self.wrapped, self.installed = holder.get(key), True
+        holder[key] = self
 
     def uninstall(self) -> None:
-        self.installed = False  # a hook that was added later may still hold and call this object
-        if vars(self.module).get("forward") is self:
-            del vars(self.module)["forward"]
-            if self.wrapped is not None:
-                vars(self.module)["forward"] = self.wrapped
+        self.installed = False  # a wrapper that was added later may still hold and call this object
+        for holder, key in slots(self.module):
+            if holder[key] is self:
+                holder[key] = self.original
+                if self.wrapped is None and holder is vars(self.module) and key == "forward":
+                    del holder[key]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or self.matchless or not self.installed or _as_written.get():
+        if torch.compiler.is_dynamo_compiling():
+            when_traced(_note_outer_compile, self.key)
+            return self.original(*args, **kwargs)
+        if self.matchless or not self.installed or _as_written.get():
             return self.original(*args, **kwargs)
         tracer = self.session.tracer(self)
         if obstacle := tracer.stopped or self._obstacle(args, kwargs):
@@ -130,11 +160,17 @@ class Region:
             self.on_trial = False
             self.matchless = not any(graph.changed for graph in call.graphs)
         if failure and self.matchless:
-            self.log.fallbacks[failure] = None  # worth a line in the report, but no warning
+            self.log.remark = failure.reason  # worth a line in the report, but no warning
         elif failure:
             fallbacks.append(failure)
         for fallback in fallbacks:
             self.session.fall_back(self, fallback)
+
+
+def _note_outer_compile(key: int) -> None:
+    region = _regions[key]
+    if region.installed and not region.matchless and not is_tracing():
+        region.session.fall_back(region, _OUTER_COMPILE)
 
 
 def _tensors(*values: Any) -> list[torch.Tensor]:

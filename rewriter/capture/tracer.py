@@ -52,6 +52,10 @@ def _enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     return forward(*args, **kwargs)
 
 
+def is_tracing() -> bool:
+    return _current.get(None) is not None
+
+
 def forward_source(module: nn.Module) -> str:
     code = getattr(inspect.unwrap(type(module).forward), "__code__", _enter.__code__)
     return f"{code.co_filename}:{code.co_firstlineno}"

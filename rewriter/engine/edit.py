@@ -9,8 +9,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.fx.node import map_arg
 
-from rewriter.engine.effects import is_pure
-from rewriter.engine.nodes import dtype_name, same_shape, same_size, value
+from rewriter.engine.effects import is_pure, storages
+from rewriter.engine.nodes import aten, dtype_name, same_shape, same_size, source_of, value
 from rewriter.engine.refusal import require
 from rewriter.torch_internals import OpOverload, fake_mode
 
@@ -33,6 +33,9 @@ def emit(before: Node, function: Callable[..., Any], *args: Any) -> tuple[Any, l
         return function(*map_arg(args, dict(zip(inputs, fakes, strict=True)).__getitem__))
 
     traced = trace(on_fakes, value(list(inputs)))
+    for cast in traced.graph.find_nodes(op="call_function", target=aten.to.dtype):
+        if storages(cast) == storages(source_of(cast)):  # a cast to the dtype that it has already
+            cast.replace_all_uses_with(source_of(cast))
     traced.graph.eliminate_dead_code()
     require(not traced.graph.find_nodes(op="get_attr"), "the replacement holds a constant tensor")
     copies = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True))

@@ -86,3 +86,4 @@ class RegionLog:
 
     runs: dict[tuple[GraphLog, ...], None] = field(default_factory=dict)
     fallbacks: dict[Fallback, None] = field(default_factory=dict)
+    remark: str = ""

@@ -5,7 +5,6 @@ import inspect
 import re
 import textwrap
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +13,13 @@ from torch import Tensor, nn
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
-from rewriter.api import leaving_no_trace
 from rewriter.capture.region import running_as_written
 from rewriter.engine.effects import storages, written_by
 from rewriter.engine.nodes import aten
 from rewriter.errors import RewriteError, summary
 from rewriter.exports.document import type_text
 from rewriter.torch_internals import METADATA_ASSERTION, pytree
+from rewriter.trial import leaving_no_trace
 
 
 @dataclass
@@ -91,23 +90,10 @@ def capture_call(call: FlatCall) -> Program:
     """Captures a model, and leaves it as it was."""
     with running_as_written():
         # A real call fills the model's caches, which the trace would otherwise fill with fake tensors.
-        with _keeping_attributes(call), leaving_no_trace(call):
+        with leaving_no_trace(call):
             call(*call.given.tensors.values())
-        with _keeping_attributes(call), leaving_no_trace(call):
+        with leaving_no_trace(call):
             return capture(call)
-
-
-@contextmanager
-def _keeping_attributes(model: nn.Module) -> Iterator[None]:
-    """Undoes assignments such as `self.step += 1`, so that the graph is that of the model's next call."""
-    before = [(vars(module), dict(vars(module))) for module in model.modules()]
-    try:
-        yield
-    finally:
-        for attributes, saved in before:
-            attributes.update(saved)
-            for name in attributes.keys() - saved.keys():
-                del attributes[name]
 
 
 def capture(call: FlatCall) -> Program:

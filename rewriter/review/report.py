@@ -140,7 +140,7 @@ def _untouched(session: Session) -> Iterator[Note]:
         yield Note(path, "glue", "its own code, between the blocks, stays Python and is not searched")
     for region in session.regions:
         if region.matchless:
-            yield Note(region.path, "no match", "it holds no match")
+            yield Note(region.path, "no match", "; ".join(filter(None, ["it holds no match", region.log.remark])))
         elif not region.log.runs and not region.log.fallbacks:
             yield Note(region.path, "not called", "it has not been called")
         elif not any(region.log.runs) and not region.log.fallbacks:

@@ -1,13 +1,12 @@
 """Checks every rewritten site, every compiled graph and the whole model against the error policy."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from rewriter.api import leaving_no_trace, module_of, watching
+from rewriter.api import module_of, watching
 from rewriter.capture.compiler import Compiled
 from rewriter.capture.region import running_as_written
 from rewriter.errors import RewriteError
@@ -17,7 +16,7 @@ from rewriter.review.lockstep import compare_sites, private_inputs
 from rewriter.review.precision import HigherPrecision
 from rewriter.review.report import build_report
 from rewriter.review.verdict import Fault, GraphCheck, SiteCheck, Verification
-from rewriter.torch_internals import pytree
+from rewriter.trial import copied, leaving_no_trace
 
 
 def verify(
@@ -38,7 +37,7 @@ def verify(
 
     def call() -> Any:
         """From the same inputs, buffers and random state each time."""
-        own_args, own_kwargs = _fresh((args, kwargs or {}))
+        own_args, own_kwargs = copied((args, kwargs or {}))
         with leaving_no_trace(module):
             return module(*own_args, **own_kwargs)
 
@@ -56,13 +55,6 @@ def verify(
     return Verification(
         checker.sites, checker.graphs, *errors, next(iter(checker.faults), None), build_report(session).fallbacks
     )
-
-
-def _fresh(inputs: Any) -> Any:
-    """The model may change its inputs, such as a key-value cache. Modules among them are not copied."""
-    shared = {id(x): x for x in pytree.tree_leaves(inputs) if isinstance(x, torch.nn.Module)}
-    tensors = {id(x): x.detach().clone() for x in pytree.tree_leaves(inputs) if isinstance(x, torch.Tensor)}
-    return copy.deepcopy(inputs, shared | tensors)
 
 
 @dataclass

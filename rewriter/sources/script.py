@@ -1,6 +1,5 @@
 """Runs an inference script up to its first call of a model, and takes the model and the inputs from that call."""
 
-import copy
 import inspect
 import warnings
 from collections.abc import Iterator, Sequence
@@ -19,7 +18,7 @@ from rewriter.sources.call_stack import CallStack
 from rewriter.sources.errors import SourceError, without_logs
 from rewriter.sources.program import Program
 from rewriter.sources.subject import Subject
-from rewriter.torch_internals import pytree
+from rewriter.trial import copied
 
 
 class _Stop(BaseException):
@@ -113,21 +112,12 @@ class _Watcher:
                 "write `model(...)` for `model.forward(...)`, or pick a part with --module"
             )
         origin = f"Took {label} from its call at {stack.place()}"
-        model, (args, kwargs) = model_file.as_written(module), _copied(stack.inputs)
+        model, (args, kwargs) = model_file.as_written(module), copied(stack.inputs)
         return Subject(model, args, kwargs, autocast=_autocast(), files=self.program.files(), origin=origin)
 
     def _holds_matches(self, module: nn.Module, stack: CallStack) -> bool:
         with self._paused():
-            return bool(find_matches(model_file.as_written(module), *_copied(stack.inputs)).counts)
-
-
-def _copied(inputs: Any) -> Any:
-    """A call may change its inputs, such as a key-value cache. The copies also work outside inference mode."""
-    leaves = pytree.tree_leaves(inputs)
-    with torch.inference_mode(False):
-        modules = {id(x): x for x in leaves if isinstance(x, nn.Module)}
-        tensors = {id(x): x.detach().clone() for x in leaves if isinstance(x, torch.Tensor)}
-        return copy.deepcopy(inputs, modules | tensors)
+            return bool(find_matches(model_file.as_written(module), *copied(stack.inputs)).counts)
 
 
 def _autocast() -> Any:

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from helpers import assert_within_policy, error
 from hypothesis import given
-from seeded import seeded
 from hypothesis import strategies as st
+from seeded import seeded
 
 from rewriter import ops
 from rewriter.platforms.cpu import native, toolchain

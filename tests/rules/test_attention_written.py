@@ -5,7 +5,6 @@ import torch
 from helpers import assert_matches, assert_refuses
 
 
-
 def operands(dtype=torch.float32):
     keep = torch.rand(6, 1, 6, 6) > 0.4
     keep[..., 0] = True

@@ -47,7 +47,9 @@ def in_place_sums(q, k, v, g):
     return torch.cat(out, 2), state
 
 
-@pytest.mark.parametrize(("loop", "leading"), [(one_head, ()), (heads, (4, 4)), (einsums_tokens_first, (2, 4)), (in_place_sums, (2, 3))])
+@pytest.mark.parametrize(
+    ("loop", "leading"), [(one_head, ()), (heads, (4, 4)), (einsums_tokens_first, (2, 4)), (in_place_sums, (2, 3))]
+)
 def test_spellings(loop, leading):
     spy = Spy()
     assert_matches(OP, loop, *operands(*leading), backend=spy)
@@ -91,7 +93,9 @@ def a_state_is_kept(*inputs):
     return heads(*inputs, change=lambda t, state: states.append(state) or state), states[1]
 
 
-@pytest.mark.parametrize("loop", [decay_on_the_values, read_before_the_update, backwards, one_odd_step, a_state_is_kept])
+@pytest.mark.parametrize(
+    "loop", [decay_on_the_values, read_before_the_update, backwards, one_odd_step, a_state_is_kept]
+)
 def test_look_alikes(loop):
     assert OP not in rewrite(loop, *operands()).counts
 

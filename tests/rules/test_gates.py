@@ -62,6 +62,8 @@ def test_swiglu(name, dtype):
     assert_matches("swiglu", lambda x: GLUS[name](*x.chunk(2, -1)), torch.randn(4, 8, 16).to(dtype))
 
 
-@pytest.mark.parametrize("glu", [lambda a, b: a.sigmoid() * b, lambda a, b: F.silu(a) * b[0], lambda a, b: a * b.sigmoid() * a])
+@pytest.mark.parametrize(
+    "glu", [lambda a, b: a.sigmoid() * b, lambda a, b: F.silu(a) * b[0], lambda a, b: a * b.sigmoid() * a]
+)
 def test_not_a_swiglu(glu):
     assert_refuses("swiglu", None, glu, *torch.randn(2, 8, 8))

@@ -39,6 +39,21 @@ def test_spellings(name, dtype):
     assert_matches("gelu_mlp", mlp(ACTIVATIONS[name]), *operands(dtype, width=136))
 
 
+LAYERS = {
+    "matmul": lambda x, weight, bias: bias + x @ weight.T,
+    "addmm": lambda x, weight, bias: torch.addmm(bias, x.view(-1, x.size(-1)), weight.t()).view(2, 5, -1),
+    "adapter": lambda x, weight, bias: (
+        F.linear(x, weight, bias) + F.linear(F.linear(x, weight[:2]), weight[:, :2]) * 0.5
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_other_linears(name):
+    layer = LAYERS[name]
+    assert_matches("gelu_mlp", lambda x, *rest: layer(gelu(layer(x, *rest[:2])), *rest[2:]), *operands())
+
+
 def test_without_biases():
     x, up, _, down, _ = operands()
     assert_matches("gelu_mlp", mlp(gelu), x, up, None, down, None)

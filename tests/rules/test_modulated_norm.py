@@ -32,8 +32,12 @@ SPELLINGS = {
     "written": lambda x, scale, shift: written(x) * (1 + scale) + shift,
     "written affine": lambda x, scale, shift: (written(x) * x[0, 0] + x[0, 1]) * (1 + scale) + shift,
     "var": lambda x, scale, shift: written(x, spread=lambda x, _: x.var(-1, False, True)) * (1 + scale) + shift,
-    "correction": lambda x, scale, shift: written(x, spread=lambda x, _: x.var(-1, correction=0, keepdim=True)) * (1 + scale) + shift,
-    "var_mean": lambda x, scale, shift: (x - (vm := torch.var_mean(x, -1, keepdim=True, correction=0))[1]) * (vm[0] + 0.1).rsqrt() * (1 + scale) + shift,
+    "correction": lambda x, scale, shift: (
+        written(x, spread=lambda x, _: x.var(-1, correction=0, keepdim=True)) * (1 + scale) + shift
+    ),
+    "var_mean": lambda x, scale, shift: (
+        (x - (vm := torch.var_mean(x, -1, keepdim=True, correction=0))[1]) * (vm[0] + 0.1).rsqrt() * (1 + scale) + shift
+    ),
     "upcast": lambda x, scale, shift: (norm(x.float()) * (1 + scale.float()) + shift.float()).type_as(x),
 }
 
@@ -69,7 +73,10 @@ LOOK_ALIKES = {
     "alpha": (None, lambda x, scale, shift: torch.add(norm(x) * (1 + scale), shift, alpha=2)),
     "value": (None, lambda x, scale, shift: torch.addcmul(shift, norm(x), 1 + scale, value=2)),
     "mean over tokens": ("over axis 1", lambda x, scale, shift: written(x, 1) * (1 + scale) + shift),
-    "unbiased": ("Bessel", lambda x, scale, shift: written(x, spread=lambda x, _: x.var(-1, keepdim=True)) * (1 + scale) + shift),
+    "unbiased": (
+        "Bessel",
+        lambda x, scale, shift: written(x, spread=lambda x, _: x.var(-1, keepdim=True)) * (1 + scale) + shift,
+    ),
     "two axes": ("last 2 axes", lambda x, scale, shift: F.layer_norm(x, (8, 8)) * (1 + scale) + shift),
     "along tokens": ("does not run along the last", lambda x, scale, shift: modulate(x, scale.mT, shift)),
     "enlarging": ("larger shape", lambda x, scale, shift: modulate(x[:1], scale, shift)),

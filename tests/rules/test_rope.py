@@ -69,7 +69,9 @@ def written_into(first, second):
 
 def by_matrices(combine):
     def rope(x, angle):
-        matrices = torch.stack([angle.cos(), -angle.sin(), (angle * 2).sin(), angle.cos() / 2], -1).unflatten(-1, (2, 2))
+        matrices = torch.stack([angle.cos(), -angle.sin(), (angle * 2).sin(), angle.cos() / 2], -1).unflatten(
+            -1, (2, 2)
+        )
         return combine(matrices, x.float().reshape(*x.shape[:-1], -1, 1, 2)).reshape(x.shape).type_as(x)
 
     return rope
@@ -82,7 +84,9 @@ SPELLINGS = {
     "turned by writes": turned(quarter(neighbours, written_into(EVEN, ODD))),
     "matrix columns": by_matrices(lambda m, x: m[..., 0] * x[..., 0] + m[..., 1] * x[..., 1]),
     "matrix sum": by_matrices(lambda m, x: (m * x).sum(-1)),
-    "complex of parts": lambda x, angle: torch.view_as_real(torch.complex(*neighbours(x.float())) * torch.exp(1j * angle)).flatten(-2).type_as(x),
+    "complex of parts": lambda x, angle: (
+        torch.view_as_real(torch.complex(*neighbours(x.float())) * torch.exp(1j * angle)).flatten(-2).type_as(x)
+    ),
     "complex": lambda x, angle: complex_product(x, torch.polar(torch.ones_like(angle), angle)),
     "chunk": turned(quarter(halves, side_by_side)),
     "split": turned(quarter(lambda x: x.split(4, dim=3), side_by_side)),
@@ -117,7 +121,9 @@ def test_part_of_the_head(name):
 
 def test_the_rest_of_the_head_in_the_same_cat():
     def partial(x, angle):
-        return by_products(lambda x: (x[..., :2], x[..., 2:4]), lambda parts: side_by_side([*parts, x[..., 4:]]))(x, angle)
+        return by_products(lambda x: (x[..., :2], x[..., 2:4]), lambda parts: side_by_side([*parts, x[..., 4:]]))(
+            x, angle
+        )
 
     assert_matches("rope", partial, *operands(table=(8, 1, 2)))
 

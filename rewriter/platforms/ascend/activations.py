@@ -1,11 +1,9 @@
 """GELU and SwiGLU on Ascend. The linears around them are the device's own matmuls already."""
 
 import operator
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
@@ -23,10 +21,6 @@ _SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
 def _check(chip: Chip, x: Tensor, *weights: Any) -> None:
     chip.require_floats(x)
     require(x.dim() <= 8, "it takes ranks up to 8")
-
-
-def _mlp(gelu: Callable[[Tensor], Tensor], x: Tensor, *layers: Any) -> Tensor:
-    return F.linear(gelu(F.linear(x, *layers[:2])), *layers[2:])
 
 
 def _gelu(x: Tensor) -> Tensor:
@@ -69,7 +63,7 @@ class _OnHalves(Kernel):
 def kernels(chip: Chip) -> list[Kernel]:
     check, differs = partial(_check, chip), "x * sigmoid(1.702 x), which differs from tanh GELU by up to 0.021"
     return [
-        Kernel("npu_gelu", ops.gelu_mlp, partial(_mlp, _gelu), check),
-        Kernel("npu_fast_gelu", ops.gelu_mlp, partial(_mlp, _fast_gelu), check, approximation=differs),
+        Kernel("npu_gelu", ops.gelu_mlp, partial(ops.between_linears, _gelu), check),
+        Kernel("npu_fast_gelu", ops.gelu_mlp, partial(ops.between_linears, _fast_gelu), check, approximation=differs),
         _OnHalves("npu_swiglu", ops.swiglu, _swiglu, partial(_check_swiglu, chip)),
     ]

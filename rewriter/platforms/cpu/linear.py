@@ -41,6 +41,7 @@ def _has_instructions(dtype: torch.dtype) -> bool:
 def _check(library: str, x: Tensor, *layers: Any) -> None:
     require_cpu_floats(x, *layers)
     for weight, bias in zip(layers[::2], layers[1::2], strict=True):
+        require(weight is not None, "the linears have adapters, so the GELU is left to the backend")
         require(x.dim() >= 2 and weight.dim() == 2 and weight.numel() > 0, "it takes matrices, not vectors")
         require(bias is None or same_shape(bias.shape, weight.shape[:1]), "the bias is broadcast")
     if library == CPP:
@@ -51,6 +52,7 @@ def _check(library: str, x: Tensor, *layers: Any) -> None:
 
 def _is_faster(library: str, x: Tensor, *layers: Any) -> None:
     require(all(weight.numel() >= _SMALLEST_WEIGHT for weight in layers[::2]), "the weight is too small to gain")
+    require(all(weight.stride(1) == 1 for weight in layers[::2]), "it would copy a transposed weight on each call")
     if _has_instructions(x.dtype):
         has_epilogue = library == ONEDNN and len(layers) > 2
         require(has_epilogue, f"PyTorch's linear uses this CPU's {dtype_name(x.dtype)} instructions")

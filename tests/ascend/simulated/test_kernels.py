@@ -146,7 +146,9 @@ def test_masks(name):
     [({}, "attention_forward"), ({"scale": 1}, "attention_forward"), ({"is_causal": True}, "npu_fusion_attention")],
 )
 def test_scale_causal_and_grouped_heads(options, kernel):
-    ran, site = run(lambda *qkv: sdpa(*qkv, enable_gqa=True, **options), torch.randn(2, 4, 5, 8), *torch.randn(2, 2, 2, 7, 8))
+    ran, site = run(
+        lambda *qkv: sdpa(*qkv, enable_gqa=True, **options), torch.randn(2, 4, 5, 8), *torch.randn(2, 2, 2, 7, 8)
+    )
     assert (ran, site.kernel) == ({"npu_fusion_attention": 1}, kernel)
 
 
@@ -172,5 +174,7 @@ def test_swiglu_minds_which_half_is_the_gate(gate, ran):
 
 @only_a2
 def test_the_vendors_unsafe_patterns_stay_off():
-    ran, _ = run(lambda a, b: (a[:1] + b * b.cos(), F.gelu(a, approximate="tanh"), norm(a)), *torch.randn(2, 2, 3, 8).bfloat16())
+    ran, _ = run(
+        lambda a, b: (a[:1] + b * b.cos(), F.gelu(a, approximate="tanh"), norm(a)), *torch.randn(2, 2, 3, 8).bfloat16()
+    )
     assert ran == {"npu_rms_norm": 1}

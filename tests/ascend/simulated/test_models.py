@@ -24,7 +24,11 @@ def expected_calls():
     ran = {"npu_gelu": sites["gelu_mlp"], "npu_rms_norm": sites["rms_norm"]}
     if CHIP != "duo":
         adaln = "adaln_v2" if CHIP == "a5" else "adaln"
-        ran |= {adaln: sites["modulated_norm"], "npu_rotary_mul": sites["rope"], "npu_fusion_attention": sites["attention"]}
+        ran |= {
+            adaln: sites["modulated_norm"],
+            "npu_rotary_mul": sites["rope"],
+            "npu_fusion_attention": sites["attention"],
+        }
     return ran
 
 
@@ -49,7 +53,9 @@ def test_every_site_reaches_a_vendor_operator(variant, dtype):
 def test_tables_and_masks_are_prepared_outside_the_block_and_never_stale():
     spy = Spy()
     reference = qwen.tiny()
-    model = rewriter.optimize(copy.deepcopy(reference), "ascend", backend=lambda *graph: spy(*graph) and MindieSDBackend()(*graph))
+    model = rewriter.optimize(
+        copy.deepcopy(reference), "ascend", backend=lambda *graph: spy(*graph) and MindieSDBackend()(*graph)
+    )
     inputs = qwen.inputs(valid=[3, 9])
     model(**inputs)
     assert not spy.operators & {"aten.stack", "aten.bitwise_not", "aten.ones"}

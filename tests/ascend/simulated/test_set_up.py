@@ -32,7 +32,9 @@ def block(x):
 
 
 def run(**options):
-    report = rewrite(block, torch.randn(2, 2, 4, 8), **{"platform": "ascend", "backend": "auto", "strict": False, **options})
+    report = rewrite(
+        block, torch.randn(2, 2, 4, 8), **{"platform": "ascend", "backend": "auto", "strict": False, **options}
+    )
     return report.backend, {site.kernel for site in report.matches}
 
 

@@ -1,0 +1,40 @@
+"""Calls of a user's model that must leave no trace."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from rewriter.torch_internals import pytree
+
+
+@contextmanager
+def leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    """Undoes changes to the model's attributes and buffers, and to the CPU's random state."""
+    modules = list(model.modules())
+    attributes = [(vars(module), dict(vars(module))) for module in modules]
+    buffers = [(m, *named) for m in modules for named in m.named_buffers(recurse=False, remove_duplicate=False)]
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            for owner, name, buffer in buffers:
+                setattr(owner, name, buffer.clone())
+            yield
+    finally:
+        for owner, name, buffer in buffers:
+            setattr(owner, name, buffer)
+        for current, saved in attributes:
+            current.update(saved)
+            for name in current.keys() - saved.keys():
+                del current[name]
+
+
+def copied(inputs: Any) -> Any:
+    """A call may change its inputs, such as a key-value cache. The copies also work outside inference mode."""
+    leaves = pytree.tree_leaves(inputs)
+    with torch.inference_mode(False):
+        modules = {id(x): x for x in leaves if isinstance(x, nn.Module)}
+        tensors = {id(x): x.detach().clone() for x in leaves if isinstance(x, torch.Tensor)}
+        return copy.deepcopy(inputs, modules | tensors)

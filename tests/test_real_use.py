@@ -1,0 +1,223 @@
+"""What makes people take torch.compile back out of a pipeline: adapters, offload, hooks and threads."""
+
+import copy
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import diffusers
+import peft
+import pytest
+import qwen
+import torch
+from accelerate import cpu_offload
+from helpers import Spy, assert_within_policy, error
+from toys import COUNTS, Block, Stack
+
+import rewriter
+
+
+def twins(model, backend="eager"):
+    return rewriter.optimize(copy.deepcopy(model), backend=backend, strict=True), model
+
+
+def lora(seed):
+    torch.manual_seed(seed)
+    return peft.LoraConfig(r=2, target_modules=["to_q", "net.0.proj", "net.2"], init_lora_weights=False)
+
+
+def test_lora_is_never_stale():
+    spy, inputs = Spy(), qwen.inputs()
+    models = twins(qwen.tiny(), spy)
+
+    def after(change, **more):
+        for model in models:
+            change(model)
+        assert_within_policy(*(model(**inputs, **more) for model in models))
+        return len(spy.graphs)
+
+    def swap_weights(model):
+        torch.manual_seed(1)
+        for name, weight in model.named_parameters():
+            if "lora" in name:
+                weight.data = torch.randn_like(weight)
+
+    after(lambda model: None)
+    adapted = after(lambda model: model.add_adapter(lora(0)))
+    assert after(swap_weights) == adapted
+    assert [site.op for site in rewriter.report(models[0]).matches].count("gelu_mlp") >= 4
+    assert not rewriter.report(models[0]).near_misses
+    after(lambda model: None, attention_kwargs={"scale": 0.5})
+    after(lambda model: model.disable_adapters())
+    after(lambda model: (model.enable_adapters(), model.fuse_lora()))
+    after(lambda model: model.unfuse_lora())
+    after(lambda model: model.unload_lora())
+    assert rewriter.report(models[0]).counts == qwen.counts()
+
+
+def pipeline(kind):
+    torch.manual_seed(0)
+    vae = diffusers.AutoencoderKLQwenImage(
+        base_dim=8,
+        z_dim=4,
+        dim_mult=[1, 2],
+        num_res_blocks=1,
+        temperal_downsample=[False],
+        latents_mean=[0.0] * 4,
+        latents_std=[1.0] * 4,
+    )
+    parts = {
+        "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(),
+        "vae": vae.eval(),
+        "text_encoder": None,
+        "tokenizer": None,
+    }
+    pipe = kind(transformer=qwen.tiny(), **parts)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def test_a_pipeline_makes_the_same_image():
+    pipe = pipeline(diffusers.QwenImagePipeline)
+    prompts = {
+        "prompt_embeds": torch.randn(2, 9, 32),
+        "prompt_embeds_mask": (torch.arange(9) < torch.tensor([[4], [9]])).long(),
+        "negative_prompt_embeds": torch.randn(2, 5, 32),
+        "negative_prompt_embeds_mask": torch.ones(2, 5).long(),
+    }
+
+    def image():
+        generator = torch.Generator().manual_seed(0)
+        return pipe(
+            **prompts,
+            true_cfg_scale=4,
+            height=16,
+            width=24,
+            num_inference_steps=20,
+            generator=generator,
+            output_type="pt",
+        ).images
+
+    expected = image()
+    rewriter.optimize(pipe, backend="eager", strict=True)
+    assert error(image(), expected) < 1e-4
+    assert rewriter.report(pipe).counts == qwen.counts()
+
+
+def group_offload(level):
+    cpu = torch.device("cpu")
+    return lambda model: diffusers.hooks.apply_group_offloading(
+        model, cpu, cpu, offload_type=level, num_blocks_per_group=1
+    )
+
+
+HOOKS = {
+    "blocks": group_offload("block_level"),
+    "leaves": group_offload("leaf_level"),
+    "sequential": lambda model: cpu_offload(model, torch.device("cpu")),
+    "fp8": lambda model: diffusers.hooks.apply_layerwise_casting(model, torch.float8_e4m3fn, torch.float32),
+}
+
+
+@pytest.mark.filterwarnings("ignore::rewriter.RewriteWarning")
+@pytest.mark.parametrize("hook_first", [True, False])
+@pytest.mark.parametrize("name", HOOKS)
+def test_offload_and_casting(name, hook_first):
+    reference, x = Stack(), torch.randn(2, 5, 16)
+    model = copy.deepcopy(reference)
+    steps = [HOOKS[name], lambda model: rewriter.optimize(model, backend="eager")]
+    for apply in steps if hook_first else steps[::-1]:
+        apply(model)
+    HOOKS[name](reference)
+    for _ in range(3):
+        assert_within_policy(model(x), reference(x))
+    report = rewriter.report(model)
+    if name == "blocks":
+        assert (report.counts, report.fallbacks) == (COUNTS, [])
+    else:  # a hook inside the block breaks its graph
+        assert report.counts == COUNTS or {note.module for note in report.fallbacks} >= {"blocks.0", "blocks.2"}
+    assert torch.equal(rewriter.restore(model)(x), reference(x))
+
+
+def test_a_step_cache_controlnet_residuals_and_another_attention_backend():
+    models = twins(qwen.tiny(blocks=3))
+    for model in models:
+        model.enable_cache(diffusers.FirstBlockCacheConfig(threshold=0.5))
+    for step in range(3):
+        inputs = qwen.inputs() | {"controlnet_block_samples": [torch.randn(2, 24, 32) * 0.01]}
+        outputs = []
+        for model in models:
+            if step == 2:
+                model.disable_cache()
+                model.set_attention_backend("_native_math")
+            with model.cache_context("cond"):
+                outputs.append(model(**inputs))
+        assert_within_policy(*outputs)
+    models[0].reset_attention_backend()
+    assert rewriter.report(models[0]).counts["rms_norm"] == qwen.counts(3)["rms_norm"]
+
+
+def test_optimizing_twice_and_saving(tmp_path):
+    model, inputs = qwen.tiny(), qwen.inputs()
+    expected = model(**inputs)
+    rewriter.optimize(rewriter.optimize(model)).save_pretrained(tmp_path)
+    assert torch.equal(type(model).from_pretrained(tmp_path)(**inputs)[0], expected[0])
+    assert torch.equal(rewriter.restore(model)(**inputs)[0], expected[0])
+
+
+def test_another_dtype_costs_one_compile():
+    spy, x = Spy(), torch.randn(2, 5, 16)
+    models = twins(Block(), spy)
+    for dtype in (torch.float32, torch.float64, torch.float32):
+        assert_within_policy(*(model.to(dtype)(x.to(dtype)) for model in models))
+    assert len(spy.graphs) == 2
+
+
+def test_many_models_do_not_use_up_the_recompile_limit():
+    for width in range(2, 14):
+        model = rewriter.optimize(Block(width), backend="eager", strict=True)
+        model(torch.randn(2, width))
+        assert rewriter.report(model).counts == {"rms_norm": 1, "gelu_mlp": 1}
+
+
+def test_torch_compile_on_top():
+    (model, reference), x = twins(Stack()), torch.randn(2, 5, 16)
+    with pytest.warns(rewriter.RewriteWarning, match="torch.compile was applied on top"):
+        assert_within_policy(torch.compile(model, backend="eager", fullgraph=True)(x), reference(x))
+
+
+def test_two_threads():
+    model, reference = twins(Stack(), "aot_eager")
+
+    @torch.no_grad()
+    def call(seed):
+        x = torch.randn(1 + seed % 2, 2 + seed, 16)
+        assert_within_policy(model(x), reference(x))
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(call, range(40)))
+    assert rewriter.report(model).counts == COUNTS
+
+
+def test_ctrl_c_during_the_first_call():
+    interrupts = [KeyboardInterrupt()]
+
+    def backend(graph, example_inputs):
+        if interrupts:
+            raise interrupts.pop()
+        return graph.forward
+
+    (model, reference), x = twins(Stack(), backend), torch.randn(2, 5, 16)
+    with pytest.raises(KeyboardInterrupt):
+        model(x)
+    assert_within_policy(model(x), reference(x))
+    assert rewriter.report(model).counts == COUNTS
+
+
+def test_a_restored_model_can_be_freed():
+    model = rewriter.optimize(Stack(), backend="aot_eager")
+    model(torch.randn(2, 5, 16))
+    weight = weakref.ref(rewriter.restore(model).blocks[0].norm.weight)
+    del model
+    gc.collect()
+    assert weight() is None
