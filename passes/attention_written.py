@@ -13,6 +13,7 @@ from rewriter.extend import (
     Number,
     Pattern,
     Rule,
+    Through,
     aten,
     broadcasts_to,
     call,
@@ -39,13 +40,16 @@ logits = _scaled(scores + bias + Exact("more_bias") | scores + bias, "on_logits"
 
 def _masked(x: Pattern) -> Pattern:
     drop, keep, fill = Exact("drop"), Exact("keep"), Number("fill")
-    filled = call(aten.masked_fill.Scalar, x, drop, fill) | call(aten.masked_fill.Tensor, x, drop, fill)
+    once = call(aten.masked_fill.Scalar, x, Exact("more_drop"), fill)
+    filled = call(aten.masked_fill.Scalar, once | x, drop, fill) | call(aten.masked_fill.Tensor, x, drop, fill)
     kept = call(aten.where.ScalarOther, keep, x, fill) | call(aten.where.self, keep, x, fill)
     return filled | kept | call(aten.where.ScalarSelf, drop, fill, x) | call(aten.where.self, drop, fill, x)
 
 
 masked = _scaled(_masked(logits), "after_mask") | _masked(logits) + Exact("late_bias") | logits
-weights = call(aten.softmax.int, masked, Anything("axis"), Anything("dtype"))
+top = call(aten.amax.default, Exact("logits"), [-1], True) | call(aten.max.dim, Exact("logits"), -1, True)[0]
+shifted = masked.named("logits") - Through(lambda term: getattr(term, "target", None) == aten.detach.default, top)
+weights = call(aten.softmax.int, shifted | masked, Anything("axis"), Anything("dtype"))
 
 
 def _scale(m: Match, names: tuple[str, ...]) -> float:
@@ -79,7 +83,7 @@ class WrittenAttention(Rule):
             is_shared = wide is not None and not same_shape(given.shape, wide.shape)
             require(not is_shared or product.is_in_order("right"), "an einsum moves the axis of shared heads")
         scores = query[..., :1].expand(*query.shape[:-1], key.size(-2))
-        for mask in (m.bias, m.more_bias, m.late_bias, m.drop, m.keep):
+        for mask in (m.bias, m.more_bias, m.late_bias, m.drop, m.more_drop, m.keep):
             require(mask is None or broadcasts_to(mask, scores), "a mask broadcasts the scores to a larger shape")
         if "fill" in m:
             require("late_bias" not in m or math.isinf(m.fill), "a bias is added to masked scores that are finite")
@@ -87,19 +91,27 @@ class WrittenAttention(Rule):
             require(is_huge, f"masked scores are set to {m.fill}, which large scores could outweigh")
 
     def result(self, m: Match) -> Tensor:
-        dtype = torch.promote_types(m.query.dtype, m.out.dtype)
+        dtype = torch.promote_types(m.query.dtype, m.value.dtype)
         query, key, value = (x.to(dtype) for x in _operands(m))
         mask = _bias(m, dtype)
         if "fill" in m:
-            keep = m.keep if "keep" in m else ~m.drop
-            if math.isfinite(m.fill):  # a row with no keys then has equal scores, and so averages all values
-                has_keys = keep.any(-1, keepdim=True)
-                query, keep = query * has_keys, keep | ~has_keys
-                mask = None if mask is None else torch.where(has_keys, mask, 0)
-            mask = keep if mask is None else torch.where(keep, mask, -math.inf)
+            query, mask = _with_fill(m, query, mask)
         mask = None if mask is None else mask[(None,) * (query.dim() - mask.dim())]
         scale = _scale(m, (*_FACTORS, "after_mask"))
         return m.second.result(ops.attention(query, key, value, mask, scale, False, True))
+
+
+def _with_fill(m: Match, query: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A finite fill replaces the score, where SDPA would add to it. That shows only in a row with no real keys."""
+    keep, fill = m.keep if "keep" in m else ~m.drop, m.fill * _scale(m, ("after_mask",))
+    keep = keep if "more_drop" not in m else keep & ~m.more_drop
+    if math.isinf(fill):
+        return query, keep if bias is None else torch.where(keep, bias, fill)
+    if bias is None:
+        has_keys = keep.any(-1, keepdim=True)
+        return query * has_keys, keep | ~has_keys
+    bias = torch.where(keep, bias, fill)
+    return query * (bias > fill / 2).any(-1, keepdim=True), bias
 
 
 def _bias(m: Match, dtype: torch.dtype) -> Tensor | None:

@@ -6,7 +6,7 @@ operators on the channel numbers 1, 2, 3, ... and reads the answer. A negated ch
 
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -27,6 +27,7 @@ from rewriter.extend import (
     is_tensor,
     same_shape,
     same_value,
+    size_hint,
     value,
 )
 
@@ -78,6 +79,7 @@ class Arrangement:
     node: Node
     sources: Sequence[Node]
     rank: int
+    assumed: list[Any] = field(default_factory=list)  # the symbolic sizes that `numbers` took at their traced value
 
     def __eq__(self, other: Any) -> bool:
         return isinstance(other, Arrangement) and same_value(self.node, other.node)
@@ -111,14 +113,22 @@ class Arrangement:
         if node.target is not operator.getitem and min(self._axes(node), default=self.rank) < self.rank:
             raise _OtherAxis
         moved = _inputs(node)
-        args, kwargs = map_arg((node.args, node.kwargs), lambda n: self._run(n) if n in moved else int(value(n)))
+        args, kwargs = map_arg(
+            (node.args, node.kwargs), lambda n: self._run(n) if n in moved else self._fixed(value(n))
+        )
         return node.target(*args, **kwargs)  # type: ignore[operator]
+
+    def _fixed(self, size: Any) -> int:
+        if size_hint(size) is None:  # it depends on the data
+            raise _OtherAxis
+        self.assumed.append(size)
+        return int(size_hint(size))
 
     def _shape(self, node: Node) -> list[int]:
         shape, leading = value(node).shape, value(self.node).shape[: self.rank]
         if not same_shape(shape[: self.rank], leading):
             raise _OtherAxis
-        return [1] * self.rank + [int(size) for size in shape[self.rank :]]
+        return [1] * self.rank + [self._fixed(size) for size in shape[self.rank :]]
 
     @staticmethod
     def _axes(node: Node) -> list[int]:
@@ -168,6 +178,13 @@ class Joined(Pattern):
                 yield from inner.bind(self.name, Arrangement(term, sources, value(sources[0]).dim() - self.axes))
 
 
+def pin(*arrangements: Arrangement | None) -> None:
+    """Guards on the sizes that they assumed. Only for a likely match, as a pinned length recompiles when it changes."""
+    for arrangement in filter(None, arrangements):
+        for size in arrangement.assumed if arrangement.numbers else ():
+            int(size)
+
+
 def is_run(numbers: list[int]) -> bool:
     """Whether `numbers` are an even count of consecutive channels, in order and not negated."""
     if not numbers or numbers[0] < 0 or len(numbers) % 2:
@@ -185,6 +202,6 @@ def take(x: Tensor, rank: int, run: Sequence[int]) -> Tensor:
     return flat if len(run) == flat.size(-1) else flat[..., run[0] - 1 : run[-1]]
 
 
-def per_channel(table: Tensor, interleaved: bool) -> Tensor:
+def per_channel(table: Tensor, interleaved: bool, for_second: Tensor | None = None) -> Tensor:
     """A table with one value for each pair, widened to one for each channel."""
-    return torch.stack([table, table], -1 if interleaved else -2).flatten(-2)
+    return torch.stack([table, table if for_second is None else for_second], -1 if interleaved else -2).flatten(-2)

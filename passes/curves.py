@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from rewriter.extend import Found, Pattern, aten, is_cast, is_tensor, number
+from rewriter.extend import Found, Pattern, aten, is_cast, is_tensor, number, value
 from rewriter.ops import ACTIVATIONS
 
 _ANALYTIC = {
@@ -24,6 +24,7 @@ _ANALYTIC = {
     *(aten.gelu.default, aten.silu.default),
 }
 _SAME = 2e-6  # lets sqrt(2 / pi) be written with six digits
+_SAME_IN_FP64 = 1e-13
 _CLOSE = 0.03  # takes in the other approximations of GELU
 
 
@@ -69,7 +70,8 @@ class Curve:
     @property
     def name(self) -> str | None:
         """The key in `ops.ACTIVATIONS` of the function that this is."""
-        return next((name for name, distance in self._distances.items() if distance < _SAME), None)
+        same = _SAME_IN_FP64 if value(self.node).dtype == torch.float64 else _SAME
+        return next((name for name, distance in self._distances.items() if distance < same), None)
 
     def is_close_to(self, name: str) -> bool:
         return self._distances[name] < _CLOSE

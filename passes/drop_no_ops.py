@@ -12,6 +12,7 @@ from rewriter.extend import (
     aten,
     erase_unused,
     is_conversion,
+    reshapes_in_place,
     source_of,
     storages,
 )
@@ -29,7 +30,7 @@ def _returns_its_input(node: Node) -> bool:
 
 
 def _drop_no_ops(unit: Unit) -> None:
-    for node in list(unit.graph.nodes):
+    for node in [] if reshapes_in_place(unit.graph) else list(unit.graph.nodes):
         if _returns_its_input(node):
             node.replace_all_uses_with(source_of(node))
             unit.graph.erase_node(node)

@@ -42,7 +42,7 @@ outer = (
     | call(aten.outer.default, Shaped(k, "K"), Shaped(v, "V"))
     | Einsum("...k,...v->...kv", [Shaped(k, "K"), Shaped(v, "V")])
 )
-update = Shaped(g, "K1") * Exact("previous") + outer
+update = Shaped(g | call(aten.exp.default, reshaped(g)).named("exponential"), "K1") * Exact("previous") + outer
 read_out = (
     call(aten.matmul.default, Shaped(q, "1K") | Shaped(q, "K").named("bare_query"), state)
     | call(aten.bmm.default, Shaped(q, "1K"), state)
@@ -50,7 +50,7 @@ read_out = (
     | Einsum("...k,...kv->...v", [Shaped(q, "K"), state])
 )
 output = reshaped(_scaled(reshaped(read_out), "on_output"))
-_PER_STEP = ("shape", "t", "state", "previous", "bare_query", "bare_value")
+_PER_STEP = ("shape", "t", "state", "previous", "bare_query", "bare_value", "exponential")
 
 
 class Loop(Pattern):
@@ -113,6 +113,7 @@ class GatedLinearAttention(Rule):
     def result(self, m: Match) -> Sequence[Tensor]:
         scale = math.prod(float(factor) for factor in (m.on_query, m.on_output) if factor is not None)
         query, key, values, decay = _sequences(m)
+        decay = decay.exp() if "exponential" in m else decay
         values = values.to(promote_types(values.dtype, m.out.dtype))
         first = m.previous.to(promote_types(m.previous.dtype, m.final.dtype))
         out, final = ops.gated_linear_attention(query, key, values, decay, first, scale)

@@ -6,7 +6,7 @@ from rewriter import ops
 from rewriter.extend import Anything, Match, Number, Operand, Rule, aten, broadcasts_to, call, same_shape
 
 # A sum of two products is a rotation or a blend; a product with a norm or with `1 + scale` is a modulation.
-product = Anything("a") * Anything("b")
+product = Operand("a") * Operand("b")
 layer_norm = call(aten.layer_norm.default, *map(Anything, "abcdef"))
 rms_norm = call(ops.rms_norm, *map(Anything, "abc")) | call(aten.rms_norm.default, *map(Anything, "abcd"))
 gain = Number("a") + Anything("b")

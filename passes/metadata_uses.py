@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from rewriter.extend import Pass, Stage, Unit, aten, is_tensor, value
+from rewriter.extend import Pass, Stage, Unit, aten, is_tensor, reshapes_in_place, value
 
 
 def _kind(x: Tensor) -> Hashable:
@@ -35,6 +35,8 @@ _QUESTIONS: dict[Any, tuple[int, Callable[[Tensor], Hashable]]] = {
 
 
 def _metadata_uses(unit: Unit) -> None:
+    if reshapes_in_place(unit.graph):
+        return
     first: dict[Hashable, Node] = {}
     sizes: dict[str, tuple[Node, int]] = {}
     for node in unit.graph.nodes:

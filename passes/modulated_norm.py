@@ -14,7 +14,8 @@ layer_norm = call(aten.layer_norm.default, x, Anything("shape"), weight, bias, e
 mean, variance = Reduction("mean"), Reduction("variance")
 centred = x - (mean.mean(x) | mean.of_var_mean(x, 1))
 unit = centred / call(aten.sqrt.default, variance.variance(x, centred) + eps)
-written = unit | unit * Operand("weight") | unit * Operand("weight") + Operand("bias")
+bare = call(aten.layer_norm.default, x, Anything("shape"), None, None, eps, Anything("cudnn")) | unit
+written = unit | bare * Operand("weight") | bare * Operand("weight") + Operand("bias")
 norm = layer_norm | call(ops.rms_norm, x, weight, eps).named("rms") | written
 
 
@@ -27,10 +28,10 @@ class ModulatedNorm(Rule):
         if "mean_axes" in m:
             mean.check(m, m.x)
             variance.check(m, m.x)
-            for name, affine in (("weight", m.weight), ("bias", m.bias)):
-                require(affine is None or same_shape(affine.shape, m.x.shape[-1:]), f"the norm's {name} is not one row")
         elif "rms" not in m:
             require(len(m.shape) == 1, f"the norm is over the last {len(m.shape)} axes, not only the last")
+        for name, affine in (("weight", m.weight), ("bias", m.bias)):
+            require(affine is None or same_shape(affine.shape, m.x.shape[-1:]), f"the norm's {name} is not one row")
         require_per_channel("the scale", m.scale, m.x)
         require_per_channel("the shift", m.shift, m.x)
 

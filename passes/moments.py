@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rewriter.extend import (
@@ -46,6 +47,9 @@ class Reduction:
     def _over(self) -> tuple[Pattern, Pattern]:
         return Anything(f"{self.name}_axes"), Anything(f"{self.name}_keepdim")
 
+    def _in_fp32(self) -> Pattern:
+        return (as_pattern(None) | torch.float32).named(f"{self.name}_dtype")
+
     def kept(self, pattern: Pattern) -> Pattern:
         """Where an axis that the reduction dropped may be put back."""
         return Unsqueezed(pattern, f"{self.name}_restored")
@@ -54,8 +58,8 @@ class Reduction:
         return self.kept(total) * Number(f"{self.name}_factor")
 
     def mean(self, x: Pattern) -> Pattern:
-        total = call(aten.sum.dim_IntList, x, *self._over())
-        return self.kept(call(aten.mean.dim, x, *self._over())) | self._averaged(total)
+        total = call(aten.sum.dim_IntList, x, *self._over(), self._in_fp32())
+        return self.kept(call(aten.mean.dim, x, *self._over(), self._in_fp32())) | self._averaged(total)
 
     def of_var_mean(self, x: Pattern, index: int) -> Pattern:
         """The variance is result 0 of `torch.var_mean`, and the mean is result 1."""
@@ -86,6 +90,9 @@ class Reduction:
             getattr(m, f"{self.name}_{key}") for key in ("axes", "keepdim", "restored", "factor", "correction")
         )
         require(x.is_floating_point(), "the input is not a real floating-point tensor")
+        require(
+            x.dtype != torch.float64 or getattr(m, f"{self.name}_dtype") is None, "it is summed in a lower precision"
+        )
         _require_last_axis(f"the {self.name}", axes, x)
         require(bool(keepdim) == (restored is None), f"the {self.name} drops its axis, so it broadcasts along another")
         if factor is not None:

@@ -6,7 +6,19 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from rewriter.extend import Memory, Pass, Stage, Unit, aten, erase_unused, same_strides, source_of, value, written_by
+from rewriter.extend import (
+    IN_AUTOCAST,
+    Memory,
+    Pass,
+    Stage,
+    Unit,
+    aten,
+    erase_unused,
+    same_strides,
+    source_of,
+    value,
+    written_by,
+)
 
 
 def _twin(node: Node) -> Any:
@@ -37,7 +49,7 @@ def _out_of_place(unit: Unit) -> None:
         is_private = Memory.INPUTS not in pieces and all(last_use.get(piece, node) <= node for piece in pieces)
         for piece in pieces:
             last_use[piece] = max([last_use.get(piece, node), *node.users])
-        if is_private and written_by(node) and (twin := _twin(node)):
+        if is_private and not node.meta.get(IN_AUTOCAST) and written_by(node) and (twin := _twin(node)):
             old = value(source_of(node))
             with old.fake_mode:
                 new = twin(*value(node.args), **value(node.kwargs))

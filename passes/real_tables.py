@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from rewriter.extend import HOIST, Memory, Pass, Refusal, Stage, Unit, arguments, aten, replace, source_of
+from rewriter.extend import HOIST, Memory, Pass, Refusal, Stage, Unit, arguments, aten, replace, require, source_of
 
-_real = torch.view_as_real
+
+def _real(table: Tensor) -> Tensor:
+    require(table.is_complex() and not table.is_conj(), "a part of the table is real or conjugated")
+    return torch.view_as_real(table)
 
 
 def _axis(table: Tensor, axis: int) -> int:
@@ -25,8 +28,6 @@ def _reshape(table: Tensor, shape: list[int]) -> Tensor:
 
 
 def _convert(table: Tensor, dtype: torch.dtype, *_: Any) -> Tensor:
-    if not table.is_complex():
-        raise Refusal("the table is made from real numbers")
     return _real(table).to(dtype.to_real())
 
 

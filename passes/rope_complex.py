@@ -18,14 +18,16 @@ from rewriter.extend import (
     same_size,
 )
 
-from .channels import Channels, Joined, is_run, paired, per_channel, take
+from .channels import Channels, Joined, is_run, paired, per_channel, pin, take
 
 x = Operand("x")
 viewed = call(aten.view_as_complex.default, Channels(x, "pairs", axes=2))
 numbers = (viewed | call(aten.complex.default, Channels(x, "real"), Channels(x, "imaginary"))).named("numbers")
 table = Exact("table")
 conjugate = (call(aten.conj.default, table) | call(aten._conj.default, table)).named("conjugate")
-product = call(aten.view_as_real.default, numbers * (conjugate | table)).named("product")
+turned = numbers * (conjugate | table)
+parts = [call(aten.real.default, turned.named("turned")), call(aten.imag.default, Exact("turned"))]
+product = (call(aten.view_as_real.default, turned) | call(aten.stack.default, parts, -1)).named("product")
 
 
 def _channels(m: Match) -> list[int]:
@@ -46,6 +48,7 @@ class ComplexRope(Rule):
         return m.table.is_complex() and is_run(_channels(m)) and bool(m.joined.numbers)
 
     def check(self, m: Match) -> None:
+        pin(m.pairs, m.real, m.imaginary, m.joined)
         require(broadcasts_to(m.table, m.numbers), "the table broadcasts the input to a larger shape")
         has_all_pairs = m.table.dim() > 0 and same_size(m.table.size(-1), m.numbers.size(-1))
         require(has_all_pairs, "the table does not run along the last axis")

@@ -6,7 +6,7 @@ from torch import Tensor
 from rewriter import ops
 from rewriter.extend import Match, Operand, Pattern, Rule, as_pattern, aten, call, require, reshaped, same_shape
 
-from .channels import Channels, Joined, is_run, paired, take
+from .channels import Channels, Joined, is_run, paired, pin, take
 from .conditions import require_per_channel
 
 x = Operand("x")
@@ -30,6 +30,7 @@ class MatrixRope(Rule):
         return is_like and is_run(_channels(m)) and bool(m.joined.numbers)
 
     def check(self, m: Match) -> None:
+        pin(m.pairs, m.a, m.b, m.joined)
         source = m.pairs if "pairs" in m else m.a
         require(
             same_shape(m.turned.shape[:-1], source.value.shape[: source.rank + 1]), "the matrices enlarge the input"

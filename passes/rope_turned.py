@@ -5,7 +5,7 @@ from torch import Tensor
 from rewriter import ops
 from rewriter.extend import Match, Operand, Rule, require
 
-from .channels import Channels, is_run, paired, take
+from .channels import Channels, is_run, paired, pin, take
 from .conditions import require_per_channel
 
 x = Operand("x")
@@ -28,6 +28,7 @@ class TurnedRope(Rule):
         return is_run(run) and m.straight.rank == m.turned.rank and moved != run and sorted(moved) == run
 
     def check(self, m: Match) -> None:
+        pin(m.straight, m.turned)
         turns = [_quarter_turn(m.straight.numbers, interleaved) for interleaved in (True, False)]
         require(m.turned.numbers in turns, "the second term does not turn each pair (a, b) into (-b, a)")
         require(m.x.is_floating_point(), "the input is not a real floating-point tensor")

@@ -18,6 +18,8 @@ from rewriter.extend import (
     source_of,
 )
 
+_ANY_STRIDES = {aten.view.default: aten.reshape.default, aten.view_as.default: aten.reshape_as.default}
+
 
 def _is_offset(node: Node) -> bool:
     is_sum = node.target == aten.add.Tensor and is_tensor(node.args[0]) and not node.kwargs
@@ -26,10 +28,10 @@ def _is_offset(node: Node) -> bool:
 
 def _reshape_then_add(view: Node, add: Node) -> None:
     # The addend may not have the strides that `view` needs.
-    reshape = aten.reshape.default if view.target == aten.view.default else view.target
+    reshape = _ANY_STRIDES.get(view.target, view.target)
 
     def swapped(x: Tensor, *args: object) -> Tensor:
-        return reshape(x, *args, **view.kwargs) + add.args[1]  # type: ignore[operator]
+        return reshape(x, *args, **view.kwargs) + add.args[1]
 
     with suppress(Refusal):
         replace(view, swapped, add.args[0], *view.args[1:])

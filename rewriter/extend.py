@@ -1,8 +1,8 @@
 """What passes, rules, kernels and platforms are written against."""
 
 from rewriter.backends import Backend
-from rewriter.engine.edit import erase_unused, replace, replace_all, same_strides
-from rewriter.engine.effects import Memory, is_pure, same_value, storages, written_by
+from rewriter.engine.edit import IN_AUTOCAST, erase_unused, replace, replace_all, same_strides
+from rewriter.engine.effects import Memory, is_pure, reshapes_in_place, same_value, storages, written_by
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.manager import Pass, Stage
 from rewriter.engine.nodes import (
@@ -38,9 +38,11 @@ from rewriter.engine.rule import Match, Rule
 from rewriter.engine.spellings import number, read
 from rewriter.engine.unit import Unit
 from rewriter.platforms.platform import Capability, Platform, Target
+from rewriter.torch_internals import size_hint
 
 __all__ = [
     "HOIST",
+    "IN_AUTOCAST",
     "Anything",
     "Backend",
     "Capability",
@@ -79,10 +81,12 @@ __all__ = [
     "replace_all",
     "require",
     "reshaped",
+    "reshapes_in_place",
     "same_shape",
     "same_size",
     "same_strides",
     "same_value",
+    "size_hint",
     "source_of",
     "storages",
     "value",

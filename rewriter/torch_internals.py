@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["CaptureError", "OpOverload", "TorchDispatchMode", "pytree"]
 
+ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
 CaptureError = TorchDynamoException
 GRAPH_BREAKS = (Unsupported, UserError)
 

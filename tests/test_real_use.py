@@ -12,6 +12,7 @@ import qwen
 import torch
 from accelerate import cpu_offload
 from helpers import Spy, assert_within_policy, error
+from PIL import Image
 from toys import COUNTS, Block, Stack
 
 import rewriter
@@ -55,7 +56,7 @@ def test_lora_is_never_stale():
     assert rewriter.report(models[0]).counts == qwen.counts()
 
 
-def pipeline(kind):
+def pipeline(edit):
     torch.manual_seed(0)
     vae = diffusers.AutoencoderKLQwenImage(
         base_dim=8,
@@ -72,19 +73,27 @@ def pipeline(kind):
         "text_encoder": None,
         "tokenizer": None,
     }
-    pipe = kind(transformer=qwen.tiny(), **parts)
+    if edit:
+        pipe = diffusers.QwenImageEditPipeline(transformer=qwen.tiny("edit"), processor=None, **parts)
+    else:
+        pipe = diffusers.QwenImagePipeline(transformer=qwen.tiny(), **parts)
     pipe.set_progress_bar_config(disable=True)
     return pipe
 
 
-def test_a_pipeline_makes_the_same_image():
-    pipe = pipeline(diffusers.QwenImagePipeline)
+@pytest.mark.parametrize("edit", [False, True])
+def test_a_pipeline_makes_the_same_image(edit, monkeypatch):
+    # The edit pipeline scales any picture to a megapixel, which would be 65,536 tokens with this small VAE.
+    monkeypatch.setattr(f"{diffusers.QwenImageEditPipeline.__module__}.calculate_dimensions", lambda *_: (16, 16, None))
+    pipe = pipeline(edit)
     prompts = {
         "prompt_embeds": torch.randn(2, 9, 32),
         "prompt_embeds_mask": (torch.arange(9) < torch.tensor([[4], [9]])).long(),
         "negative_prompt_embeds": torch.randn(2, 5, 32),
         "negative_prompt_embeds_mask": torch.ones(2, 5).long(),
     }
+    if edit:
+        prompts["image"] = Image.effect_noise((32, 32), 50).convert("RGB")
 
     def image():
         generator = torch.Generator().manual_seed(0)
@@ -100,7 +109,8 @@ def test_a_pipeline_makes_the_same_image():
 
     expected = image()
     rewriter.optimize(pipe, backend="eager", strict=True)
-    assert error(image(), expected) < 1e-4
+    pipe.enable_model_cpu_offload(device="cpu")  # its hooks are put back after every call
+    assert all(error(image(), expected) < 1e-4 for _ in range(2))
     assert rewriter.report(pipe).counts == qwen.counts()
 
 
@@ -221,3 +231,13 @@ def test_a_restored_model_can_be_freed():
     del model
     gc.collect()
     assert weight() is None
+
+
+@pytest.mark.slow
+def test_quantized_linears():
+    quantization = pytest.importorskip("torchao.quantization")
+    model, x = Stack(width=128), torch.randn(2, 5, 128)
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    expected = model(x)
+    assert_within_policy(rewriter.optimize(model, strict=True)(x), expected)
+    assert rewriter.report(model).counts == COUNTS

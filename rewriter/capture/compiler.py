@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Interpreter, traceback
+from torch.fx import GraphModule
 
 from rewriter.backends import EAGER, Backend
-from rewriter.engine.edit import trace
+from rewriter.capture.to_aten import to_aten
 from rewriter.engine.effects import Memory
 from rewriter.engine.log import Fallback, GraphLog, Lowered, Rewritten
 from rewriter.engine.manager import run_passes
@@ -16,7 +16,7 @@ from rewriter.engine.prologue import split_prologue
 from rewriter.engine.unit import Unit
 from rewriter.errors import summary
 from rewriter.options import Options
-from rewriter.torch_internals import as_fakes, pytree
+from rewriter.torch_internals import pytree
 
 NEEDS_GRADIENTS = Fallback(
     "gradients", "gradients are needed, so the original code runs; call the model under torch.no_grad()"
@@ -70,7 +70,7 @@ def compile_graph(
     try:
         platform = options.platform_for(tensors)
         compiled.log.platform = platform.name
-        unit = Unit(_to_aten(captured, example_inputs, names), compiled.log, names, default_source)
+        unit = Unit(to_aten(captured, example_inputs, names), compiled.log, names, default_source)
         run_passes(unit, options.passes_for(platform))
         if on_trial and not unit.log.changed:
             return compiled
@@ -97,15 +97,6 @@ def _shapes_only(run: Callable[..., Any]) -> Callable[..., Any]:
         return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, known[key])
 
     return recalled
-
-
-def _to_aten(captured: GraphModule, example_inputs: Sequence[Any], names: Mapping[int, str]) -> GraphModule:
-    with traceback.preserve_node_meta():  # keeps each node's source line and module
-        module = trace(Interpreter(captured).run, as_fakes(example_inputs))
-    for node, x in zip(module.graph.find_nodes(op="placeholder"), example_inputs, strict=True):
-        node.meta["label"] = names.get(id(x))
-        node.meta["is_weight"] = isinstance(x, torch.nn.Parameter)
-    return module
 
 
 def _hand_over(unit: Unit, example_inputs: Sequence[Any], backend: Backend) -> Callable[..., Any]:

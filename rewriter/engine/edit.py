@@ -15,6 +15,7 @@ from rewriter.engine.refusal import require
 from rewriter.torch_internals import OpOverload, fake_mode
 
 ORIGIN = "origin"  # in a node's `meta`: the name of the normalized graph's node whose value it has
+IN_AUTOCAST = "in_autocast"  # in `meta`: the graph itself has changed the autocast state around this node
 _PROVENANCE = ("stack_trace", "nn_module_stack")
 
 
@@ -26,6 +27,7 @@ def trace(function: Callable[..., Any], fakes: Sequence[Any]) -> GraphModule:
 
 def emit(before: Node, function: Callable[..., Any], *args: Any) -> tuple[Any, list[Node]]:
     """Inserts `function(*args)`, where arguments may be or hold nodes. Returns its result and the new nodes."""
+    require(not before.meta.get(IN_AUTOCAST), "it is inside an autocast block that the region itself opens")
     inputs: dict[Node, None] = {}
     map_arg(args, inputs.setdefault)
 

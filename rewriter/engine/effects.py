@@ -35,9 +35,17 @@ def is_opaque(node: Node) -> bool:
 
 
 def is_pure(node: Node) -> bool:
+    if node.target in (aten.batch_norm.default, aten.instance_norm.default):  # their schemas hide their writes
+        return False
     if node.target == aten.scaled_dot_product_attention.default:  # torch takes it for random even without dropout
         return arguments(node)["dropout_p"] == 0
     return node.op == "call_function" and not (is_opaque(node) or node.is_impure())
+
+
+def reshapes_in_place(graph: Graph) -> bool:
+    """Whether a call such as `unsqueeze_` changes a tensor's shape, so that an earlier node no longer has its own."""
+    targets = {node.target for node in graph.nodes} - {aten.detach_.default}
+    return any(torch.Tag.inplace_view in getattr(target, "tags", ()) for target in targets)
 
 
 def between(first: Node, last: Node) -> Iterator[Node]:

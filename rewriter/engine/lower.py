@@ -5,7 +5,7 @@ from functools import partial
 
 from torch.fx import Node
 
-from rewriter.engine.edit import ORIGIN, replace
+from rewriter.engine.edit import IN_AUTOCAST, ORIGIN, replace
 from rewriter.engine.kernel import PLAIN, Kernel
 from rewriter.engine.log import Lowered, Rewritten
 from rewriter.engine.manager import Pass, Stage
@@ -54,6 +54,6 @@ def _choose(node: Node, candidates: Sequence[Kernel]) -> tuple[Kernel | None, di
             declined[kernel.name] = f"{BROKEN}: {summary(error)}"
         else:
             return kernel, declined
-    if op := Op.of(node):
+    if (op := Op.of(node)) and not node.meta.get(IN_AUTOCAST):  # there the backend expands it
         replace(node, op.plain, *arguments(node).values())
     return None, declined

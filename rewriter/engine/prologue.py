@@ -8,7 +8,7 @@ import torch
 from torch import SymInt, Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from rewriter.engine.edit import erase_unused
+from rewriter.engine.edit import IN_AUTOCAST, erase_unused
 from rewriter.engine.effects import Memory, is_pure, storages
 from rewriter.engine.nodes import aten, is_tensor, value
 from rewriter.engine.op import Op
@@ -103,7 +103,7 @@ class _Copier:
                 seen.add(node)
                 pending += self._sizes(node) or node.all_input_nodes
         is_returned = storages(root) & storages(root.graph.output_node().args)
-        is_movable = all(is_pure(node) or (node.op == "placeholder" and not node.meta["is_weight"]) for node in seen)
+        is_movable = all(map(_is_movable, seen))
         is_an_input = root.op == "placeholder"
         return is_movable and not (is_an_input or is_returned or Memory(root.graph).writes_to(seen))
 
@@ -134,6 +134,12 @@ class _Copier:
             return []
         symbols = size_symbols(value(node))
         return [self._symbols[name] for name in symbols] if set(symbols) <= set(self._symbols) else []
+
+
+def _is_movable(node: Node) -> bool:
+    if node.op == "placeholder":
+        return not node.meta["is_weight"]
+    return is_pure(node) and not node.meta.get(IN_AUTOCAST)
 
 
 def _fresh(fake: Tensor) -> Tensor:

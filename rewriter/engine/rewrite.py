@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from rewriter.engine.edit import ORIGIN, replace_all
 from rewriter.engine.guards import guard
@@ -15,7 +16,7 @@ from rewriter.engine.manager import Pass
 from rewriter.engine.nodes import holds, is_cast, is_reshape, is_tensor, is_widening, value
 from rewriter.engine.op import Op
 from rewriter.engine.pattern import Found
-from rewriter.engine.refusal import Refusal
+from rewriter.engine.refusal import Refusal, require
 from rewriter.engine.rule import Match, Rule
 from rewriter.engine.unit import Unit
 
@@ -38,25 +39,31 @@ def _apply(rules: Sequence[Rule], unit: Unit) -> None:
         candidates = ((rule, found) for rule in rules for found in rule.pattern.match(root, Found()))
         for rule, found in candidates:
             core = {node for node in found.covered if not is_cast(node) and not is_reshape(node)}
-            match = Match(value({**found.bound, "out": root}))
-            if not rule.resembles(match):
-                continue
             try:
-                rule.check(match)
-                others = [found.bound[name] for name in rule.also_replaces]
-                guard(root, found.covered, others)
-                _rewrite(unit, rule, [root, *others], found, core)
+                if _try(unit, rule, root, found, core):
+                    rewritten |= {node for node in core if not node.users}
+                    break
             except Refusal as refusal:
                 place = unit.place(refusal.node or max(core), core)
                 misses.append((Refused(rule.op.name, place, refusal.reason, _origins(core)), core))
-            else:
-                rewritten |= {node for node in core if not node.users}
-                break
     # One site is tried in many ways. It is a near miss only if none worked, and then only once.
     for miss, core in sorted(misses, key=lambda miss: len(miss[1])):
         if not core & rewritten:
             unit.log.events.append(miss)
             rewritten |= core
+
+
+def _try(unit: Unit, rule: Rule, root: Node, found: Found, core: set[Node]) -> bool:
+    match, resembles = Match(value({**found.bound, "out": root})), False
+    try:
+        if resembles := rule.resembles(match):
+            rule.check(match)
+            others = [found.bound[name] for name in rule.also_replaces]
+            guard(root, found.covered, others)
+            _rewrite(unit, rule, [root, *others], found, core)
+    except GuardOnDataDependentSymNode:
+        require(not resembles, "one of its sizes or constants depends on the data")
+    return resembles
 
 
 def _rewrite(unit: Unit, rule: Rule, results: Sequence[Node], found: Found, core: set[Node]) -> None:

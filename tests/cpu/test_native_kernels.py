@@ -78,6 +78,10 @@ def test_attention_in_several_waves_with_sharp_scores(dtype):
     check_attention(query * 8, key * 8, value * 1e3)
 
 
+def test_queries_that_overlap_in_memory(dtype):
+    check_attention(torch.randn(1, 2, 103).to(dtype).unfold(-1, 64, 1), *torch.randn(2, 1, 2, 8, 64).to(dtype))
+
+
 def test_no_keys_give_zeros_and_nan_stays_in_its_row(dtype):
     query, key, value = torch.randn(3, 2, 1, 50, 16).to(dtype)
     query[1, 0, 7, 3] = torch.nan

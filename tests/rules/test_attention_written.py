@@ -38,6 +38,11 @@ SPELLINGS = {
     "where": attend(lambda s, keep, bias: torch.where(keep, s * 0.3, -1e9)),
     "empty rows": attend(lambda s, keep, bias: (s * 0.3 + bias).masked_fill(keep[..., 1:2] | ~keep, -1e30)),
     "fp32 softmax": attend(lambda s, keep, bias: s * 0.3, lambda s: s.softmax(-1, dtype=torch.float32).to(s.dtype)),
+    "two masks": attend(lambda s, keep, bias: s.masked_fill(~keep, -1e9).masked_fill(keep.mT, -1e9)),
+    "a bias that masks too": attend(
+        lambda s, keep, bias: (s + torch.full_like(bias, -math.inf).triu(1)).masked_fill(keep, -1e9)
+    ),
+    "shifted": attend(lambda s, keep, bias: s - s.amax(-1, keepdim=True).detach()),
     "grouped": grouped,
     "bmm": lambda q, k, v, keep, bias: torch.bmm(torch.bmm(q[0], k[0].transpose(1, 2)).softmax(-1), v[0]),
     "baddbmm": lambda q, k, v, keep, bias: torch.baddbmm(bias, q[0], k[0].mT, beta=0.5, alpha=0.3).softmax(-1) @ v[0],

@@ -39,6 +39,14 @@ def einsums_tokens_first(q, k, v, g):
     return out
 
 
+def log_decays_and_slices(q, k, v, g):
+    state, out = q.new_zeros(*k.shape[:-2], k.size(-1), v.size(-1)), torch.zeros_like(v)
+    for t in range(q.size(1)):
+        state = state * g[:, t].exp()[..., None] + k[:, t, :, None] * v[:, t, None]
+        out[:, t : t + 1] = q[:, t : t + 1] @ state
+    return out
+
+
 def in_place_sums(q, k, v, g):
     state, out = q.new_zeros(*k.shape[:-2], k.size(-1), v.size(-1)), []
     for qt, kt, vt, gt in zip(*(x.unbind(2) for x in (q, k, v, g)), strict=True):
@@ -48,7 +56,14 @@ def in_place_sums(q, k, v, g):
 
 
 @pytest.mark.parametrize(
-    ("loop", "leading"), [(one_head, ()), (heads, (4, 4)), (einsums_tokens_first, (2, 4)), (in_place_sums, (2, 3))]
+    ("loop", "leading"),
+    [
+        (one_head, ()),
+        (heads, (4, 4)),
+        (einsums_tokens_first, (2, 4)),
+        (in_place_sums, (2, 3)),
+        (log_decays_and_slices, (2,)),
+    ],
 )
 def test_spellings(loop, leading):
     spy = Spy()

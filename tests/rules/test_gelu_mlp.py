@@ -41,6 +41,7 @@ def test_spellings(name, dtype):
 
 LAYERS = {
     "matmul": lambda x, weight, bias: bias + x @ weight.T,
+    "bias apart": lambda x, weight, bias: F.linear(x, weight) + bias,
     "addmm": lambda x, weight, bias: torch.addmm(bias, x.view(-1, x.size(-1)), weight.t()).view(2, 5, -1),
     "adapter": lambda x, weight, bias: (
         F.linear(x, weight, bias) + F.linear(F.linear(x, weight[:2]), weight[:, :2]) * 0.5

@@ -29,6 +29,7 @@ SPELLINGS = {
     "in place": lambda x, scale, shift: norm(x).mul_(scale + 1).add_(shift),
     "view of the sum": lambda x, scale, shift: norm(x) * (1 + scale[:, 0])[:, None, :] + shift,
     "affine": lambda x, scale, shift: F.layer_norm(x, (8,), x[0, 0], x[0, 1]) * (1 + scale) + shift,
+    "weight apart": lambda x, scale, shift: norm(x) * x[0, 0] * (1 + scale) + shift,
     "written": lambda x, scale, shift: written(x) * (1 + scale) + shift,
     "written affine": lambda x, scale, shift: (written(x) * x[0, 0] + x[0, 1]) * (1 + scale) + shift,
     "var": lambda x, scale, shift: written(x, spread=lambda x, _: x.var(-1, False, True)) * (1 + scale) + shift,

@@ -34,6 +34,7 @@ SPELLINGS = {
     "power": lambda x, w: x * (variance(x) + 0.1) ** -0.5 * w,
     "in place": lambda x, w: x.mul(variance(x).add_(0.1).rsqrt_()).mul_(w),
     "sum": lambda x, w: x * torch.rsqrt((x * x).sum(-1, keepdim=True) / x.shape[-1] + 0.1) * w,
+    "summed in fp32": lambda x, w: x * torch.rsqrt(x.pow(2).mean(-1, True, dtype=FP32) + 0.1),
     "length": lambda x, w: x / (x.norm(dim=-1, keepdim=True) ** 2 / 8 + 0.1).sqrt() * w,
     "axis put back": lambda x, w: x * torch.rsqrt(x.pow(2).mean(-1) + 0.1)[..., None] * w,
     "aliases": lambda x, w: torch.divide(x, torch.sqrt(torch.multiply(x, x).mean(-1).unsqueeze(-1) + 0.1)),

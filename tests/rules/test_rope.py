@@ -128,6 +128,25 @@ def test_the_rest_of_the_head_in_the_same_cat():
     assert_matches("rope", partial, *operands(table=(8, 1, 2)))
 
 
+@pytest.mark.parametrize("places", [(slice(2), slice(2, 4)), (slice(0, 4, 2), slice(1, 4, 2))])
+def test_part_of_the_head_written_into_a_clone(places):
+    def partial(x, angle):
+        out, (a, b) = x.clone(), (x[..., place] for place in places)
+        out[..., places[0]] = a * angle.cos() - b * angle.sin()
+        out[..., places[1]] = b * (2 * angle).cos() + a * (2 * angle).sin()
+        return out
+
+    assert_matches("rope", partial, *operands(table=(8, 1, 2)))
+
+
+def test_real_and_imaginary_parts_stacked():
+    def rope(x, angle):
+        turned = as_complex(x) * torch.polar(angle, angle)
+        return interleave([turned.real, turned.imag])
+
+    assert_matches("rope", rope, *operands())
+
+
 TABLES = {
     "input": lambda table: table,
     "views": lambda table: table[:, 0][None, :8].unsqueeze(-2),

@@ -55,7 +55,8 @@ def _dense_rows(x: Tensor) -> Tensor:
 
 def attention_output(query: Tensor) -> Tensor:
     """Laid out like the query, as SDPA's result is."""
-    return torch.empty_like(query) if query.stride(-1) == 1 else query.new_empty(query.shape)
+    out = torch.empty_like(query)
+    return out if out.stride(-1) == 1 else query.new_empty(query.shape)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, scale: float) -> Tensor:

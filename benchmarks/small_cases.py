@@ -1,0 +1,80 @@
+"""Two cases that are not image models: gated linear attention's loop, and the audio DiT's sampler."""
+
+import argparse
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+from harness import Run, hardware, interleave, twin
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import rewriter
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
+from audio_dit import AudioDiT, sample
+
+
+class Loop(nn.Module):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+        state, out = q.new_zeros(q.size(0), k.size(-1), v.size(-1)), []
+        for t in range(q.size(1)):
+            state = g[:, t, :, None] * state + k[:, t, :, None] * v[:, t, None, :]
+            out.append(0.125 * (q[:, t, None] @ state).squeeze(1))
+        return torch.stack(out, 1), state
+
+
+class CallCounter(TorchDispatchMode):
+    calls = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls += not op.is_view and op != torch.ops.aten._unsafe_view.default
+        return op(*args, **(kwargs or {}))
+
+
+def linear_attention(device: torch.device) -> dict[str, Run]:
+    q, k, v, g = torch.randn(4, 16, 512, 64, device=device)
+    inputs = q, k, v, g.sigmoid()
+    runs = {
+        "the loop": partial(Loop(), *inputs),
+        "the op's plain form": partial(rewriter.ops.gated_linear_attention.plain, *inputs, scale=0.125),
+    }
+    for name, run in runs.items():
+        with CallCounter() as counter:
+            run()
+        print(f"{name}: {counter.calls} operator calls, views aside")
+    return {**runs, "rewriter": partial(rewriter.optimize(Loop(), strict=True), *inputs)}
+
+
+def audio(device: torch.device) -> dict[str, Run]:
+    model = AudioDiT().to(device).eval()
+    variants = {
+        "eager": model,
+        "compile": torch.compile(twin(model)),
+        "rewriter": rewriter.optimize(twin(model), strict=True),
+    }
+    return {name: partial(sample, variant) for name, variant in variants.items()}
+
+
+@torch.no_grad()
+def main() -> None:
+    cases = {"linear_attention": linear_attention, "audio": audio}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", choices=cases)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    runs = cases[args.case](args.device)
+    for name, run in runs.items():
+        start = time.perf_counter()
+        run()
+        print(f"{name}: first call {time.perf_counter() - start:.1f} s")
+    print(hardware(args.device))
+    for name, result in interleave(runs, args.device, args.rounds).items():
+        print(f"{name}: median {result.median * 1e3:.1f} ms, best {min(result.times) * 1e3:.1f} ms")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""diffusers' context and tensor parallelism, on two gloo ranks that share a kernel cache."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import qwen
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "variant"), [("context", "edit"), ("tensor", "base")])
+def test_two_ranks_equal_one_process(tmp_path, kind, variant):
+    environment = {
+        **os.environ,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "REWRITER_CACHE_DIR": str(tmp_path / "cache"),
+    }
+    script = [sys.executable, Path(__file__).with_name("two_ranks.py")]
+    ranks = [
+        subprocess.Popen([*script, rank, tmp_path / "store", kind, variant], env=environment, stdout=subprocess.PIPE)
+        for rank in "01"
+    ]
+    try:
+        outputs = [rank.communicate(timeout=300)[0] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [0, 0]
+    first, second = (json.loads(output.splitlines()[-1]) for output in outputs)
+    assert max(first["error"], second["error"]) < 1e-5
+    assert (first["counts"], first["fallbacks"]) == (qwen.counts(), [])
+    assert first["matches"] == second["matches"]

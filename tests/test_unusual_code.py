@@ -1,0 +1,81 @@
+"""Code that holds no match, or an awkward one, must come through the passes unharmed."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Function, Spy, assert_matches, assert_refuses, rewrite
+
+import rewriter
+
+
+def inner_autocast(x):
+    with torch.autocast("cpu"):
+        y = F.linear(x, x)
+    return F.linear((y.float() + 1000) - 1000, x)
+
+
+def reshaped_in_place(x):
+    mean, alias = x.mean(-1), x[:]
+    mean.unsqueeze_(-1), alias.unsqueeze_(0)
+    total = (x - mean).sum(-1)
+    return total + torch.ones_like(total), x * 2
+
+
+def selected_by_data(x):
+    y = x[:, x[0] > 0]
+    return y[:, 1:] * y[:, 1:].sin() + y[:, :-1] * y[:, 1:].cos()
+
+
+def spectrum(x):
+    z = torch.complex(x, x)
+    return torch.view_as_real(torch.cat([z, z.conj()])), torch.view_as_real(torch.cat([x, z]))
+
+
+def unused_batch_norm(x):
+    mean = x.new_zeros(8)
+    F.batch_norm(x, mean, x.new_ones(8), training=True)
+    return mean
+
+
+def view_of_a_sum(x):
+    return (1 + x.chunk(2, -1)[0]).view_as(x[:4].flatten())
+
+
+@pytest.mark.parametrize(
+    "function", [inner_autocast, reshaped_in_place, selected_by_data, spectrum, unused_batch_norm, view_of_a_sum]
+)
+def test_results_are_kept(function):
+    assert not rewrite(function, torch.randn(8, 8), backend="aot_eager").counts
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_match_inside_the_regions_own_autocast(enabled):
+    def attention(x):
+        with torch.autocast("cpu", enabled=enabled):
+            return F.scaled_dot_product_attention(x, x, x)
+
+    x = torch.randn(1, 2, 40, 16)
+    if enabled:
+        assert_refuses("attention", "inside an autocast block", attention, x)
+    else:
+        assert_matches("attention", attention, x)
+
+
+def test_an_epsilon_from_the_data():
+    def norm(x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + x.abs().max().item())
+
+    assert "rms_norm" not in rewrite(norm, torch.randn(4, 8), strict=False).counts
+
+
+def test_looking_for_a_match_pins_no_length():
+    def smooth(x):
+        ends = x.clone()
+        ends[:, 0], ends[:, -1] = x[:, 1], x[:, 2]
+        return x[:, 1:] * x[:1, :1] + x[:, :-1] * x[1:, :1], ends
+
+    spy = Spy()
+    model = rewriter.optimize(Function(smooth), backend=spy, strict=True)
+    for x in (torch.randn(2, length) for length in (7, 9, 12)):
+        torch.testing.assert_close(model(x), smooth(x))
+    assert len(spy.graphs) == 1

@@ -1,0 +1,29 @@
+"""One rank of test_distributed.py: a parallel, optimized Qwen-Image against the same model in one process."""
+
+import json
+import sys
+import warnings
+
+import diffusers
+import qwen
+import torch
+import torch.distributed as dist
+from helpers import error
+
+import rewriter
+
+rank, store, kind, variant = int(sys.argv[1]), *sys.argv[2:]
+dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+model = qwen.tiny(variant, heads=4, head_size=32)
+inputs = qwen.inputs(variant, grid=(8, 8), text=10, valid=[3, 10])
+with torch.no_grad(), warnings.catch_warnings():
+    warnings.simplefilter("ignore", rewriter.RewriteWarning)
+    expected = model(**inputs)[0]
+    if kind == "context":
+        model.enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=2))
+    else:
+        model.enable_parallelism(config=diffusers.TensorParallelConfig(tp_degree=2))
+    actual = rewriter.optimize(model, backend="aot_eager")(**inputs)[0]
+report = rewriter.report(model).to_dict()
+print(json.dumps({"error": error(actual, expected), **report}))
+dist.destroy_process_group()
