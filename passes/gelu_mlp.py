@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch.fx import Node
 
 from rewriter import ops
 from rewriter.extend import (
@@ -34,6 +35,9 @@ class GeluMLP(Rule):
 
     def resembles(self, m: Match) -> bool:
         return m.curve.is_close_to("gelu_tanh") and up.is_layer(m) and down.is_layer(m)
+
+    def anchor(self, m: Match) -> Node:
+        return m.curve.node  # an adapter moves the linears
 
     def check(self, m: Match) -> None:
         require(m.curve.name != "gelu", "the GELU is the erf form, which is another function than tanh GELU")

@@ -5,6 +5,8 @@ only multiplies: within a chunk, blocks of 1, 2, 4, ... tokens are merged in pai
 later block attends to the earlier one.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,12 +18,18 @@ _CHUNK = 2**_MERGES
 def chunked_scan(
     query: Tensor, key: Tensor, value: Tensor, decay: Tensor, state: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    tokens = query.size(-2)
-    padding = (0, 0, 0, -tokens % _CHUNK)  # tokens that neither decay the state nor add to it
-    query, key, value = (F.pad(x, padding).unsqueeze(-2) for x in (query, key, value))
-    decay = F.pad(decay, padding, value=1.0).unsqueeze(-2)
+    leading, tokens = query.shape[:-2], query.size(-2)
+    # Plain numbers and one leading axis: with symbolic sizes, tracing this takes ten times as long.
+    chunks = int((tokens + _CHUNK - 1) // _CHUNK)
 
-    # All are [..., blocks, tokens in a block, channels]. A query is decayed from its block's start,
+    def padded(x: Tensor, fill: float = 0.0) -> Tensor:
+        flat = x.reshape(math.prod(leading), tokens, 1, int(x.size(-1)))
+        return F.pad(flat, (0, 0, 0, 0, 0, chunks * _CHUNK - tokens), value=fill)
+
+    # The extra tokens neither decay the state nor add to it.
+    query, key, value, decay = padded(query), padded(key), padded(value), padded(decay, 1.0)
+
+    # All are [sequences, blocks, tokens in a block, channels]. A query is decayed from its block's start,
     # a key to its block's end, and `decay` is that of the whole block.
     out = (query * key).sum(-1, keepdim=True) * value
     query = query * decay
@@ -32,12 +40,13 @@ def chunked_scan(
         value = value.unflatten(-3, (-1, 2)).flatten(-3, -2)
 
     updates = key.mT @ value
-    shape = (*updates.shape[:-3], *updates.shape[-2:])
-    states = [updates.new_zeros(shape) if state is None else state.to(updates.dtype).expand(shape)]
+    shape = (*leading, *updates.shape[-2:])
+    first = updates.new_zeros(shape) if state is None else state.to(updates.dtype).expand(shape)
+    states = [first.reshape(updates.size(0), *updates.shape[-2:])]
     for update, factor in zip(updates.unbind(-3), decay.mT.unbind(-3), strict=True):
         states.append(torch.addcmul(update, factor, states[-1]))
     out = out + query @ torch.stack(states, -3)[..., :-1, :, :]
-    return out.flatten(-3, -2)[..., :tokens, :], states[-1]
+    return out.flatten(1, 2)[:, :tokens].reshape(*leading, tokens, out.size(-1)), states[-1].reshape(shape)
 
 
 def _neighbours(blocks: Tensor) -> tuple[Tensor, ...]:

@@ -19,7 +19,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
 __all__ = ["CaptureError", "OpOverload", "TorchDispatchMode", "pytree"]
 
@@ -53,7 +53,7 @@ def limit_loops() -> None:
     comptime(_count_steps)
 
 
-def when_traced(callback: Callable[[int], None], key: int) -> None:
+def when_traced(callback: Callable[[str], None], key: str) -> None:
     """In code that Dynamo traces, calls `callback(key)` during the trace and leaves nothing in the graph."""
     comptime(_call_back)
 
@@ -96,6 +96,18 @@ def as_fakes(example_inputs: Sequence[Any]) -> list[Any]:
 
 def fake_mode(values: Sequence[Any]) -> FakeTensorMode:
     return detect_fake_mode(values) or FakeTensorMode()
+
+
+def inner_tensor_paths(x: Any) -> list[str]:
+    """The dotted names of the plain tensors inside a wrapper subclass."""
+    if not is_traceable_wrapper_subclass(x):
+        return []
+    names = [name for name in x.__tensor_flatten__()[0] if isinstance(getattr(x, name), torch.Tensor)]
+    return [".".join([name, *rest.split()]) for name in names for rest in inner_tensor_paths(getattr(x, name)) or [""]]
+
+
+def is_fake(x: Any) -> bool:
+    return isinstance(x, FakeTensor)
 
 
 def is_ordinary(fake: torch.Tensor) -> bool:

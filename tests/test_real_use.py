@@ -240,4 +240,7 @@ def test_quantized_linears():
     quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
     expected = model(x)
     assert_within_policy(rewriter.optimize(model, strict=True)(x), expected)
+    for linear in (model.blocks[1].mlp[0], model.blocks[2].mlp[2]):
+        linear.weight.scale.mul_(2)
+    assert_within_policy(model(x), rewriter.restore(copy.deepcopy(model))(x))
     assert rewriter.report(model).counts == COUNTS

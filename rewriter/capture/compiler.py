@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from rewriter.backends import EAGER, Backend
-from rewriter.capture.to_aten import to_aten
+from rewriter.capture.to_aten import InnerTensor, to_aten
 from rewriter.engine.effects import Memory
 from rewriter.engine.log import Fallback, GraphLog, Lowered, Rewritten
 from rewriter.engine.manager import run_passes
@@ -31,6 +31,11 @@ class Compiled:
     captured: Callable[..., Any]
     rewritten: Callable[[Sequence[Any], int], Any] | None = None
     can_retry: bool = False
+    inner: Sequence[InnerTensor] = ()
+
+    def all_inputs(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """What every form of the graph takes."""
+        return [*inputs, *(x.of(inputs) for x in self.inner)]
 
     def __call__(self, inputs: Sequence[Any], caller: int) -> Any:
         if self.rewritten is None:
@@ -60,17 +65,23 @@ def compile_graph(
     *,
     on_trial: bool,
 ) -> Compiled:
-    compiled = Compiled(GraphLog(graphs={} if options.keep_graphs else None), captured.forward)
+    count = len(example_inputs)
+
+    def original(*inputs: Any) -> Any:
+        return captured.forward(*inputs[:count])
+
+    compiled = Compiled(GraphLog(graphs={} if options.keep_graphs else None), original)
     tensors = [x for x in example_inputs if isinstance(x, torch.Tensor)]
     if options.preview and all(x.is_meta for x in tensors) and tensors:
-        compiled.captured = _shapes_only(captured.forward)
+        compiled.captured = _shapes_only(original)
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         compiled.give_up(NEEDS_GRADIENTS)
         return compiled
     try:
         platform = options.platform_for(tensors)
         compiled.log.platform = platform.name
-        unit = Unit(to_aten(captured, example_inputs, names), compiled.log, names, default_source)
+        module, compiled.inner = to_aten(captured, example_inputs, names)
+        unit = Unit(module, compiled.log, names, default_source)
         run_passes(unit, options.passes_for(platform))
         if on_trial and not unit.log.changed:
             return compiled
@@ -80,7 +91,7 @@ def compile_graph(
             worth_compiling = not on_trial or unit.log.of(Rewritten)  # a lone linear is not
             backend = options.backend_for(platform) if worth_compiling else EAGER
             unit.log.backend = backend.name if worth_compiling else ""
-            compiled.rewritten = _hand_over(unit, example_inputs, backend)
+            compiled.rewritten = _hand_over(unit, compiled.all_inputs(example_inputs), backend)
     except Exception as error:
         compiled.give_up(Fallback("compile", f"compiling failed: {summary(error)}"))
     return compiled

@@ -42,7 +42,7 @@ _LONG_LOOP = (
 
 
 _OUTER_COMPILE = Fallback("traced", "torch.compile was applied on top, and compiles the original code instead")
-_regions: WeakValueDictionary[int, "Region"] = WeakValueDictionary()
+_regions: WeakValueDictionary[str, "Region"] = WeakValueDictionary()
 _as_written = ContextVar("as_written", default=False)
 
 
@@ -71,11 +71,13 @@ class Region:
         self._register()
 
     def _register(self) -> None:
-        self.key = id(self)
+        self.key = str(id(self))  # Dynamo would make an integer symbolic
         _regions[self.key] = self
 
     @property
     def original(self) -> Callable[..., Any]:
+        if isinstance(self.wrapped, Region):  # `find_matches` on an optimized model
+            return self.wrapped.original
         return self.wrapped or self.module.__class__.forward.__get__(self.module)
 
     __wrapped__ = original  # `inspect.signature` then sees the real arguments, as pipelines and `generate` need
@@ -100,7 +102,7 @@ class Region:
         self.installed = False  # a wrapper that was added later may still hold and call this object
         for holder, key in slots(self.module):
             if holder[key] is self:
-                holder[key] = self.original
+                holder[key] = self.wrapped or self.original
                 if self.wrapped is None and holder is vars(self.module) and key == "forward":
                     del holder[key]
 
@@ -167,7 +169,7 @@ class Region:
             self.session.fall_back(self, fallback)
 
 
-def _note_outer_compile(key: int) -> None:
+def _note_outer_compile(key: str) -> None:
     region = _regions[key]
     if region.installed and not region.matchless and not is_tracing():
         region.session.fall_back(region, _OUTER_COMPILE)

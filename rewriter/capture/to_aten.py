@@ -2,23 +2,51 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Interpreter, traceback
 
 from rewriter.engine.edit import IN_AUTOCAST, trace
-from rewriter.torch_internals import ENTER_AUTOCAST, EXIT_AUTOCAST, as_fakes
+from rewriter.errors import RewriteError
+from rewriter.torch_internals import ENTER_AUTOCAST, EXIT_AUTOCAST, as_fakes, inner_tensor_paths, is_fake
 
 
-def to_aten(captured: GraphModule, example_inputs: Sequence[Any], names: Mapping[int, str]) -> GraphModule:
+class InnerTensor(NamedTuple):
+    """A tensor inside an input of a wrapper class, such as the integers of a quantized weight."""
+
+    position: int
+    path: str
+
+    def of(self, inputs: Sequence[Any]) -> torch.Tensor:
+        return attrgetter(self.path)(inputs[self.position])
+
+
+def to_aten(
+    captured: GraphModule, example_inputs: Sequence[Any], names: Mapping[int, str]
+) -> tuple[GraphModule, list[InnerTensor]]:
+    """The graph takes the captured inputs, and then the inner tensors that it reads, which must not be baked in."""
+    fakes = as_fakes(example_inputs)
+    inner = [InnerTensor(position, path) for position, x in enumerate(fakes) for path in inner_tensor_paths(x)]
     with traceback.preserve_node_meta():  # keeps each node's source line and module
-        module = trace(_WithAutocast(captured).run, as_fakes(example_inputs))
-    for node, x in zip(module.graph.find_nodes(op="placeholder"), example_inputs, strict=True):
+        module = trace(
+            lambda *given: _WithAutocast(captured).run(*given[: len(fakes)]), [*fakes, *(x.of(fakes) for x in inner)]
+        )
+    inputs = module.graph.find_nodes(op="placeholder")
+    for node, x in zip(inputs, [*example_inputs, *(example_inputs[x.position] for x in inner)], strict=True):
         node.meta["label"] = names.get(id(x))
         node.meta["is_weight"] = isinstance(x, torch.nn.Parameter)
+    read = []
+    for node, x in zip(inputs[len(fakes) :], inner, strict=True):
+        if node.users:
+            read.append(x)
+        else:
+            module.graph.erase_node(node)
+    if any(is_fake(getattr(module, node.target)) for node in module.graph.find_nodes(op="get_attr")):
+        raise RewriteError("the code reads a tensor that is not among its inputs")
     mark_autocast(module)
-    return module
+    return module, read
 
 
 def mark_autocast(module: GraphModule) -> None:

@@ -117,8 +117,8 @@ def _backend(options: Options) -> Callable[..., Any]:
             running = _current.get()
             running.graphs.append(graph.log)
             if options.intercept:
-                return options.intercept(running.path, graph, inputs)
-            return graph(inputs, id(running.module))
+                return options.intercept(running.path, graph, graph.all_inputs(inputs))
+            return graph(graph.all_inputs(inputs), id(running.module))
 
         return run
 

@@ -24,6 +24,7 @@ class Lowered:
     place: Place
     kernel: str = ""
     approximation: str = ""
+    anchor: Place | None = None  # tells sites apart across compiles, if `place` does not
     nodes: Sequence[str] = ()  # what it replaced in the normalized graph; the last one is its result
     declined: dict[str, str] = field(default_factory=dict)
 

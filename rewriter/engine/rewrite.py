@@ -60,13 +60,15 @@ def _try(unit: Unit, rule: Rule, root: Node, found: Found, core: set[Node]) -> b
             rule.check(match)
             others = [found.bound[name] for name in rule.also_replaces]
             guard(root, found.covered, others)
-            _rewrite(unit, rule, [root, *others], found, core)
+            _rewrite(unit, rule, [root, *others], found, core, rule.anchor(match))
     except GuardOnDataDependentSymNode:
         require(not resembles, "one of its sizes or constants depends on the data")
     return resembles
 
 
-def _rewrite(unit: Unit, rule: Rule, results: Sequence[Node], found: Found, core: set[Node]) -> None:
+def _rewrite(
+    unit: Unit, rule: Rule, results: Sequence[Node], found: Found, core: set[Node], anchor: Node | None
+) -> None:
     root = results[0]
 
     def replacement(bound: dict[str, Any]) -> list[Tensor]:
@@ -77,7 +79,9 @@ def _rewrite(unit: Unit, rule: Rule, results: Sequence[Node], found: Found, core
 
     merged = [earlier for node in sorted(core) for earlier in node.meta.get("sites", ())]
     nodes = [*(name for earlier in merged for name in earlier.nodes), *_origins(found.covered)]
-    site = Rewritten(rule.op.name, unit.place(max(core), core), nodes=nodes)
+    site = Rewritten(
+        rule.op.name, unit.place(max(core), core), nodes=nodes, anchor=unit.place(anchor) if anchor else None
+    )
     for node in replace_all(results, root, replacement, dict(found.bound)):
         if Op.of(node) is rule.op:
             node.meta["sites"] = [site, *merged]

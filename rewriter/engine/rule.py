@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor
+from torch.fx import Node
 
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.manager import Stage
@@ -41,6 +42,10 @@ class Rule(ABC):
     def resembles(self, m: Match) -> bool:
         """False for ordinary arithmetic that happens to fit the pattern. That is no near miss."""
         return True
+
+    def anchor(self, m: Match) -> Node | None:
+        """A node that stays where it is when the code around it changes, so that the site still counts once."""
+        return None
 
     def check(self, m: Match) -> None:  # noqa: B027 (a rule need not have conditions)
         """Calls `require(condition, reason)`. A reason is shown to the user as a near miss."""

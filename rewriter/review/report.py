@@ -122,8 +122,9 @@ def _distinct(region: Region, kind: type[_Event]) -> list[tuple[str, _Event]]:
     for run in list(region.log.runs):
         seen: Counter[Any] = Counter()
         for event in (event for graph in run for event in reversed(graph.of(kind))):
-            seen[event.op, event.place] += 1
-            latest[event.op, event.place, seen[event.op, event.place]] = event
+            key = event.op, getattr(event, "anchor", None) or event.place
+            seen[key] += 1
+            latest[key, seen[key]] = event
     return [(".".join(filter(None, [region.path, e.place.module])), e) for e in latest.values()]
 
 
