@@ -32,5 +32,11 @@ def test_two_ranks_equal_one_process(tmp_path, kind, variant):
     assert [rank.returncode for rank in ranks] == [0, 0]
     first, second = (json.loads(output.splitlines()[-1]) for output in outputs)
     assert max(first["error"], second["error"]) < 1e-5
-    assert (first["counts"], first["fallbacks"]) == (qwen.counts(), [])
+    if kind == "context":
+        assert (first["counts"], first["fallbacks"]) == (qwen.counts(), [])
+    else:
+        assert [note["module"] for note in first["fallbacks"] if "DTensors" in note["reason"]] == [
+            "transformer_blocks.0",
+            "transformer_blocks.1",
+        ]
     assert first["matches"] == second["matches"]

@@ -27,6 +27,8 @@ def to_aten(
     captured: GraphModule, example_inputs: Sequence[Any], names: Mapping[int, str]
 ) -> tuple[GraphModule, list[InnerTensor]]:
     """The graph takes the captured inputs, and then the inner tensors that it reads, which must not be baked in."""
+    if any(hasattr(x, "device_mesh") for x in example_inputs):
+        raise RewriteError("it holds DTensors, as under tensor parallelism, and the rules cannot follow their sharding")
     fakes = as_fakes(example_inputs)
     inner = [InnerTensor(position, path) for position, x in enumerate(fakes) for path in inner_tensor_paths(x)]
     with traceback.preserve_node_meta():  # keeps each node's source line and module
