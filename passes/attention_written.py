@@ -21,21 +21,16 @@ from rewriter.extend import (
     same_shape,
 )
 
-from .contractions import Contraction
+from .contractions import Contraction, scaled
 from .heads import Shared, Transposed
 
-
-def _scaled(x: Pattern, name: str) -> Pattern:
-    return x * Number(name) | x
-
-
 _FACTORS = ("on_query", "on_key", "on_key_late", "on_scores", "on_scores_again", "on_logits")
-query, key = _scaled(Exact("query"), "on_query"), _scaled(Shared(Exact("key"), axis=1).named("all_keys"), "on_key")
-keys = _scaled(Transposed(key).named("transposed"), "on_key_late") | _scaled(Exact("key"), "on_key")
+query, key = scaled(Exact("query"), "on_query"), scaled(Shared(Exact("key"), axis=1).named("all_keys"), "on_key")
+keys = scaled(Transposed(key).named("transposed"), "on_key_late") | scaled(Exact("key"), "on_key")
 product = Contraction(query, keys, "first", leader="result")
-bias = _scaled(Exact("bias"), "on_bias")
-scores = _scaled(_scaled(product, "on_scores"), "on_scores_again")
-logits = _scaled(scores + bias + Exact("more_bias") | scores + bias, "on_logits") | scores
+bias = scaled(Exact("bias"), "on_bias")
+scores = scaled(scaled(product, "on_scores"), "on_scores_again")
+logits = scaled(scores + bias + Exact("more_bias") | scores + bias, "on_logits") | scores
 
 
 def _masked(x: Pattern) -> Pattern:
@@ -46,7 +41,7 @@ def _masked(x: Pattern) -> Pattern:
     return filled | kept | call(aten.where.ScalarSelf, drop, fill, x) | call(aten.where.self, drop, fill, x)
 
 
-masked = _scaled(_masked(logits), "after_mask") | _masked(logits) + Exact("late_bias") | logits
+masked = scaled(_masked(logits), "after_mask") | _masked(logits) + Exact("late_bias") | logits
 top = call(aten.amax.default, Exact("logits"), [-1], True) | call(aten.max.dim, Exact("logits"), -1, True)[0]
 shifted = masked.named("logits") - Through(lambda term: getattr(term, "target", None) == aten.detach.default, top)
 weights = call(aten.softmax.int, shifted | masked, Anything("axis"), Anything("dtype"))

@@ -7,9 +7,14 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from rewriter.extend import Found, Pattern, as_pattern, aten, read, value
+from rewriter.extend import Found, Number, Pattern, as_pattern, aten, read, value
 
 _MATMULS = (aten.matmul.default, aten.bmm.default, aten.mm.default)
+
+
+def scaled(x: Pattern, name: str) -> Pattern:
+    """`x`, with or without a constant factor."""
+    return x * Number(name) | x
 
 
 def subscripts(equation: str, ranks: list[int]) -> list[list[str]] | None:

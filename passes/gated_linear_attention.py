@@ -13,7 +13,6 @@ from rewriter.extend import (
     Exact,
     Found,
     Match,
-    Number,
     Pattern,
     Rule,
     arguments,
@@ -26,15 +25,11 @@ from rewriter.extend import (
     value,
 )
 
+from .contractions import scaled
 from .loop_steps import Einsum, Shaped, Token
 
-
-def _scaled(x: Pattern, name: str) -> Pattern:
-    return x * Number(name) | x
-
-
 k, v, g = map(Token, ("key", "value", "decay"))
-q = _scaled(reshaped(Token("query")), "on_query")
+q = scaled(reshaped(Token("query")), "on_query")
 state = Exact("state")
 outer = (
     Shaped(k, "K1") * (Shaped(v, "1V") | Shaped(v, "V").named("bare_value"))
@@ -49,7 +44,7 @@ read_out = (
     | call(aten.sum.dim_IntList, Shaped(q, "K1") * state, Anything("summed"), Anything("keepdim"))
     | Einsum("...k,...kv->...v", [Shaped(q, "K"), state])
 )
-output = reshaped(_scaled(reshaped(read_out), "on_output"))
+output = reshaped(scaled(reshaped(read_out), "on_output"))
 _PER_STEP = ("shape", "t", "state", "previous", "bare_query", "bare_value", "exponential")
 
 

@@ -1,6 +1,7 @@
 """Rewrites `(1 + scale)[:, None]` as `1 + scale[:, None]`, which brings the sum next to its use."""
 
 from contextlib import suppress
+from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
@@ -18,7 +19,7 @@ from rewriter.extend import (
     source_of,
 )
 
-_ANY_STRIDES = {aten.view.default: aten.reshape.default, aten.view_as.default: aten.reshape_as.default}
+_ANY_STRIDES: dict[Any, Any] = {aten.view.default: aten.reshape.default, aten.view_as.default: aten.reshape_as.default}
 
 
 def _is_offset(node: Node) -> bool:

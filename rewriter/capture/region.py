@@ -33,14 +33,10 @@ _RECOMPILES = Fallback(
     f"it was compiled {MAX_COMPILES} times, probably for a Python value that changes on each call, "
     "and now runs as written",
 )
-
-
 _LONG_LOOP = (
     f"a loop runs more than {MAX_LOOP_STEPS} steps, too many to trace, so the region runs as written; "
     "if the loop is gated linear attention, call rewriter.ops.gated_linear_attention instead"
 )
-
-
 _OUTER_COMPILE = Fallback("traced", "torch.compile was applied on top, and compiles the original code instead")
 _regions: WeakValueDictionary[str, "Region"] = WeakValueDictionary()
 _as_written = ContextVar("as_written", default=False)

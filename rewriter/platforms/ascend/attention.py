@@ -3,7 +3,7 @@
 import os
 from functools import partial
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,38 +16,18 @@ from rewriter.engine.refusal import require
 from rewriter.platforms.ascend import vendor
 from rewriter.platforms.ascend.backends import ACL_GRAPHS
 from rewriter.platforms.ascend.chip import Chip
+from rewriter.platforms.attention_call import AttentionCall
 
 _CAUSAL_MASK_SIZE = 2048  # the vendor's compressed mask, which serves any length
 _TOP_LEFT_CAUSAL = 2  # a `sparse_mode`
 _ROWS_MAY_BE_EMPTY = 2  # an `inner_precise`
 
 
-class _Call(NamedTuple):
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    mask: Tensor | None
-    given_scale: float | None
-    causal: bool
-    heads_first: bool
-
-    def heads(self, x: Tensor) -> int:
-        return x.size(1 if self.heads_first else 2)
-
-    def tokens(self, x: Tensor) -> int:
-        return x.size(2 if self.heads_first else 1)
-
-    @property
-    def layout(self) -> str:
-        return "BNSD" if self.heads_first else "BSND"
-
-    @property
-    def scale(self) -> float:
-        """Always passed, since the vendor's default is 1."""
-        return int(self.query.size(-1)) ** -0.5 if self.given_scale is None else self.given_scale
+def _layout(call: AttentionCall) -> str:
+    return "BNSD" if call.heads_first else "BSND"
 
 
-def _check_operands(chip: Chip, call: _Call) -> None:
+def _check_operands(chip: Chip, call: AttentionCall) -> None:
     query, key, value = call[:3]
     chip.require_floats(query, key, value)
     require(query.dtype == key.dtype == value.dtype, "it takes one dtype for queries, keys and values")
@@ -59,7 +39,7 @@ def _check_operands(chip: Chip, call: _Call) -> None:
 
 
 def _check_mindie(chip: Chip, *args: Any) -> None:
-    call = _Call(*args)
+    call = AttentionCall(*args)
     chip.require_package(vendor.mindie_attention)
     _check_operands(chip, call)
     require(not call.causal, "it has no causal form")
@@ -85,7 +65,7 @@ def _op_type(chip: Chip) -> str:
 
 def _mindie(chip: Chip, *args: Any) -> Tensor:
     # Manual mode: the default times its candidates at run time, and one of them computes in fp16.
-    call = _Call(*args)
+    call = AttentionCall(*args)
     inputs = [x.contiguous() for x in call[:3]] if chip.is_duo else call[:3]
     return import_module("mindiesd").attention_forward(
         *inputs,
@@ -93,12 +73,12 @@ def _mindie(chip: Chip, *args: Any) -> Tensor:
         head_first=call.heads_first,
         opt_mode="manual",
         op_type=_op_type(chip),
-        layout=call.layout,
+        layout=_layout(call),
     )
 
 
 def _check_fusion(chip: Chip, *args: Any) -> None:
-    call = _Call(*args)
+    call = AttentionCall(*args)
     require(not chip.is_duo, "the 300I Duo does not have this operator")
     _check_operands(chip, call)
     if call.mask is not None:
@@ -106,7 +86,7 @@ def _check_fusion(chip: Chip, *args: Any) -> None:
         require(not call.causal, "it takes a mask or the causal flag, not both")
 
 
-def _mask_options(call: _Call) -> dict[str, Any]:
+def _mask_options(call: AttentionCall) -> dict[str, Any]:
     """Here true means dropped, and only the batch and head axes broadcast."""
     if call.causal:
         square = torch.ones(_CAUSAL_MASK_SIZE, _CAUSAL_MASK_SIZE, dtype=torch.bool, device=call.query.device)
@@ -120,17 +100,16 @@ def _mask_options(call: _Call) -> dict[str, Any]:
 
 
 def _fusion(name: str, *args: Any) -> Tensor:
-    call = _Call(*args)
+    call = AttentionCall(*args)
     operator, heads = getattr(vendor.torch_npu(), name), int(call.heads(call.query))
-    return operator(*call[:3], heads, call.layout, scale=call.scale, **_mask_options(call))[0]
+    # The scale is always passed, since the vendor's default is 1.
+    return operator(*call[:3], heads, _layout(call), scale=call.scale, **_mask_options(call))[0]
 
 
 def _for_acl_graphs(*args: Any) -> Tensor:
     """They need the operator's graph form, with the heads first."""
-    call = _Call(*args)
-    if call.heads_first:
-        return _fusion("npu_fusion_attention_v3", *call)
-    return _for_acl_graphs(*(x.transpose(1, 2) for x in call[:3]), *call[3:-1], True).transpose(1, 2)
+    call = AttentionCall(*args)
+    return call.swapped(_fusion("npu_fusion_attention_v3", *map(call.swapped, call[:3]), *call[3:-1], True))
 
 
 def kernels(chip: Chip) -> list[Kernel]:

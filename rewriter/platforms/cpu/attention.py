@@ -1,5 +1,7 @@
 """When the C++ flash attention is used."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,6 +10,7 @@ from rewriter import ops
 from rewriter.engine.kernel import PLAIN, Kernel
 from rewriter.engine.nodes import same_shape, same_size
 from rewriter.engine.refusal import require
+from rewriter.platforms.attention_call import AttentionCall
 from rewriter.platforms.cpu import native, toolchain
 from rewriter.platforms.cpu.race import Runners, require_cpu_floats, require_winner, sample
 
@@ -29,23 +32,12 @@ def _(query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, scale: flo
     return native.attention_output(query)
 
 
-def _heads_first(heads_first: bool, *tensors: Tensor) -> list[Tensor]:
-    return [x if heads_first else x.transpose(1, 2) for x in tensors]
-
-
-def _check(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    scale: float | None,
-    causal: bool,
-    heads_first: bool,
-) -> None:
-    require_cpu_floats(query, key, value)
-    require(query.dim() == key.dim() == value.dim() == 4, "it takes tensors of rank 4")
-    query, key, value = _heads_first(heads_first, query, key, value)
-    require(not causal, "it has no causal form")
+def _check(*args: Any) -> None:
+    call = AttentionCall(*args)
+    require_cpu_floats(*call[:3])
+    require(all(x.dim() == 4 for x in call[:3]), "it takes tensors of rank 4")
+    (query, key, value), mask = map(call.swapped, call[:3]), call.mask
+    require(not call.causal, "it has no causal form")
     require(same_shape(key.shape, value.shape), "keys and values have different shapes")
     require(same_size(query.size(0), key.size(0)), "it does not broadcast over the batch")
     require(not same_size(query.size(2), 1), "a single query is faster in PyTorch's kernel")
@@ -61,19 +53,10 @@ def _is_faster(query: Tensor, *args: object) -> None:
     require_winner(NAME, _runners, query.dtype, int(query.size(-1)))
 
 
-def _run(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    scale: float | None,
-    causal: bool,
-    heads_first: bool,
-) -> Tensor:
-    keep = None if mask is None else mask[(None,) * (4 - mask.dim())][:, 0, 0]
-    scale = int(query.size(-1)) ** -0.5 if scale is None else scale
-    out = cpu_attention(*_heads_first(heads_first, query, key, value), keep, scale)
-    return _heads_first(heads_first, out)[0]
+def _run(*args: Any) -> Tensor:
+    call = AttentionCall(*args)
+    keep = None if call.mask is None else call.mask[(None,) * (4 - call.mask.dim())][:, 0, 0]
+    return call.swapped(cpu_attention(*map(call.swapped, call[:3]), keep, call.scale))
 
 
 def _runners(dtype: torch.dtype, size: int) -> Runners:
