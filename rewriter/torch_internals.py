@@ -29,6 +29,8 @@ GRAPH_BREAKS = (Unsupported, UserError)
 
 MAX_LOOP_STEPS = 512
 LOOP_TOO_LONG = "the loop is too long to unroll"
+LOOP_NEEDS_FIXED_SIZES = "the loop is too long to unroll with symbolic sizes"
+_MAX_SYMBOLIC_STEPS = 16  # they make each step ten times as slow to trace
 _NO_LIMIT = 1 << 20
 
 
@@ -65,14 +67,18 @@ def _call_back(context: Any) -> None:
 def _count_steps(context: Any) -> None:
     # Dynamo unrolls loops and has no limit of its own. The graph object lives for this one trace.
     output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
-    create_node, steps = output.graph.create_node, Counter[Any]()
+    can_restart = not (torch._dynamo.config.assume_static_by_default or torch._dynamo.config.suppress_errors)
+    create_node, steps, frames = output.graph.create_node, Counter[Any](), dict[int, Any]()
 
     def counting(kind: str, target: Any, *args: Any, **kwargs: Any) -> Any:
         if kind != "placeholder" and target is not operator.getitem:  # one instruction may unpack many items
-            here = output.current_tx.f_code, output.current_tx.instruction_pointer, str(target)
-            steps[here] += 1
-            if steps[here] > MAX_LOOP_STEPS:
+            frame = frames[id(output.current_tx)] = output.current_tx  # kept alive, so that its id stays its own
+            instruction = frame.instruction_pointer, str(target)
+            steps.update([(frame.f_code, instruction), (id(frame), instruction)])
+            if steps[frame.f_code, instruction] > MAX_LOOP_STEPS:
                 raise TorchDynamoException(LOOP_TOO_LONG)
+            if steps[id(frame), instruction] > _MAX_SYMBOLIC_STEPS and can_restart:
+                raise TorchDynamoException(LOOP_NEEDS_FIXED_SIZES)
         return create_node(kind, target, *args, **kwargs)
 
     output.graph.create_node = counting

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -15,7 +15,14 @@ from torch.fx import GraphModule
 from rewriter.capture.compiler import compile_graph
 from rewriter.engine.log import Fallback, GraphLog
 from rewriter.options import Options
-from rewriter.torch_internals import capture_settings, forget_compiled, is_view, limit_loops
+from rewriter.torch_internals import (
+    LOOP_NEEDS_FIXED_SIZES,
+    CaptureError,
+    capture_settings,
+    forget_compiled,
+    is_view,
+    limit_loops,
+)
 
 
 @dataclass
@@ -63,14 +70,26 @@ def forward_source(module: nn.Module) -> str:
 
 class Tracer:
     def __init__(self, options: Options) -> None:
-        # Dynamo files what it learns under a code object, so each entry point gets one of its own.
-        self._codes = [_enter.__code__.replace(co_name=f"region_{next(_serial)}") for _ in range(2)]
-        whole, in_pieces = (FunctionType(code, globals()) for code in self._codes)
-        backend = _backend(options)
-        self._whole = torch.compile(whole, backend=backend, dynamic=True, fullgraph=True)
-        self._in_pieces = torch.compile(in_pieces, backend=backend, dynamic=True)
+        self._backend = _backend(options)
+        self._codes: list[CodeType] = []
+        self._whole = self._entry(dynamic=True, fullgraph=True)
+        self._in_pieces = self._entry(dynamic=True)
         self.graph_break: Fallback | None = None
         self.stopped: Fallback | None = None
+
+    def _entry(self, **settings: Any) -> Callable[..., Any]:
+        # Dynamo files what it learns under a code object, so each entry point gets one of its own.
+        self._codes.append(_enter.__code__.replace(co_name=f"region_{next(_serial)}"))
+        return torch.compile(FunctionType(self._codes[-1], globals()), backend=self._backend, **settings)
+
+    def _run_whole(self, *arguments: Any) -> Any:
+        try:
+            return self._whole(*arguments)
+        except CaptureError as error:
+            if LOOP_NEEDS_FIXED_SIZES not in str(error):
+                raise
+        self._whole = self._entry(dynamic=False, fullgraph=True)  # an unrolled loop fixes its length anyway
+        return self._whole(*arguments)
 
     def run(self, call: Call, *, in_pieces: bool) -> Any:
         """In one piece, a failure to capture raises before any of the region has run."""
@@ -82,7 +101,7 @@ class Tracer:
         token = _current.set(call)
         try:
             with capture_settings(in_pieces=in_pieces):
-                return (self._in_pieces if in_pieces else self._whole)(forward, args, kwargs)
+                return (self._in_pieces if in_pieces else self._run_whole)(forward, args, kwargs)
         finally:
             _current.reset(token)
 

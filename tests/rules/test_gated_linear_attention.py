@@ -125,6 +125,10 @@ def test_the_op_and_its_kernel_at_any_decay_and_length(tokens, decays):
         assert all(error(*pair) < 1e-5 for pair in zip(form(q, k, v, g, state, 0.3), expected, strict=True))
 
 
+def test_a_loop_that_is_traced_with_fixed_sizes():
+    assert_matches(OP, heads, *operands(2, tokens=24))
+
+
 def test_a_direct_call_gets_the_kernel():
     report = assert_matches(OP, ops.gated_linear_attention, *operands(2, tokens=70))
     assert report.matches[0].kernel == "cpp_recurrence"
