@@ -1,5 +1,7 @@
+import errno
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -45,3 +47,15 @@ print(cached_file("entry", "key", lambda: time.sleep(0.3) or str(os.getpid()).en
     processes = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(4)]
     (agreed,) = {int(process.communicate()[0]) for process in processes}
     assert agreed in [process.pid for process in processes]
+
+
+def test_a_full_disk(folder, monkeypatch):
+    write = Path.write_bytes
+
+    def full(path, contents):
+        if folder in path.parents:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(path, contents)
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    assert entry(b"kept elsewhere", "full").read_bytes() == b"kept elsewhere"
