@@ -75,3 +75,9 @@ LOOK_ALIKES = {
 def test_look_alikes(name):
     reason, activation = LOOK_ALIKES[name]
     assert_refuses("gelu_mlp", reason, mlp(activation), *operands())
+
+
+@pytest.mark.parametrize("activation", [F.gelu, F.silu, lambda x: written(x, 0.0448)])
+def test_another_activation_between_adapters(activation):
+    layer = LAYERS["adapter"]
+    assert_refuses("gelu_mlp", None, lambda x, *rest: layer(activation(layer(x, *rest[:2])), *rest[2:]), *operands())

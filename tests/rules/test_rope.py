@@ -192,3 +192,11 @@ def test_look_alikes(name):
 def test_a_table_that_enlarges_the_input():
     x, angle = operands(table=(2, 8, 1, 4))
     assert_refuses("rope", "larger shape", SPELLINGS["complex"], x[:1], angle)
+
+
+def test_neighbours_repacked_beside_the_rest_of_the_head():
+    def repacked(x, angle):
+        rope = by_products(lambda x: neighbours(x[..., :4]), lambda parts: side_by_side([*parts, x[..., 4:]]))
+        return rope(x, angle)
+
+    assert_refuses("rope", None, repacked, *operands(table=(8, 1, 2)))

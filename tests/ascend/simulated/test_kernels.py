@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import rewrite
+from helpers import assert_refuses, rewrite
 from simulator import CHIP, calls
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
@@ -178,3 +178,11 @@ def test_the_vendors_unsafe_patterns_stay_off():
         lambda a, b: (a[:1] + b * b.cos(), F.gelu(a, approximate="tanh"), norm(a)), *torch.randn(2, 2, 3, 8).bfloat16()
     )
     assert ran == {"npu_rms_norm": 1}
+
+
+@only_a2
+def test_the_vendors_norm_over_two_axes_is_no_rms_norm():
+    def two_axes(x, w):
+        return torch.ops.npu.npu_rms_norm(x, w, 0.01)[0]
+
+    assert_refuses("rms_norm", "last 2 axes", two_axes, torch.randn(2, 8, 8), torch.randn(8, 8), platform="ascend")
