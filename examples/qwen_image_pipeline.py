@@ -14,12 +14,19 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("checkpoint", nargs="?", default="Qwen/Qwen-Image", help="a Hub id or a folder")
 parser.add_argument("--prompt", default="A lighthouse at dusk, with a sign that reads OPEN")
 parser.add_argument("--image", type=Image.open, help="the picture to change, for an edit checkpoint")
+parser.add_argument("--size", type=int, help="the height and width in pixels, instead of the pipeline's own")
 parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--device", default=str(torch.accelerator.current_accelerator(check_available=True) or "cpu"))
 args = parser.parse_args()
 
 pipe = DiffusionPipeline.from_pretrained(args.checkpoint, torch_dtype=torch.bfloat16).to(args.device)
-request = {"prompt": args.prompt, "negative_prompt": " ", "true_cfg_scale": 4.0}
+request = {
+    "prompt": args.prompt,
+    "negative_prompt": " ",
+    "true_cfg_scale": 4.0,
+    "height": args.size,
+    "width": args.size,
+}
 request |= {"image": args.image} if args.image else {}
 
 

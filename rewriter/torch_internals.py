@@ -89,6 +89,10 @@ def is_intercepted() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def has_function_mode() -> bool:
+    return torch._C._len_torch_function_stack() > 0
+
+
 def forget_compiled(code: CodeType) -> None:
     torch._dynamo.reset_code(code)
 

@@ -2,16 +2,21 @@
 
 import copy
 import gc
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import diffusers
 import peft
 import pytest
 import qwen
+import tokenizers
 import torch
+import transformers
 from accelerate import cpu_offload
-from helpers import Spy, assert_within_policy, error
+from helpers import Function, Spy, assert_matches, assert_within_policy, error
 from PIL import Image
 from toys import COUNTS, Block, Stack
 
@@ -54,6 +59,20 @@ def test_lora_is_never_stale():
     after(lambda model: model.unfuse_lora())
     after(lambda model: model.unload_lora())
     assert rewriter.report(models[0]).counts == qwen.counts()
+
+
+def test_a_hot_swap_of_equal_rank_compiles_nothing(tmp_path):
+    spy, inputs = Spy(), qwen.inputs()
+    models, compiles = twins(qwen.tiny(blocks=1), spy), []
+    for seed in range(2):
+        donor = qwen.tiny(blocks=1)
+        donor.add_adapter(lora(seed))
+        donor.save_lora_adapter(tmp_path, weight_name=f"{seed}.safetensors")
+        for model in models:
+            model.load_lora_adapter(tmp_path / f"{seed}.safetensors", None, hotswap=seed > 0, adapter_name="style")
+        assert_within_policy(*(model(**inputs) for model in models))
+        compiles.append(len(spy.graphs))
+    assert compiles[0] == compiles[1]
 
 
 def pipeline(edit):
@@ -114,6 +133,29 @@ def test_a_pipeline_makes_the_same_image(edit, monkeypatch):
     assert rewriter.report(pipe).counts == qwen.counts()
 
 
+@pytest.mark.slow
+def test_the_pipeline_example_on_a_saved_pipeline(tmp_path):
+    text = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    rope = {"rope_type": "default", "mrope_section": [2, 3, 3]}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config={**text, "num_key_value_heads": 2, "rope_parameters": rope},
+        vision_config={"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32},
+    )
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    pipe = pipeline(edit=False)
+    pipe.register_modules(
+        text_encoder=transformers.Qwen2_5_VLForConditionalGeneration(config),
+        tokenizer=transformers.Qwen2Tokenizer(vocab={letter: i for i, letter in enumerate(alphabet)}, merges=[]),
+    )
+    pipe.save_pretrained(tmp_path / "small pipeline")
+    example = Path(__file__).parent.parent / "examples" / "qwen_image_pipeline.py"
+    command = [sys.executable, example, "small pipeline", "--size", "32"]
+    printed = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True, text=True).stdout
+    assert "8 rope" in printed
+    assert float(printed.split()[-3]) < 5  # the mean difference, of 255
+    assert Image.open(tmp_path / "after.png").size == (32, 32)
+
+
 def group_offload(level):
     cpu = torch.device("cpu")
     return lambda model: diffusers.hooks.apply_group_offloading(
@@ -149,6 +191,19 @@ def test_offload_and_casting(name, hook_first):
     assert torch.equal(rewriter.restore(model)(x), reference(x))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["leaves", "sequential", "fp8"])
+def test_hooks_inside_qwen_images_blocks_cost_only_the_mlps(name):
+    model, inputs = qwen.tiny(), qwen.inputs()
+    HOOKS[name](model)
+    expected = model(**inputs)
+    rewriter.optimize(model, backend="eager")
+    with pytest.warns(rewriter.RewriteWarning, match="no rewrite spans the break"):
+        assert_within_policy(model(**inputs), expected)
+    assert_within_policy(model(**inputs), expected)
+    assert rewriter.report(model).counts == {op: count for op, count in qwen.counts().items() if op != "gelu_mlp"}
+
+
 def test_a_step_cache_controlnet_residuals_and_another_attention_backend():
     models = twins(qwen.tiny(blocks=3))
     for model in models:
@@ -181,6 +236,25 @@ def test_another_dtype_costs_one_compile():
     for dtype in (torch.float32, torch.float64, torch.float32):
         assert_within_policy(*(model.to(dtype)(x.to(dtype)) for model in models))
     assert len(spy.graphs) == 2
+
+
+def test_another_device_costs_one_compile():
+    spy, x = Spy(), torch.randn(2, 5, 16)
+    model, reference = twins(Block(), spy)
+    assert model.to("meta")(x.to("meta")).is_meta
+    model.load_state_dict(reference.state_dict(), assign=True)
+    assert_within_policy(model(x), reference(x))
+    assert len(spy.graphs) == 2
+
+
+def test_a_default_device_breaks_no_graph():
+    def heads(x):
+        return torch.rms_norm(x.unflatten(-1, sizes=(2, 8)), [8]) + torch.ones(8)
+
+    with torch.device("cpu"):
+        assert_matches("rms_norm", heads, torch.randn(3, 16))
+    with torch.device("meta"):
+        assert rewriter.optimize(Function(heads), backend="eager", strict=True)(torch.randn(3, 16)).is_meta
 
 
 def test_many_models_do_not_use_up_the_recompile_limit():

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.fx import GraphModule
+from torch.overrides import TorchFunctionMode
 
 from rewriter.capture.compiler import compile_graph
 from rewriter.engine.log import Fallback, GraphLog
@@ -20,6 +22,7 @@ from rewriter.torch_internals import (
     CaptureError,
     capture_settings,
     forget_compiled,
+    has_function_mode,
     is_view,
     limit_loops,
 )
@@ -100,7 +103,7 @@ class Tracer:
             args, forward = (forward.__self__, *args), forward.__func__
         token = _current.set(call)
         try:
-            with capture_settings(in_pieces=in_pieces):
+            with capture_settings(in_pieces=in_pieces), _TraceableUnflatten() if has_function_mode() else nullcontext():
                 return (self._in_pieces if in_pieces else self._run_whole)(forward, args, kwargs)
         finally:
             _current.reset(token)
@@ -108,6 +111,13 @@ class Tracer:
     def close(self) -> None:
         for code in self._codes:
             forget_compiled(code)
+
+
+class _TraceableUnflatten(TorchFunctionMode):
+    """Under a function mode, such as a default device, Dynamo breaks its graph at `Tensor.unflatten`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (torch.unflatten if func is torch.Tensor.unflatten else func)(*args, **(kwargs or {}))
 
 
 def _without_bases(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
