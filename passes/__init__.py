@@ -11,8 +11,10 @@ from .gelu_mlp_adapted import AdaptedGeluMLP
 from .join_writes import join_writes
 from .metadata_uses import metadata_uses
 from .modulated_norm import ModulatedNorm
+from .norm_rope import JointRope, NormRope
 from .out_of_place import out_of_place
 from .real_tables import real_tables
+from .residual_norm import ChosenNorm, ChosenResidual, ResidualNorm
 from .rms_norm import RMSNorm, StockRMSNorm
 from .rope_complex import ComplexRope
 from .rope_matrices import MatrixRope
@@ -40,4 +42,9 @@ RULES = [
     WrittenAttention(),
     SwiGLU(),
     GatedResidual(),
+    NormRope(),
+    JointRope(),
+    ResidualNorm(),
+    ChosenNorm(),
+    ChosenResidual(),
 ]

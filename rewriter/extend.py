@@ -34,7 +34,7 @@ from rewriter.engine.pattern import (
 )
 from rewriter.engine.prologue import HOIST
 from rewriter.engine.refusal import Refusal, require
-from rewriter.engine.rule import Match, Rule
+from rewriter.engine.rule import Fusion, Match, Rule
 from rewriter.engine.spellings import number, read
 from rewriter.engine.unit import Unit
 from rewriter.platforms.platform import Capability, Platform, Target
@@ -48,6 +48,7 @@ __all__ = [
     "Capability",
     "Exact",
     "Found",
+    "Fusion",
     "Kernel",
     "Match",
     "Memory",

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from rewriter.backends import Backend, CompileFunction, find_backend
+from rewriter.engine.fuse import fusing
 from rewriter.engine.kernel import PLAIN, Kernel
 from rewriter.engine.lower import lowering
 from rewriter.engine.manager import Pass
 from rewriter.engine.refusal import require
 from rewriter.engine.rewrite import rule_passes
-from rewriter.engine.rule import Rule
+from rewriter.engine.rule import Fusion, Rule
 from rewriter.errors import unknown
 from rewriter.platforms.platform import Platform, Target
 from rewriter.platforms.registry import detect_platform, find_platform, platforms
@@ -80,8 +81,17 @@ class Options:
         return [*self.rules, *installed("rewriter.rules", Rule), *import_module(_BUILT_IN).RULES]
 
     def passes_for(self, platform: Platform) -> list[Pass]:
-        rules = rule_passes([rule for rule in self._all_rules if rule.op.name not in self.disable])
-        return [*rules, *import_module(_BUILT_IN).PASSES, lowering(self.kernels_for(platform)), *platform.passes()]
+        rules, kernels = (
+            [rule for rule in self._all_rules if rule.op.name not in self.disable],
+            self.kernels_for(platform),
+        )
+        return [
+            *rule_passes([rule for rule in rules if not isinstance(rule, Fusion)]),
+            *import_module(_BUILT_IN).PASSES,
+            fusing([rule for rule in rules if isinstance(rule, Fusion)], kernels, self.kernels),
+            lowering(kernels),
+            *platform.passes(),
+        ]
 
     def platform_for(self, tensors: Iterable[torch.Tensor]) -> Platform:
         """Decided graph by graph, so that a model may move to another device after `optimize`."""

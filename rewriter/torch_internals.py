@@ -193,6 +193,15 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, *epilogue)
 
 
+def gpu_sdpa(
+    library: str, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, causal: bool
+) -> torch.Tensor:
+    """One of the operators that SDPA chooses from: "cudnn", "flash" or "efficient"."""
+    options = {} if library == "flash" else {"attn_bias": None, "compute_log_sumexp": False}
+    operator = getattr(torch.ops.aten, f"_scaled_dot_product_{library}_attention")
+    return operator(query, key, value, is_causal=causal, scale=scale, **options)[0]
+
+
 def cpu_has_bf16_dot() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 

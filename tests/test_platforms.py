@@ -118,12 +118,3 @@ def test_the_doctor_fails_a_wrong_kernel(monkeypatch):
     checks = json.loads(result.stdout)["checks"]["faulty on cpu"]
     assert result.exit_code == 1
     assert all((c["verdict"] == "FAILED") == (c["kernel"] == "wrong" and "interleaved" in c["case"]) for c in checks)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_qwen_image_on_a_gpu():
-    model, inputs = qwen.tiny().cuda(), qwen.inputs(valid=[3, 9])
-    inputs = {name: x.cuda() if torch.is_tensor(x) else x for name, x in inputs.items()}
-    expected = model(**inputs)
-    torch.testing.assert_close(rewriter.optimize(model, strict=True)(**inputs), expected, atol=1e-4, rtol=1e-4)
-    assert rewriter.report(model).counts == qwen.counts()

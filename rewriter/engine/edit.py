@@ -80,6 +80,10 @@ def replace_all(olds: Sequence[Node], before: Node, function: Callable[..., Any]
     return added
 
 
+def origins(nodes: Iterable[Node]) -> list[str]:
+    return [node.meta[ORIGIN] for node in sorted(nodes) if ORIGIN in node.meta]
+
+
 def copy_of(module: GraphModule) -> GraphModule:
     return GraphModule(module, copy.deepcopy(module.graph))
 

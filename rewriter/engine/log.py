@@ -34,6 +34,14 @@ class Rewritten(Lowered):
     """A rule matched. Lowering fills in the kernel."""
 
 
+@dataclass
+class Fused(Lowered):
+    """One kernel runs several sites."""
+
+    members: Sequence[Lowered] = ()
+    results: Sequence[str] = ()  # those of `nodes` that it hands on
+
+
 @dataclass(frozen=True)
 class Refused:
     """A rule's pattern fitted, but a condition or a guard did not hold."""

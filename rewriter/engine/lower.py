@@ -5,7 +5,7 @@ from functools import partial
 
 from torch.fx import Node
 
-from rewriter.engine.edit import IN_AUTOCAST, ORIGIN, replace
+from rewriter.engine.edit import IN_AUTOCAST, origins, replace
 from rewriter.engine.kernel import PLAIN, Kernel
 from rewriter.engine.log import Lowered, Rewritten
 from rewriter.engine.manager import Pass, Stage
@@ -26,21 +26,34 @@ def lowering(kernels: Sequence[Kernel]) -> Pass:
 def _lower(kernels: Sequence[Kernel], unit: Unit) -> None:
     for node in list(unit.graph.nodes):
         candidates = [kernel for kernel in kernels if kernel.concerns(node)]
-        if not node.users or not (candidates or Op.of(node)):
+        if not node.users or not (candidates or Op.of(node)) or Op.of(node) is once_per_step:
             continue
-        sites = node.meta.get("sites")
-        if not sites:  # an ATen operator that the platform tunes, or an op that the model calls itself
-            op, nodes = Op.of(node), [node.meta[ORIGIN]] if ORIGIN in node.meta else []
-            kind, name = (Rewritten, op.name) if op else (Lowered, candidates[0].op_name)
-            sites = [kind(name, unit.place(node), nodes=nodes)]
-            unit.log.events += sites
-        kernel, sites[0].declined = _choose(node, candidates)
+        sites = sites_of(unit, node) or _note(unit, node, Lowered, candidates[0].op_name)
+        kernel, declined = _choose(node, candidates)
+        sites[0].declined |= declined
         for site in sites:
             site.kernel, site.approximation = (kernel.name, kernel.approximation) if kernel else (PLAIN, "")
+            site.declined.pop(site.kernel, None)  # it may have declined a group that the site is in
     for marker in unit.graph.find_nodes(op="call_function", target=once_per_step.target):
         source_of(marker).meta[HOIST] = True
         marker.replace_all_uses_with(source_of(marker))
         unit.graph.erase_node(marker)
+
+
+def sites_of(unit: Unit, node: Node) -> list[Lowered]:
+    """An op that the model calls itself becomes a site here. An ATen operator has none."""
+    if not node.meta.get("sites") and (op := Op.of(node)):
+        node.meta["sites"] = _note(unit, node, Rewritten, op.name)
+    return node.meta.get("sites", [])
+
+
+def _note(unit: Unit, node: Node, kind: type[Lowered], name: str) -> list[Lowered]:
+    unit.log.events.append(site := kind(name, unit.place(node), nodes=origins([node])))
+    return [site]
+
+
+def reason_for(error: Exception) -> str:
+    return error.reason if isinstance(error, Refusal) else f"{BROKEN}: {summary(error)}"
 
 
 def _choose(node: Node, candidates: Sequence[Kernel]) -> tuple[Kernel | None, dict[str, str]]:
@@ -48,10 +61,8 @@ def _choose(node: Node, candidates: Sequence[Kernel]) -> tuple[Kernel | None, di
     for kernel in candidates:
         try:
             kernel.apply(node)
-        except Refusal as refusal:
-            declined[kernel.name] = refusal.reason
         except Exception as error:  # nothing has been changed yet, so the next kernel can have its turn
-            declined[kernel.name] = f"{BROKEN}: {summary(error)}"
+            declined[kernel.name] = reason_for(error)
         else:
             return kernel, declined
     if (op := Op.of(node)) and not node.meta.get(IN_AUTOCAST):  # there the backend expands it

@@ -1,6 +1,6 @@
 """Applies the rules of one op to a graph."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from rewriter.engine.edit import ORIGIN, replace_all
+from rewriter.engine.edit import origins, replace_all
 from rewriter.engine.guards import guard
 from rewriter.engine.log import Refused, Rewritten
 from rewriter.engine.manager import Pass
@@ -45,7 +45,7 @@ def _apply(rules: Sequence[Rule], unit: Unit) -> None:
                     break
             except Refusal as refusal:
                 place = unit.place(refusal.node or max(core), core)
-                misses.append((Refused(rule.op.name, place, refusal.reason, _origins(core)), core))
+                misses.append((Refused(rule.op.name, place, refusal.reason, origins(core)), core))
     # One site is tried in many ways. It is a near miss only if none worked, and then only once.
     for miss, core in sorted(misses, key=lambda miss: len(miss[1])):
         if not core & rewritten:
@@ -78,7 +78,7 @@ def _rewrite(
         return [_narrowed(x, value(old).dtype) for x, old in zip(news, results, strict=True)]
 
     merged = [earlier for node in sorted(core) for earlier in node.meta.get("sites", ())]
-    nodes = [*(name for earlier in merged for name in earlier.nodes), *_origins(found.covered)]
+    nodes = [*(name for earlier in merged for name in earlier.nodes), *origins(found.covered)]
     site = Rewritten(
         rule.op.name, unit.place(max(core), core), nodes=nodes, anchor=unit.place(anchor) if anchor else None
     )
@@ -86,10 +86,6 @@ def _rewrite(
         if Op.of(node) is rule.op:
             node.meta["sites"] = [site, *merged]
     unit.log.events.append(site)
-
-
-def _origins(nodes: Iterable[Node]) -> list[str]:
-    return [node.meta[ORIGIN] for node in sorted(nodes) if ORIGIN in node.meta]
 
 
 def _narrowed(result: Tensor, dtype: torch.dtype) -> Tensor:

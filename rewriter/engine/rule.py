@@ -53,3 +53,19 @@ class Rule(ABC):
     @abstractmethod
     def result(self, m: Match) -> Tensor | Sequence[Tensor]:
         """The replacement, as ordinary PyTorch that calls the op; then those of `also_replaces`."""
+
+
+class Fusion(Rule):
+    """Recognizes a group of ops as one larger op. It is applied when lowering, and only if a kernel takes it.
+
+    The members still count as the sites that they were, and a refusal shows as a kernel that declined them.
+    """
+
+    stage = Stage.LOWER
+
+    @abstractmethod
+    def arguments(self, m: Match) -> Sequence[Any]:
+        """Those of the op, which returns the replacement, and then those of `also_replaces`."""
+
+    def result(self, m: Match) -> Tensor | Sequence[Tensor]:
+        return self.op(*self.arguments(m))

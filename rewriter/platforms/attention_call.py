@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+from rewriter.engine.nodes import same_size
 
 
 class AttentionCall(NamedTuple):
@@ -23,6 +26,17 @@ class AttentionCall(NamedTuple):
     def swapped(self, x: Tensor) -> Tensor:
         """From this call's layout to heads first, or back."""
         return x if self.heads_first else x.transpose(1, 2)
+
+    @property
+    def is_padding(self) -> bool:
+        """Whether the mask keeps the same keys for every head and query."""
+        is_bool = self.mask is not None and self.mask.dtype == torch.bool
+        return is_bool and all(same_size(size, 1) for size in self.mask.shape[-3:-1])  # type: ignore[union-attr]
+
+    def kept_keys(self) -> Tensor:
+        """A padding mask, as it broadcasts to `[batch, keys]`."""
+        assert self.mask is not None
+        return self.mask.reshape(self.mask.size(0) if self.mask.dim() == 4 else 1, self.mask.size(-1))
 
     @property
     def scale(self) -> float:

@@ -10,7 +10,7 @@ from rich.console import RenderableType
 from rewriter.capture.region import Region
 from rewriter.capture.session import Session
 from rewriter.engine.kernel import PLAIN
-from rewriter.engine.log import Lowered, Refused, Rewritten
+from rewriter.engine.log import Fused, Lowered, Refused, Rewritten
 from rewriter.review.table import as_text, printable, short, table
 
 _COUNTED = {"before": "captured", "after": "fused", "lowered": "lowered"}
@@ -52,6 +52,7 @@ class Report:
     fallbacks: Sequence[Note]  # what could not be captured or compiled
     untouched: Sequence[Note]  # what runs as written by design
     operators: Mapping[str, Mapping[str, int]]  # calls in the regions: "before", "after" the rules, and "lowered"
+    fusions: Sequence[Site] = ()  # groups of matches that run as one kernel
 
     @property
     def counts(self) -> Counter[str]:
@@ -72,7 +73,8 @@ class Report:
         before, after, lowered = (sum(counts.values()) for counts in self.operators.values())
         yield f"Operators: {before} before, {after} after the rules, {lowered} once lowered"
         matches = sorted(self.matches, key=lambda site: site.op)
-        yield from table("Matches", ["op", "kernel", "source"], matches, lambda s: (s.op, s.kernel, short(s.source)))
+        yield from table("Matches", ["op", "kernel", "source"], matches, _with_kernel)
+        yield from table("Fusions", ["group", "kernel", "source"], self.fusions, _with_kernel)
         misses = self.near_misses
         yield from table("Near misses", ["op", "reason", "source"], misses, lambda m: (m.op, m.reason, short(m.source)))
         inexact = [site for site in matches if site.approximation]
@@ -91,6 +93,10 @@ class Report:
 
     def __repr__(self) -> str:
         return as_text(self.parts())
+
+
+def _with_kernel(site: Site) -> tuple[str, ...]:
+    return site.op, site.kernel, short(site.source)
 
 
 def build_report(session: Session) -> Report:
@@ -113,6 +119,7 @@ def build_report(session: Session) -> Report:
         fallbacks=[Note(r.path, f.kind, f.reason) for r in regions for f in r.log.fallbacks],
         untouched=list(_untouched(session)),
         operators={name: _operators(regions, snapshot) for name, snapshot in _COUNTED.items()},
+        fusions=sites(Fused),
     )
 
 

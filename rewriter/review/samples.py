@@ -6,13 +6,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rewriter import ops
+from rewriter import fused_ops, ops
 
 
 class Sample(NamedTuple):
     label: str
     function: Callable[..., Tensor]  # takes the tensors, and calls an op or an ATen operator
     tensors: tuple[Tensor, ...]
+
+
+def _residual_norm(x: Tensor, choice: Tensor, a: Tensor, b: Tensor, y: Tensor) -> Tensor:
+    return torch.cat(fused_ops.residual_norm(x, choice, [a, b], y, [b, a], [a], None, None, 1e-6, False))
+
+
+def _norm_rope(q: Tensor, short: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    return fused_ops.norm_rope([short, q], [None, weight], [None, cos], [None, sin], 1e-6, 1, interleaved, -3)
+
+
+def _joint_rope(q: Tensor, short: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    return fused_ops.joint_rope([short, q], [cos[-9:], cos], [sin[-9:], sin], interleaved, -3)
 
 
 def samples(dtype: torch.dtype, device: torch.device) -> Iterator[Sample]:
@@ -38,12 +50,17 @@ def samples(dtype: torch.dtype, device: torch.device) -> Iterator[Sample]:
             yield sample(f"{shape}, {label}", ops.modulated_norm, (x, *modulation), None, None, 1e-6, rms)
 
         yield sample(shape, ops.gated_residual, (x, random(batch, 1, width), x.flip(1)))
+        operands = (x, x[..., :1] > 0, random(batch, 1, width), random(1, 1, width), x.flip(1))
+        yield Sample(shape, _residual_norm, operands)
         yield Sample(shape, lambda both: ops.swiglu(*both.chunk(2, -1), "silu"), (x,))
 
         q, k, v = random(3, batch, tokens, heads, size)
         shape, angles = f"{batch}x{tokens}x{heads}x{size}", random(tokens, 1, size).float()
         for label, interleaved in [("interleaved", True), ("halves", False)]:
             yield sample(f"{shape}, {label}", ops.rope, (q, angles.cos(), angles.sin()), interleaved)
+            streams = (q, k[:, :9], random(size), angles.cos(), angles.sin())
+            yield sample(f"{shape}, {label}", _norm_rope, streams, interleaved)
+            yield sample(f"{shape}, {label}", _joint_rope, streams, interleaved)
         sequences = tuple(y.transpose(1, 2) for y in (q, k, v, q.sigmoid()))
         yield Sample(shape, lambda *given: ops.gated_linear_attention(*given)[0], sequences)
         padding = random(batch, 1, 1, tokens) > -0.5

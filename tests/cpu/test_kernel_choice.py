@@ -3,11 +3,12 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_matches, assert_within_policy
+from helpers import assert_matches, assert_within_policy, rewrite
 from toys import COUNTS, Stack
 
 import rewriter
 from rewriter.platforms.cpu import linear, race, toolchain
+from rewriter.platforms.race import measure
 
 pytestmark = pytest.mark.skipif(toolchain.instruction_set() is None, reason="needs an x86-64 CPU with AVX2")
 
@@ -64,7 +65,7 @@ def test_a_kernel_can_be_disabled(measured):
 
 def test_a_kernel_with_a_wrong_result_is_out_of_the_race():
     x = torch.randn(64)
-    assert set(race.measure({"plain": x.sin, "right": x.sin, "wrong": x.cos, "nan": x.log})) == {
+    assert set(measure({"plain": x.sin, "right": x.sin, "wrong": x.cos, "nan": x.log})) == {
         "plain",
         "right",
     }
@@ -83,7 +84,24 @@ def test_the_mlp_follows_the_measurement(measured, winner):
     assert run_stack() == {winner}
 
 
-def test_with_matmul_instructions_gelu_goes_into_onednns_epilogue(monkeypatch):
+def test_each_linear_follows_the_measurement_for_its_rows(monkeypatch):
+    winners = {1: "cpp_gemm", 64: "onednn", 512: "plain"}  # by the rows in the race
+    seconds = {"plain": 1, "cpp_gemm": 1, "onednn": 1}
+    monkeypatch.setattr(race, "_results", lambda runners, case, *machine: seconds | {winners[case[1]]: 0.5})
+
+    def streams(weight, modulation, text, image):
+        one_row = F.linear(modulation, weight)
+        short = F.linear(text, weight)
+        return one_row, short, F.linear(image, weight)
+
+    report = rewrite(streams, *(torch.randn(rows, 128) for rows in (128, 2, 77, 256)))
+    sites = sorted(report.tuned, key=lambda site: int(site.source.rpartition(":")[2]))
+    assert [site.kernel for site in sites] == list(winners.values())
+    assert "for 5 to 192 rows" in sites[1].declined["cpp_gemm"]
+
+
+def test_with_matmul_instructions_gelu_goes_into_onednns_epilogue(measured, monkeypatch):
+    measured(plain=1, cpp_gemm=2, onednn=1)
     monkeypatch.setattr(linear, "_has_instructions", lambda dtype: True)
     assert run_stack() == {"onednn"}
 

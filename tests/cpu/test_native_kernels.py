@@ -10,9 +10,10 @@ from helpers import assert_within_policy, error
 from hypothesis import given
 from hypothesis import strategies as st
 from seeded import seeded
+from torch.utils._pytree import tree_map_only
 
-from rewriter import ops
-from rewriter.platforms.cpu import native, toolchain
+from rewriter import fused_ops, ops
+from rewriter.platforms.cpu import native, native_rows, toolchain
 from rewriter.platforms.cpu.attention import cpu_attention
 from rewriter.platforms.cpu.linear import cpu_linear
 
@@ -113,6 +114,38 @@ def test_gelu_over_its_whole_range(dtype):
     x = torch.cat([torch.linspace(-12, 12, 997), torch.tensor([-6e4, -100, 100, 6e4, torch.nan])]).to(dtype)[:, None]
     out = native.linear(x, torch.ones(1, 1, dtype=dtype), None, True)
     torch.testing.assert_close(out, F.gelu(x.double(), approximate="tanh").to(dtype), equal_nan=True)
+
+
+def check_rows(kernel, op, *args):
+    precise = tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, args)
+    assert_within_policy(kernel(*args), op.plain(*args), op.plain(*precise))
+
+
+@seeded(25)
+@given(
+    size=st.sampled_from([2, 16, 24, 40, 72, 128]),
+    norm_axes=st.integers(1, 2),
+    interleaved=st.booleans(),
+    table=st.sampled_from([(), (7, 1), (2, 7, 1), (2, 7, 3)]),
+)
+def test_norm_rope(dtype, size, norm_axes, interleaved, table):
+    streams = [torch.randn(2, 3, 7, size + 1).to(dtype)[..., 1:].transpose(1, 2), torch.randn(2, 50, 3, size).to(dtype)]
+    weights = [torch.randn(size * 3 ** (norm_axes - 1)).to(dtype), None]
+    cosines, sines = ([torch.randn(*table, 2 * size)[..., ::2], None] for _ in range(2))
+    check_rows(
+        native_rows.norm_rope, fused_ops.norm_rope, streams, weights, cosines, sines, 0.1, norm_axes, interleaved, -3
+    )
+
+
+@seeded(25)
+@given(width=st.integers(8, 200), rms=st.booleans(), wide=st.booleans(), affine=st.booleans(), rank=st.integers(2, 4))
+def test_residual_norm(dtype, width, rms, wide, affine, rank):
+    x, y = torch.randn(2, *[3, 2, 40][1 - rank :], width + 2).to(dtype)[..., 2:]
+    rows = [
+        torch.randn(shape).to(torch.float32 if wide else dtype) for shape in (x.shape, [width], x[..., :1, :].shape)
+    ]
+    norm = rows[:2], rows[2:], *([rows[1], -rows[1]] if affine else [None, None]), 0.1, rms
+    check_rows(native_rows.residual_norm, fused_ops.residual_norm, x, torch.rand(40, 1) > 0.5, rows[1:], y, *norm)
 
 
 @pytest.mark.parametrize("name", toolchain.INSTRUCTION_SETS)

@@ -1,11 +1,14 @@
 """RoPE on Ascend."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from rewriter import ops
+from rewriter import fused_ops, ops
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.nodes import same_size
 from rewriter.engine.prologue import once_per_step
@@ -60,5 +63,31 @@ def _as_tokens(x: Tensor, axes: list[int]) -> Tensor:
     return merged.unsqueeze(1) if axes == [1, 2] else _rank_4(merged)
 
 
+def _joined(streams: Sequence[Tensor], cosines: Any, sines: Any, interleaved: bool, axis: int) -> tuple[Any, ...]:
+    """Streams that are joined first need one call and one pair of casts, instead of that many each."""
+    tables = [_rank_4(table) for table in (*cosines, *sines)]
+    shape = [next((t.size(i) for t in tables if not same_size(t.size(i), 1)), 1) for i in range(4)]
+
+    def join(parts: Sequence[Tensor]) -> Tensor:
+        sizes = ([*shape[:axis], x.size(axis), *shape[axis + 1 :]][-x.dim() :] for x in streams)
+        return torch.cat([part.expand(size) for part, size in zip(parts, sizes, strict=True)], axis)
+
+    return torch.cat(list(streams), axis), join(cosines), join(sines), interleaved
+
+
+def _check_joint(chip: Chip, streams: Sequence[Tensor], *args: Any) -> None:
+    require(streams[0].dim() <= 4, "it takes ranks up to 4")
+    _check(chip, *_joined(streams, *args))
+
+
+def _saves_calls(streams: Sequence[Tensor], cosines: Any, sines: Any, *args: Any) -> None:
+    has_casts = all(widest(*operands) != streams[0].dtype for operands in zip(streams, cosines, sines, strict=True))
+    require(has_casts, "joining the tables could cost as many calls as it saves")
+
+
 def kernels(chip: Chip) -> list[Kernel]:
-    return [Kernel("npu_rotary_mul", ops.rope, _run, partial(_check, chip))]
+    name = "npu_rotary_mul"
+    return [
+        Kernel(name, fused_ops.joint_rope, lambda *a: _run(*_joined(*a)), partial(_check_joint, chip), _saves_calls),
+        Kernel(name, ops.rope, _run, partial(_check, chip)),
+    ]

@@ -1,10 +1,10 @@
-"""The CPU: C++ and oneDNN kernels for attention and linears, and Inductor for the rest."""
+"""The CPU: C++ and oneDNN kernels for attention, linears and fused groups, and Inductor for the rest."""
 
 from collections.abc import Sequence
 
 from rewriter.backends import EAGER, INDUCTOR, Backend
 from rewriter.engine.kernel import Kernel
-from rewriter.platforms.cpu import attention, linear, recurrence, toolchain
+from rewriter.platforms.cpu import attention, fusions, linear, recurrence, toolchain
 from rewriter.platforms.platform import Capability, Platform, Target
 
 
@@ -22,7 +22,7 @@ class CPU(Platform):
         return [f"{compiler.detail}. Until then, rewritten graphs run without Inductor and the C++ kernels"]
 
     def kernels(self, target: Target) -> Sequence[Kernel]:
-        return [*attention.KERNELS, *linear.KERNELS, *recurrence.KERNELS]
+        return [*fusions.KERNELS, *attention.KERNELS, *linear.KERNELS, *recurrence.KERNELS]
 
     def backend(self) -> Backend:
         return INDUCTOR if toolchain.compiler().available else EAGER

@@ -12,7 +12,8 @@ from rewriter.engine.nodes import same_shape, same_size
 from rewriter.engine.refusal import require
 from rewriter.platforms.attention_call import AttentionCall
 from rewriter.platforms.cpu import native, toolchain
-from rewriter.platforms.cpu.race import Runners, require_cpu_floats, require_winner, sample
+from rewriter.platforms.cpu.race import require_cpu_floats, sample, timings
+from rewriter.platforms.race import Runners, require_win
 
 NAME = "cpp_flash"
 _FEW_QUERIES = 32  # below this most lanes would idle
@@ -24,12 +25,12 @@ def cpu_attention(query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None
     if query.size(2) >= _FEW_QUERIES:
         return native.attention(query, key, value, keep, scale)
     mask = None if keep is None else keep[:, None, None]
-    return native.attention_output(query).copy_(ops.attention.plain(query, key, value, mask, scale, False, True))
+    return native.dense_like(query).copy_(ops.attention.plain(query, key, value, mask, scale, False, True))
 
 
 @cpu_attention.register_fake
 def _(query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, scale: float) -> Tensor:
-    return native.attention_output(query)
+    return native.dense_like(query)
 
 
 def _check(*args: Any) -> None:
@@ -43,19 +44,19 @@ def _check(*args: Any) -> None:
     require(not same_size(query.size(2), 1), "a single query is faster in PyTorch's kernel")
     if mask is not None:
         require(mask.dtype == torch.bool, "it takes no additive mask")
-        require(all(same_size(size, 1) for size in mask.shape[-3:-1]), "the mask differs by head or by query")
+        require(call.is_padding, "the mask differs by head or by query")
     size = int(query.size(-1))
     require(size % 8 == 0 and 16 <= size <= 256, f"a head size of {size} is no multiple of 8 from 16 to 256")
     toolchain.library(query.dtype)
 
 
 def _is_faster(query: Tensor, *args: object) -> None:
-    require_winner(NAME, _runners, query.dtype, int(query.size(-1)))
+    require_win(NAME, timings(_runners, query.dtype, int(query.size(-1))), "on this CPU")
 
 
 def _run(*args: Any) -> Tensor:
     call = AttentionCall(*args)
-    keep = None if call.mask is None else call.mask[(None,) * (4 - call.mask.dim())][:, 0, 0]
+    keep = None if call.mask is None else call.kept_keys()
     return call.swapped(cpu_attention(*map(call.swapped, call[:3]), keep, call.scale))
 
 

@@ -1,8 +1,9 @@
 """Which library runs a linear, alone or in an MLP with GELU as its epilogue."""
 
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,11 +14,29 @@ from rewriter.engine.kernel import PLAIN, Kernel
 from rewriter.engine.nodes import aten, dtype_name, same_shape
 from rewriter.engine.refusal import require
 from rewriter.platforms.cpu import native, toolchain
-from rewriter.platforms.cpu.race import Runners, require_cpu_floats, require_winner, sample
-from rewriter.torch_internals import onednn_linear, onednn_takes
+from rewriter.platforms.cpu.race import require_cpu_floats, sample, timings
+from rewriter.platforms.race import Runners, require_win, winner
+from rewriter.torch_internals import onednn_linear, onednn_takes, size_hint
 
 CPP, ONEDNN = "cpp_gemm", "onednn"
 _SMALLEST_WEIGHT = 128 * 128  # below this the call costs more than any kernel saves
+
+
+class _Size(NamedTuple):
+    """A class of linears. Few rows are bound by reading the weight, and a few dozen by rearranging it."""
+
+    name: str
+    most_rows: float
+    rows: int  # this and the next are its race's
+    columns_per_thread: int
+
+
+_SIZES = [
+    _Size("up to 4 rows", 4, 1, 2048),
+    _Size("5 to 192 rows", 192, 64, 512),
+    _Size("over 192 rows", float("inf"), 512, 256),
+]
+_RACE_DEPTH = 3072
 
 
 @torch.library.custom_op("rewriter::cpu_linear", mutates_args=(), device_types="cpu")
@@ -33,7 +52,7 @@ def _(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, library: str) 
 
 
 def _has_instructions(dtype: torch.dtype) -> bool:
-    """Whether the CPU multiplies this half dtype itself. PyTorch's linear is then oneDNN's, and hard to beat."""
+    """Whether the CPU multiplies this half dtype itself. PyTorch's linear is then oneDNN's."""
     has_bf16 = toolchain.instruction_set() in ("avx512_bf16", None)
     return dtype != torch.float32 and onednn_takes(dtype) and (has_bf16 or dtype == torch.float16)
 
@@ -53,15 +72,18 @@ def _check(library: str, x: Tensor, *layers: Any) -> None:
 def _is_faster(library: str, x: Tensor, *layers: Any) -> None:
     require(all(weight.numel() >= _SMALLEST_WEIGHT for weight in layers[::2]), "the weight is too small to gain")
     require(all(weight.stride(1) == 1 for weight in layers[::2]), "it would copy a transposed weight on each call")
-    if _has_instructions(x.dtype):
-        has_epilogue = library == ONEDNN and len(layers) > 2
-        require(has_epilogue, f"PyTorch's linear uses this CPU's {dtype_name(x.dtype)} instructions")
-    else:
-        require_winner(library, _runners, x.dtype)
+    rows = size_hint(math.prod(x.shape[:-1]))  # as first called: a guard would recompile for another length
+    size = next(size for size in _SIZES if size is _SIZES[-1] or (rows is not None and rows <= size.most_rows))
+    seconds = timings(_runners, x.dtype, size.rows, size.columns_per_thread)
+    # With its epilogue, oneDNN saves a pass over the hidden layer even where its matmul only equals PyTorch's.
+    is_mlp = len(layers) > 2
+    if not (library == ONEDNN and is_mlp and _has_instructions(x.dtype) and winner(seconds) == PLAIN):
+        require_win(library, seconds, f"for {size.name} on this CPU")
 
 
-def _runners(dtype: torch.dtype) -> Runners:
-    x, weight = sample(384, 1536, dtype=dtype), sample(512 * torch.get_num_threads(), 1536, dtype=dtype)
+def _runners(dtype: torch.dtype, rows: int, columns_per_thread: int) -> Runners:
+    columns = min(columns_per_thread * torch.get_num_threads(), 16384)
+    x, weight = sample(rows, _RACE_DEPTH, dtype=dtype), sample(columns, _RACE_DEPTH, dtype=dtype)
     runners: dict[str, Callable[[], Tensor]] = {PLAIN: lambda: F.linear(x, weight)}
     if toolchain.kernels(dtype).available:
         runners[CPP] = lambda: native.linear(x, weight, None, False)
@@ -76,7 +98,8 @@ def _linear(library: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
 
 def _mlp(library: str, x: Tensor, *layers: Any) -> Tensor:
     hidden = cpu_linear(x, *layers[:2], True, library)
-    return F.linear(hidden, *layers[2:]) if _has_instructions(x.dtype) else _linear(library, hidden, *layers[2:])
+    is_pytorchs = library == ONEDNN and _has_instructions(x.dtype)
+    return F.linear(hidden, *layers[2:]) if is_pytorchs else _linear(library, hidden, *layers[2:])
 
 
 def _kernels(op: Any, run: Callable[..., Tensor]) -> list[Kernel]:

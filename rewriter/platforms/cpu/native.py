@@ -10,38 +10,46 @@ from torch import Tensor
 from rewriter.platforms.cpu import toolchain
 
 
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
-class _Strided(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "data") + _fields(c_int64, "batch head token")
+class Strided(ctypes.Structure):
+    _fields_ = fields(c_void_p, "data") + fields(c_int64, "stride0 stride1 stride2")
+
+
+def strided(x: Tensor | None) -> Strided:
+    """x, with up to four axes, as it broadcasts to four. The caller keeps it alive."""
+    if x is None:
+        return Strided()
+    strides = [0 if size == 1 else stride for size, stride in zip(x.shape, x.stride(), strict=True)]
+    return Strided(x.data_ptr(), *[0] * (4 - x.dim()), *strides[:-1])
 
 
 class _AttentionArgs(ctypes.Structure):
     _fields_ = (
-        _fields(_Strided, "query key value out")
-        + _fields(c_void_p, "keep")
-        + _fields(c_int64, "batches heads key_heads queries keys size threads")
-        + _fields(c_double, "scale")
+        fields(Strided, "query key value out")
+        + fields(c_void_p, "keep")
+        + fields(c_int64, "batches heads key_heads queries keys size threads")
+        + fields(c_double, "scale")
     )
 
 
 class _LinearArgs(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "x weight bias out") + _fields(
+    _fields_ = fields(c_void_p, "x weight bias out") + fields(
         c_int64, "rows columns depth x_stride weight_stride gelu threads"
     )
 
 
 class _RecurrenceArgs(ctypes.Structure):
     _fields_ = (
-        _fields(c_void_p, "query key decay value state out")
-        + _fields(c_int64, "sequences tokens key_size value_size threads")
-        + _fields(c_double, "scale")
+        fields(c_void_p, "query key decay value state out")
+        + fields(c_int64, "sequences tokens key_size value_size threads")
+        + fields(c_double, "scale")
     )
 
 
-def _launch(name: str, dtype: torch.dtype, args: ctypes.Structure) -> None:
+def launch(name: str, dtype: torch.dtype, args: ctypes.Structure) -> None:
     kernel = getattr(toolchain.library(dtype), name)
     kernel.restype = c_int64
     words = kernel(ctypes.byref(args), None)
@@ -49,32 +57,32 @@ def _launch(name: str, dtype: torch.dtype, args: ctypes.Structure) -> None:
     kernel(ctypes.byref(args), c_void_p(workspace.data_ptr()))
 
 
-def _dense_rows(x: Tensor) -> Tensor:
+def dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
-def attention_output(query: Tensor) -> Tensor:
-    """Laid out like the query, as SDPA's result is."""
-    out = torch.empty_like(query)
-    return out if out.stride(-1) == 1 else query.new_empty(query.shape)
+def dense_like(x: Tensor) -> Tensor:
+    """Laid out like x, as the results of SDPA and of elementwise operators are, but with dense rows."""
+    out = torch.empty_like(x)
+    return out if out.stride(-1) == 1 else x.new_empty(x.shape)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, scale: float) -> Tensor:
     """On `[batch, heads, tokens, size]`. `keep` is bool and broadcasts to `[batch, keys]`."""
-    out = attention_output(query)
+    out = dense_like(query)
     if not out.numel() or not key.numel():
         return out.zero_()
     (batches, heads, queries, size), (_, key_heads, keys, _) = query.shape, key.shape
-    tensors = [_dense_rows(query), _dense_rows(key), _dense_rows(value), out]
+    tensors = [dense_rows(query), dense_rows(key), dense_rows(value), out]
     keep = None if keep is None else keep.expand(batches, keys).contiguous()
     args = _AttentionArgs(
-        *(_Strided(x.data_ptr(), *x.stride()[:3]) for x in tensors),
+        *map(strided, tensors),
         None if keep is None else keep.data_ptr(),
         *(batches, heads, key_heads, queries, keys, size),
         torch.get_num_threads(),
         scale,
     )
-    _launch("attention", query.dtype, args)
+    launch("attention", query.dtype, args)
     return out
 
 
@@ -83,7 +91,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> Tensor
     out = x.new_empty((*x.shape[:-1], columns))
     if not out.numel():
         return out
-    x, weight = _dense_rows(x.reshape(-1, depth)), _dense_rows(weight)
+    x, weight = dense_rows(x.reshape(-1, depth)), dense_rows(weight)
     bias = None if bias is None else bias.contiguous()
     args = _LinearArgs(
         *(None if tensor is None else tensor.data_ptr() for tensor in (x, weight, bias, out)),
@@ -91,7 +99,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> Tensor
         gelu,
         torch.get_num_threads(),
     )
-    _launch("linear", x.dtype, args)
+    launch("linear", x.dtype, args)
     return out
 
 
@@ -102,5 +110,5 @@ def recurrence(
     out, state = value.new_empty(value.shape), state.clone(memory_format=torch.contiguous_format)
     tensors = [*(x.contiguous() for x in (query, key, decay, value)), state, out]
     sizes = (query.shape[:-2].numel(), *query.shape[-2:], value.size(-1), torch.get_num_threads())
-    _launch("recurrence", torch.float32, _RecurrenceArgs(*(x.data_ptr() for x in tensors), *sizes, scale))
+    launch("recurrence", torch.float32, _RecurrenceArgs(*(x.data_ptr() for x in tensors), *sizes, scale))
     return out, state

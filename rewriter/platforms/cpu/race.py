@@ -1,24 +1,20 @@
-"""Chooses among kernels by a short measurement, which is cached, so that no machine gets slower."""
+"""The CPU's races, and what all its kernels require."""
 
-import json
-import time
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from rewriter.cache import cached_file, digest
-from rewriter.engine.kernel import PLAIN
 from rewriter.engine.nodes import dtype_name
 from rewriter.engine.refusal import require
 from rewriter.platforms.cpu import toolchain
+from rewriter.platforms.race import Runners, recorded
 from rewriter.torch_internals import is_ordinary
 
-Runners = Mapping[str, Callable[[], Tensor]]  # by kernel; PLAIN is PyTorch's own
-_MIN_ROUNDS, _MAX_ROUNDS, _SECONDS = 3, 15, 0.3
-_MARGIN = 1.05  # a closer race is noise, and goes to PyTorch
+_DISTINCT = 100_003  # random numbers in a sample; drawing millions would take longer than the race
 
 
 def require_cpu_floats(*tensors: Tensor | None) -> None:
@@ -30,42 +26,19 @@ def require_cpu_floats(*tensors: Tensor | None) -> None:
 
 
 def sample(*shape: int, dtype: torch.dtype) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), device="cpu").to(dtype)
+    numbers = torch.randn(_DISTINCT, generator=torch.Generator().manual_seed(sum(shape)), device="cpu").to(dtype)
+    return numbers.repeat(math.prod(shape) // _DISTINCT + 1)[: math.prod(shape)].view(shape)
 
 
-def require_winner(kernel: str, make_runners: Callable[..., Runners], dtype: torch.dtype, *case: int) -> None:
-    seconds = _results(make_runners, (dtype, *case), torch.get_num_threads(), toolchain.kernels(dtype).available)
-    require(kernel in seconds, "its result differs from PyTorch's on this CPU")
-    winner = min(seconds, key=lambda name: seconds[name] / (_MARGIN if name == PLAIN else 1))
-    rival = "PyTorch's kernel" if winner == PLAIN else winner
-    ratio = seconds[kernel] / seconds[winner]
-    require(winner == kernel, f"it measured {ratio:.2f} times the time of {rival} on this CPU")
+def timings(make_runners: Callable[..., Runners], dtype: torch.dtype, *case: int) -> dict[str, float]:
+    return _results(make_runners, (dtype, *case), torch.get_num_threads(), toolchain.kernels(dtype).available)
 
 
 @cache
 def _results(make_runners: Callable[..., Runners], case: tuple[object, ...], *machine: object) -> dict[str, float]:
     flags = toolchain.INSTRUCTION_SETS.get(toolchain.instruction_set() or "", [])
-    key = digest(make_runners.__module__, case, machine, _processor(), torch.__version__, toolchain.build_key(flags))
-    return json.loads(cached_file("race", key, lambda: json.dumps(measure(make_runners(*case))).encode()).read_bytes())
-
-
-def measure(runners: Runners) -> dict[str, float]:
-    """The best time of each runner that agrees with PyTorch."""
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        expected = runners[PLAIN]()
-        tolerance = max(4 * torch.finfo(expected.dtype).eps, 1e-5) * expected.float().norm()
-        seconds = {
-            name: float("inf") for name, run in runners.items() if (run() - expected).float().norm() <= tolerance
-        }
-        deadline = time.perf_counter() + _SECONDS
-        for finished in range(_MAX_ROUNDS):
-            if finished >= _MIN_ROUNDS and time.perf_counter() > deadline:
-                break
-            for name in seconds:
-                start = time.perf_counter()
-                runners[name]()
-                seconds[name] = min(seconds[name], time.perf_counter() - start)
-    return seconds
+    key = make_runners.__module__, case, machine, _processor(), toolchain.build_key(flags)
+    return recorded(lambda: make_runners(*case), "cpu", key)
 
 
 def _processor() -> list[str]:

@@ -7,6 +7,7 @@ from helpers import assert_refuses, rewrite
 from simulator import CHIP, calls
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from rewriter import ops
 from rewriter.review.doctor import examine
 
 ADALN = "adaln_v2" if CHIP == "a5" else "adaln"
@@ -30,6 +31,20 @@ def test_the_doctor_finds_every_kernel_right():
     assert (right >= {ADALN, "npu_fusion_attention"}) == (CHIP != "duo")
     available = {capability.name: capability.available for capability in diagnosis.platforms["ascend"]}
     assert [name for name in available if not available[name]] == ["device"]
+
+
+@only_a2
+@pytest.mark.parametrize(
+    ("tables", "axis", "rotations"),
+    [([(4, 1, 8), (6, 1, 8)], 1, 1), ([(8,), (2, 6, 1, 8)], -3, 1), ([(4, 1, 8), (1, 8)], 2, 1), ([(8,), (8,)], -1, 2)],
+)
+def test_streams_are_joined_before_one_rotation(tables, axis, rotations):
+    def joint(streams, angles):
+        return torch.cat([ops.rope(x, a.cos(), a.sin(), False) for x, a in zip(streams, angles, strict=True)], axis)
+
+    streams = [torch.randn(2, tokens if axis % 4 == 1 else 4, 4, 8).bfloat16() for tokens in (4, 6)]
+    ran, site = run(joint, streams, [torch.randn(shape) for shape in tables])
+    assert (ran, site.kernel, site.declined) == ({"npu_rotary_mul": rotations}, "npu_rotary_mul", {})
 
 
 def mlp(x, w):

@@ -19,14 +19,15 @@ CASES = {
 }
 
 
-def expected_calls():
+def expected_calls(dtype):
     sites = qwen.counts()
     ran = {"npu_gelu": sites["gelu_mlp"], "npu_rms_norm": sites["rms_norm"]}
     if CHIP != "duo":
         adaln = "adaln_v2" if CHIP == "a5" else "adaln"
         ran |= {
             adaln: sites["modulated_norm"],
-            "npu_rotary_mul": sites["rope"],
+            "npu_rotary_mul": sites["rope"]
+            // (1 if dtype == torch.float32 else 2),  # where it saves casts, streams are joined
             "npu_fusion_attention": sites["attention"],
         }
     return ran
@@ -41,7 +42,7 @@ def test_every_site_reaches_a_vendor_operator(variant, dtype):
         inputs = qwen.inputs(variant, dtype, **sizes)
         calls.clear()
         actual = model(**inputs)
-        assert calls == expected_calls()
+        assert calls == expected_calls(dtype)
         assert_within_policy(actual, reference(**inputs), precise(**in_fp32(inputs)))
     report = rewriter.report(model)
     assert (report.platform, report.backend, report.counts) == ("ascend", "mindiesd", qwen.counts())

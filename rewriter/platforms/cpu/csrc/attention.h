@@ -8,18 +8,10 @@
 #include <cfloat>
 #include <vector>
 
-#include "simd.h"
-
-struct Strided {  // [batch, head, token, channel]; channels are contiguous
-  void* data;
-  Index batch, head, token;
-
-  template <class T>
-  T* row(Index b, Index h, Index t) const { return (T*)data + b * batch + h * head + t * token; }
-};
+#include "strided.h"
 
 struct AttentionArgs {
-  Strided query, key, value, out;
+  Strided query, key, value, out;  // [batch, head, token, channel]
   const bool* keep;  // [batch, keys], or null
   Index batches, heads, key_heads, queries, keys, size, threads;
   double scale;
@@ -30,13 +22,16 @@ class Attention {
   static constexpr bool kPairs = BF16_PAIRS && std::is_same_v<T, BFloat16>;
   static constexpr Index kPerWord = kPairs ? 2 : 1;
   static constexpr Index kKeyBlock = 192;   // a block of K, then of V, is read from L2 by every panel
-  static constexpr Index kQueryBlock = 192;  // one task
+  static constexpr Index kQueryBlock = 192;  // the most in one task
 
   const AttentionArgs& a;
   const Index depth = a.size / kPerWord;  // words in a row of Q or K
   const Index key_blocks = ceil_div(a.keys, kKeyBlock);
   const Index group = a.heads / a.key_heads;
-  const Index query_blocks = ceil_div(a.queries, kQueryBlock);
+  // With few heads the tasks get smaller, so that every thread has several.
+  const Index tasks_per_head = ceil_div(4 * a.threads, a.batches * a.heads);
+  const Index query_block = std::min(kQueryBlock, round_up(ceil_div(a.queries, tasks_per_head), kPanel));
+  const Index query_blocks = ceil_div(a.queries, query_block);
   const Index block_words = kKeyBlock * depth;
   // Key heads are packed a wave at a time: enough of them to keep every thread busy, and no more.
   const Index wave = std::min(a.batches * a.key_heads, ceil_div(16 * a.threads, group * query_blocks));
@@ -67,7 +62,7 @@ class Attention {
       for (Index task = 0; task < count * group * query_blocks; ++task) {
         const Index slot = task / (group * query_blocks), b = (first + slot) / a.key_heads;
         const Index head = (first + slot) % a.key_heads * group + task / query_blocks % group;
-        attend(b, head, task % query_blocks * kQueryBlock, kept[b].size(), workspace + slot * key_blocks * 2 * block_words,
+        attend(b, head, task % query_blocks * query_block, kept[b].size(), workspace + slot * key_blocks * 2 * block_words,
                workspace + packed_words + omp_get_thread_num() * thread_words);
       }
     }
@@ -114,7 +109,7 @@ class Attention {
   };
 
   void attend(Index b, Index head, Index first, Index keys, const Word* packed, Word* scratch) const {
-    const Index count = std::min(kQueryBlock, a.queries - first), panels = ceil_div(count, kPanel);
+    const Index count = std::min(query_block, a.queries - first), panels = ceil_div(count, kPanel);
     Word* scores = scratch + kQueryBlock * (depth + a.size + 2);
     auto panel = [&](Index p) {
       Word* base = scratch + p * kPanel * (depth + a.size + 2);
@@ -188,7 +183,7 @@ class Attention {
   }
 
   __attribute__((noinline)) void accumulate(Word* out, const Word* values, const Word* weights, Index words, const Floats* decay) const {
-    for_channel_tiles([&](auto rows, Index c) __attribute__((always_inline)) {
+    for_channel_tiles([&](auto rows, Index c) LAMBDA_INLINE {
       tile<kPairs, rows>(values + c * (kKeyBlock / kPerWord), 1, rows, weights, words, [=](int r, int v, Floats sum) {
         Floats& old = at(out + (c + r) * kPanel + v * kLanes);
         old = old * decay[v] + sum;

@@ -2,7 +2,9 @@
 // Each returns how many 32-bit words of workspace it needs, and runs if it is given one.
 #include "attention.h"
 #include "linear.h"
+#include "norm_rope.h"
 #include "recurrence.h"
+#include "residual_norm.h"
 
 template <class Kernel>
 static Index launch(const Kernel& kernel, Word* workspace) {
@@ -16,6 +18,14 @@ extern "C" Index attention(const AttentionArgs* args, Word* workspace) {
 
 extern "C" Index linear(const LinearArgs* args, Word* workspace) {
   return launch(Linear<ELEMENT>(*args), workspace);
+}
+
+extern "C" Index norm_rope(const NormRopeArgs* args, Word* workspace) {
+  return launch(NormRope<ELEMENT>(*args), workspace);
+}
+
+extern "C" Index residual_norm(const ResidualNormArgs* args, Word* workspace) {
+  return launch(ResidualNorm<ELEMENT>(*args), workspace);
 }
 
 extern "C" Index recurrence(const RecurrenceArgs* args, Word* workspace) { return launch(Recurrence(*args), workspace); }

@@ -1,7 +1,7 @@
-// out = x W^T + bias, with tanh GELU as an option, in fp32 arithmetic whatever the tensors' dtype.
+// out = x W^T + bias, with tanh GELU as an option, with fp32 sums whatever the tensors' dtype.
 //
-// For CPUs without bf16 or fp16 instructions, where PyTorch's half-precision matmul is several times
-// slower than its fp32 one. Operands are widened tile by tile, so no copy of a weight is kept.
+// Operands are packed tile by tile, so no copy of a weight is kept. They are widened to fp32, unless the CPU
+// multiplies pairs of bf16 numbers itself.
 #pragma once
 
 #include "simd.h"
@@ -14,7 +14,9 @@ struct LinearArgs {
 
 template <class T>
 class Linear {
-  static constexpr Index kDepthBlock = 256;    // a tile's rows of x stay in L1
+  static constexpr bool kPairs = BF16_PAIRS && std::is_same_v<T, BFloat16>;
+  static constexpr Index kPerWord = kPairs ? 2 : 1;
+  static constexpr Index kDepthBlock = 256;    // in words: a tile's rows of x stay in L1
   static constexpr Index kMaxColumns = 256;    // a packed block of the weight stays in L2
   static constexpr Index kMaxRows = 1056;      // a task's sums stay in L3
   static constexpr Index kFewRows = 4;         // up to here, packing the weight costs more than it saves
@@ -62,7 +64,7 @@ class Linear {
       const T* rows[8];
       for (int i = 0; i < 8; ++i) rows[i] = weight + std::min(column + first + i, a.columns - 1) * a.weight_stride;
       Floats sums[8] = {};
-      auto add = [&](Index k, Index count) __attribute__((always_inline)) {
+      auto add = [&](Index k, Index count) LAMBDA_INLINE {
         const Floats input = load(x + row * a.x_stride + k, count);
         UNROLL for (int i = 0; i < 8; ++i) sums[i] += input * load(rows[i] + k, count);
       };
@@ -83,8 +85,8 @@ class Linear {
     const Index panels = ceil_div(columns, kPanel);
     Word *packed = scratch, *inputs = packed + kDepthBlock * column_block, *sums = inputs + kTileRows * kDepthBlock;
 
-    for (Index k = 0; k < a.depth; k += kDepthBlock) {
-      const Index depth = std::min(kDepthBlock, a.depth - k);
+    for (Index k = 0; k < a.depth; k += kDepthBlock * kPerWord) {
+      const Index depth = std::min(kDepthBlock * kPerWord, a.depth - k);
       for (Index column = 0; column < panels * kPanel; column += 8)
         pack_weights(first_column + column, k, depth, packed + column / kPanel * kPanel * kDepthBlock + column % kPanel);
       for (Index row = 0; row < rows; row += kTileRows) {
@@ -105,16 +107,25 @@ class Linear {
       for (Index i = 0; i < kTileRows * kPanel; i += 16) __builtin_prefetch(sums + i, 1);
       if (p < kTileRows && next_row + p < a.rows)
         for (Index i = 0; i < depth; i += 64 / sizeof(T)) __builtin_prefetch(x + (next_row + p) * a.x_stride + k + i, 0, 2);
-      tile<false, kTileRows>(inputs, kDepthBlock, 1, packed + p * kPanel * kDepthBlock, depth,
+      tile<kPairs, kTileRows>(inputs, kDepthBlock, 1, packed + p * kPanel * kDepthBlock, ceil_div(depth, kPerWord),
                              [=](int r, int v, Floats sum) { at(sums + r * kPanel + v * kLanes) += sum; });
     }
+  }
+
+  // A vector of words from up to `count` numbers; the rest are zero.
+  static INLINE Floats words(const T* p, Index count) {
+    if constexpr (!kPairs) return load(p, count);
+    Floats pairs = {};
+    if (count >= 2 * kLanes) std::memcpy(&pairs, p, sizeof pairs);  // a constant size makes it one load
+    else std::memcpy(&pairs, p, count * sizeof(T));
+    return pairs;
   }
 
   // Rows and columns past the end repeat the last one; their results are never stored.
   void pack_inputs(Index row, Index k, Index depth, Word* inputs) const {
     for (Index r = 0; r < kTileRows; ++r) {
       const T* source = x + std::min(row + r, a.rows - 1) * a.x_stride + k;
-      for (Index i = 0; i < depth; i += kLanes) at(inputs + r * kDepthBlock + i) = load(source + i, depth - i);
+      for (Index i = 0; i < depth; i += kLanes * kPerWord) at(inputs + r * kDepthBlock + i / kPerWord) = words(source + i, depth - i);
     }
   }
 
@@ -122,13 +133,13 @@ class Linear {
   void pack_weights(Index column, Index k, Index depth, Word* panel) const {
     const T* rows[8];
     for (int r = 0; r < 8; ++r) rows[r] = weight + std::min(column + r, a.columns - 1) * a.weight_stride + k;
-    for (Index i = 0; i < depth; i += kLanes) {
+    for (Index i = 0; i < depth; i += kLanes * kPerWord) {
       Floats block[8];
       UNROLL for (int r = 0; r < 8; ++r) {
         __builtin_prefetch(rows[r] + 8 * a.weight_stride + i, 0, 2);
-        block[r] = load(rows[r] + i, depth - i);
+        block[r] = words(rows[r] + i, depth - i);
       }
-      for (int half = 0; half < kLanes; half += 8) transpose((const float*)block + half, panel + (i + half) * kPanel);
+      for (int half = 0; half < kLanes; half += 8) transpose((const float*)block + half, panel + (i / kPerWord + half) * kPanel);
     }
   }
 

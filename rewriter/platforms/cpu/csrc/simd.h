@@ -1,4 +1,4 @@
-// Vectors, number formats and the register tile that attention and linear share.
+// Vectors, number formats and the register tile that the kernels share.
 #pragma once
 
 #include <immintrin.h>
@@ -11,6 +11,7 @@
 #include <type_traits>
 
 #define INLINE inline __attribute__((always_inline))
+#define LAMBDA_INLINE __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 8")
 
 using Index = int64_t;
@@ -99,6 +100,25 @@ INLINE void store(T* p, Floats x, Index count) {
   T padded[kLanes];
   store(padded, x);
   std::memcpy(p, padded, count * sizeof(T));
+}
+
+// body(offset, count) for each vector of a row. The count is a constant in all but the last.
+template <class Body>
+INLINE void for_vectors(Index size, Body body) {
+  Index c = 0;
+  for (; c + kLanes <= size; c += kLanes) body(c, kLanes);
+  if (c < size) body(c, size - c);
+}
+
+INLINE Floats first_lanes(Floats x, Index count) {
+  for (Index lane = count; lane < kLanes; ++lane) x[lane] = 0;
+  return x;
+}
+
+INLINE float sum_of(Floats x) {
+  __m128 sum = {};
+  for (int i = 0; i < kLanes; i += 4) sum += _mm_loadu_ps((const float*)&x + i);
+  return (sum[0] + sum[1]) + (sum[2] + sum[3]);
 }
 
 // sum + a * b, where a word is an fp32 number or, with `Pairs`, two bf16 numbers whose products both count.

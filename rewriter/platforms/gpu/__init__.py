@@ -1,4 +1,4 @@
-"""NVIDIA, AMD and Apple GPUs: the ops' plain forms, which Inductor fuses with their neighbours."""
+"""NVIDIA, AMD and Apple GPUs: attention from a library, and the rest in forms that Inductor fuses."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -6,6 +6,9 @@ from importlib.util import find_spec
 import torch
 
 from rewriter.backends import EAGER, INDUCTOR, Backend
+from rewriter.engine.kernel import Kernel
+from rewriter.platforms.gpu import attention, rotary
+from rewriter.platforms.gpu.replay import CUDA_GRAPHS
 from rewriter.platforms.platform import Capability, Platform, Target
 
 
@@ -41,8 +44,14 @@ class _TritonPlatform(Platform):
             return []
         return [f"{inductor.detail}, so rewritten graphs run without Inductor"]
 
+    def kernels(self, target: Target) -> Sequence[Kernel]:
+        return [*rotary.KERNELS, *attention.kernels(may_wait=target.backend not in (CUDA_GRAPHS.name, "cudagraphs"))]
+
     def backend(self) -> Backend:
         return INDUCTOR if self._inductor().available else EAGER
+
+    def named_backends(self) -> Sequence[Backend]:
+        return [CUDA_GRAPHS]
 
 
 class CUDA(_TritonPlatform):

@@ -1,0 +1,113 @@
+"""When groups of norms, RoPE and gates run as one C++ kernel."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rewriter import fused_ops
+from rewriter.engine.kernel import Kernel
+from rewriter.engine.nodes import broadcasts_to, same_shape, same_size
+from rewriter.engine.op import Op
+from rewriter.engine.prologue import once_per_step
+from rewriter.engine.refusal import require
+from rewriter.platforms.cpu import native_rows, toolchain
+from rewriter.platforms.cpu.race import require_cpu_floats
+from rewriter.torch_internals import is_ordinary, size_hint
+
+_FEW_ELEMENTS = 1 << 17  # below this the call costs more than it saves
+
+cpu_norm_rope = torch.library.custom_op(
+    "rewriter::cpu_norm_rope", native_rows.norm_rope, mutates_args=(), device_types="cpu"
+)
+cpu_residual_norm = torch.library.custom_op(
+    "rewriter::cpu_residual_norm", native_rows.residual_norm, mutates_args=(), device_types="cpu"
+)
+
+
+@cpu_norm_rope.register_fake
+def _(streams: Sequence[Tensor], *args: Any) -> Tensor:
+    return native_rows.joint_buffer(streams, args[-1])
+
+
+@cpu_residual_norm.register_fake
+def _(x: Tensor, choice: Any, gate: Any, y: Any, scale: Any, *args: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for rows in (scale, gate) if rows]
+
+
+def _require_rows(x: Tensor, *others: Tensor | None) -> None:
+    require(x.dim() in (2, 3, 4), "it takes ranks from 2 to 4")
+    for rows in filter(torch.is_tensor, others):
+        require_cpu_floats(rows)
+        runs_along = rows.dim() > 0 and same_size(rows.size(-1), x.size(-1))
+        require(runs_along and broadcasts_to(rows, x), "an operand does not have one value for each channel")
+    toolchain.library(x.dtype)
+
+
+def _is_large(*tensors: Tensor) -> None:
+    elements = size_hint(sum(x.numel() for x in tensors))
+    require(elements is None or elements >= _FEW_ELEMENTS, "the tensors are too small to gain")
+
+
+def _check_norm_rope(streams: Sequence[Tensor], weights: Any, cosines: Any, sines: Any, *args: Any) -> None:
+    require_cpu_floats(*streams)
+    for x, weight, cos, sin in zip(streams, weights, cosines, sines, strict=True):
+        _require_rows(x, cos, sin)
+        if weight is not None:
+            require_cpu_floats(weight)
+            require(same_shape(weight.shape, [math.prod(x.shape[-args[1] :])]), "the weight is not one row")
+
+
+def _norm_rope(streams: Sequence[Tensor], weights: Any, cosines: Any, sines: Any, *args: Any) -> Tensor:
+    tables = ([None if x is None else once_per_step(x.float()) for x in table] for table in (cosines, sines))
+    return cpu_norm_rope(streams, weights, *tables, *args)
+
+
+def _check_residual_norm(
+    x: Tensor, choice: Tensor | None, gate: Any, y: Any, scale: Any, shift: Any, *rest: Any
+) -> None:
+    require_cpu_floats(x, y)
+    require(y is None or same_shape(x.shape, y.shape), "the addends have different shapes")
+    affine = [x for x in rest[:2] if x is not None]
+    _require_rows(x, *gate, *scale, *shift, *affine)
+    require(all(x.dim() == 1 for x in affine), "the norm's weight or bias is not one row")
+    if choice is not None:
+        require(is_ordinary(choice) and choice.dtype == torch.bool, "the choice is no plain bool tensor")
+        by_token = choice.dim() > 0 and same_size(choice.size(-1), 1) and broadcasts_to(choice, x)
+        require(by_token, "the choice is not one for each token")
+
+
+def _as_norm_rope(streams: Sequence[Tensor], cosines: Any, sines: Any, *options: Any) -> tuple[Any, ...]:
+    return streams, [None] * len(streams), cosines, sines, 0.0, 0, *options
+
+
+def _as_residual(x: Tensor, choice: Tensor, gate: Any, y: Tensor) -> tuple[Any, ...]:
+    return x, choice, gate, y, [], [], None, None, 0.0, False
+
+
+def _as_norm(x: Tensor, choice: Tensor, *norm: Any) -> tuple[Any, ...]:
+    return x, choice, [], None, *norm
+
+
+def _for_part(kernel: Kernel, op: Op, complete: Callable[..., tuple[Any, ...]]) -> Kernel:
+    """The kernel for a smaller group, whose arguments `complete` turns into its own."""
+
+    def adapted(step: Any) -> Callable[..., Any]:
+        return lambda *args: step(*complete(*args))
+
+    return Kernel(kernel.name, op, adapted(kernel.run), adapted(kernel.check), adapted(kernel.worthwhile))
+
+
+_NORM_ROPE = Kernel("cpp_norm_rope", fused_ops.norm_rope, _norm_rope, _check_norm_rope, lambda xs, *_: _is_large(*xs))
+_RESIDUAL_NORM = Kernel(
+    "cpp_residual_norm", fused_ops.residual_norm, cpu_residual_norm, _check_residual_norm, lambda x, *_: _is_large(x)
+)
+KERNELS = [
+    _NORM_ROPE,
+    _for_part(_NORM_ROPE, fused_ops.joint_rope, _as_norm_rope),
+    _RESIDUAL_NORM,
+    _for_part(_RESIDUAL_NORM, fused_ops.chosen_norm, _as_norm),
+    _for_part(_RESIDUAL_NORM, fused_ops.chosen_residual, _as_residual),
+]

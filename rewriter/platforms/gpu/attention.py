@@ -1,0 +1,106 @@
+"""Which attention kernel a GPU site gets: the one that is measured fastest for its kind of call."""
+
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rewriter import ops
+from rewriter.engine.kernel import PLAIN, Kernel
+from rewriter.engine.nodes import dtype_name, same_shape, same_size
+from rewriter.engine.prologue import once_per_step
+from rewriter.engine.refusal import require
+from rewriter.platforms.attention_call import AttentionCall
+from rewriter.platforms.gpu import libraries
+from rewriter.platforms.race import Runners, recorded, require_win
+from rewriter.torch_internals import is_ordinary, size_hint
+
+_MOST_TOKENS = 4096  # in a race; longer calls rank the kernels alike
+
+
+class _Case(NamedTuple):
+    dtype: torch.dtype
+    heads: int
+    queries: int
+    keys: int
+    size: int
+    causal: bool
+    padded: bool
+
+
+def _is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_available()
+
+
+def _check(name: str, may_wait: bool, *args: Any) -> None:
+    call = AttentionCall(*args)
+    query, key, value = call[:3]
+    libraries.require_installed(name)
+    require(_is_gpu(query.device), "the tensors are not on a GPU")
+    require(all(is_ordinary(x) and x.dim() == 4 for x in call[:3]), "it takes dense tensors of rank 4")
+    dtypes = (torch.float16, torch.bfloat16, *[torch.float32] * (name == libraries.EFFICIENT))
+    require(query.dtype in dtypes, f"it takes no {dtype_name(query.dtype)}")
+    require(query.dtype == key.dtype == value.dtype, "the tensors have different dtypes")
+    require(same_shape(key.shape, value.shape), "keys and values have different shapes")
+    require(same_size(query.size(0), key.size(0)), "it does not broadcast over the batch")
+    require(call.mask is None or not call.causal, "it takes a mask or the causal flag, not both")
+    require(call.mask is None or call.is_padding, "the mask is additive, or differs by head or by query")
+    require(call.mask is None or may_wait, "a CUDA graph cannot wait for the prompts' lengths")
+    require(name in libraries.IN_PYTORCH or not call.causal, "its causal mask is aligned at the other corner")
+    size = int(query.size(-1))
+    require(size % 8 == 0 and size <= 256, f"a head size of {size} is no multiple of 8 up to 256")
+
+
+def _is_fastest(name: str, *args: Any) -> None:
+    call = AttentionCall(*args)
+    counts = call.heads(call.query), call.tokens(call.query), call.tokens(call.key)
+    heads, queries, keys = (min(1 << ((size_hint(n) or _MOST_TOKENS).bit_length() - 1), _MOST_TOKENS) for n in counts)
+    case = _Case(call.query.dtype, heads, queries, keys, int(call.query.size(-1)), call.causal, call.mask is not None)
+    require_win(name, _timings(call.query.device, case), "on this GPU")
+
+
+@cache
+def _timings(device: torch.device, case: _Case) -> dict[str, float]:
+    machine = torch.cuda.get_device_name(device), torch.backends.cudnn.version(), libraries.installed()
+    return recorded(partial(_runners, device, case), "gpu attention", case, machine)
+
+
+def _runners(device: torch.device, case: _Case) -> Runners:
+    generator = torch.Generator(device).manual_seed(0)
+    query, key, value = (
+        torch.randn(1, tokens, case.heads, case.size, generator=generator, device=device).to(case.dtype).transpose(1, 2)
+        for tokens in (case.queries, case.keys, case.keys)
+    )
+    keep = torch.arange(case.keys, device=device)[None] % 64 != 1
+    mask, scale = keep[None, None] if case.padded else None, case.size**-0.5
+
+    def run(name: str) -> Tensor:
+        if case.padded:
+            return libraries.unpadded(query, key, value, *_kept_keys(keep), scale, name)
+        return libraries.attend(query, key, value, scale, case.causal, name)
+
+    names = [name for name in libraries.installed() if libraries.takes(name, query, key, value, case.causal)]
+    plain = partial(ops.attention.plain, query, key, value, mask, scale, case.causal, True)
+    return {PLAIN: plain, **{name: partial(run, name) for name in names}}
+
+
+def _kept_keys(keep: Tensor) -> tuple[Tensor, Tensor]:
+    """Each sample's positions, those that are kept first; and how many those are, on the host."""
+    return torch.argsort(keep.to(torch.uint8), dim=-1, descending=True, stable=True), keep.sum(-1).to("cpu")
+
+
+def _run(name: str, *args: Any) -> Tensor:
+    call = AttentionCall(*args)
+    query, key, value = map(call.swapped, call[:3])
+    if call.mask is None:
+        return call.swapped(libraries.gpu_attention(query, key, value, call.scale, call.causal, name))
+    kept = map(once_per_step, _kept_keys(call.kept_keys().expand(query.size(0), key.size(2))))
+    return call.swapped(libraries.gpu_unpadded(query, key, value, *kept, call.scale, name))
+
+
+def kernels(*, may_wait: bool) -> list[Kernel]:
+    return [
+        Kernel(name, ops.attention, partial(_run, name), partial(_check, name, may_wait), partial(_is_fastest, name))
+        for name in libraries.NAMES
+    ]

@@ -1,0 +1,89 @@
+"""Calls a GPU attention library by name, on `[batch, heads, tokens, size]`.
+
+PyTorch's own are called directly, since `sdpa_kernel` would change switches that belong to the whole process.
+"""
+
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rewriter import ops
+from rewriter.engine.edit import same_strides
+from rewriter.engine.refusal import require
+from rewriter.errors import summary
+from rewriter.torch_internals import gpu_sdpa
+
+EFFICIENT = "efficient"
+IN_PYTORCH = {
+    "cudnn": torch.backends.cuda.can_use_cudnn_attention,
+    "flash": torch.backends.cuda.can_use_flash_attention,
+    EFFICIENT: torch.backends.cuda.can_use_efficient_attention,
+}
+_PACKAGES = {"flash_attn_3": "flash_attn_interface", "flash_attn_2": "flash_attn"}
+NAMES = (*IN_PYTORCH, *_PACKAGES)
+
+
+@cache
+def _package(name: str) -> Any:
+    """The module, or why it cannot be had. A build for another torch raises more than ImportError."""
+    try:
+        return import_module(_PACKAGES[name])
+    except Exception as error:
+        return f"{_PACKAGES[name]} cannot be imported ({summary(error)})"
+
+
+def require_installed(name: str) -> None:
+    if name in _PACKAGES and isinstance(reason := _package(name), str):
+        require(False, reason)
+
+
+def installed() -> dict[str, str]:
+    """Each name with its package's version."""
+    packages = {name: _package(name) for name in _PACKAGES if not isinstance(_package(name), str)}
+    return {name: getattr(packages.get(name), "__version__", "") for name in (*IN_PYTORCH, *packages)}
+
+
+def takes(name: str, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> bool:
+    """PyTorch knows its kernels' limits on this GPU, and which of them the user has switched off."""
+    if name in _PACKAGES:
+        return not causal  # their causal mask is aligned at the other corner
+    grouped = key.size(1) != query.size(1)
+    return IN_PYTORCH[name](torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, causal, grouped))
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool, name: str) -> Tensor:
+    if not takes(name, query, key, value, causal):
+        out = ops.attention.plain(query, key, value, None, scale, causal, True)
+    elif name in IN_PYTORCH:
+        out = gpu_sdpa(name, query, key, value, scale, causal)
+    else:
+        out = _package(name).flash_attn_func(*(x.transpose(1, 2) for x in (query, key, value)), softmax_scale=scale)
+        out = (out[0] if isinstance(out, tuple) else out).transpose(1, 2)
+    promised = torch.empty_like(query)
+    return out if same_strides(out, promised) else promised.copy_(out)
+
+
+def unpadded(
+    query: Tensor, key: Tensor, value: Tensor, order: Tensor, lengths: Tensor, scale: float, name: str
+) -> Tensor:
+    """Sample by sample, over its kept keys alone, so that no kernel sees a mask."""
+    counts = lengths.tolist()
+    if all(count == key.size(2) for count in counts):
+        return attend(query, key, value, scale, False, name)
+    out = torch.empty_like(query)
+    for sample, count in enumerate(counts):
+        if count == 0:
+            out[sample] = 0
+            continue
+        kept = (x[sample, None].transpose(1, 2)[:, order[sample, :count]].transpose(1, 2) for x in (key, value))
+        out[sample] = attend(query[sample, None], next(kept), next(kept), scale, False, name)[0]
+    return out
+
+
+gpu_attention = torch.library.custom_op("rewriter::gpu_attention", attend, mutates_args=())
+gpu_unpadded = torch.library.custom_op("rewriter::gpu_unpadded", unpadded, mutates_args=())
+for _operator in (gpu_attention, gpu_unpadded):
+    _operator.register_fake(lambda query, *args: torch.empty_like(query))

@@ -1,0 +1,126 @@
+"""CUDA graphs for compiled regions.
+
+Like blocks share one compiled graph, whose weights are inputs. So each block gets a recording of its own, filed under
+its weights' addresses: it reads whatever is there now, and cannot be stale. The other inputs and the outputs are
+copied, so a result is never overwritten by a later call.
+"""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from rewriter.backends import INDUCTOR, Backend
+from rewriter.engine.effects import Memory
+from rewriter.engine.nodes import is_tensor, value
+from rewriter.errors import RewriteError
+from rewriter.torch_internals import is_ordinary
+
+_MOST_SHAPES = 4  # the latest are kept; true guidance alternates between two
+_MOST_WEIGHTS = 1024  # for each shape; offloading may bring new addresses without end
+
+
+class _Recorder:
+    """All that touches CUDA."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._pool = device, torch.cuda.graph_pool_handle()
+
+    @staticmethod
+    def stream(device: torch.device) -> Hashable:
+        return torch.cuda.current_stream(device)
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self._device)
+        with torch.cuda.device(self._device), torch.cuda.graph(graph, self._pool, stream, "thread_local"):
+            work()
+        return graph.replay
+
+
+@dataclass
+class _Shape:
+    """What the recordings for one set of sizes share."""
+
+    recorder: _Recorder
+    inputs: dict[int, Tensor]
+    outputs: Sequence[Any]
+    replays: dict[Hashable, Callable[[], None] | None] = field(default_factory=dict)  # None: seen once
+
+
+class Replayer:
+    def __init__(self, run: Callable[..., Sequence[Any]], weights: Sequence[int]) -> None:
+        self._run, self._weights = run, weights
+        self._shapes: dict[Hashable, _Shape] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        device = next(x.device for x in inputs if isinstance(x, Tensor))
+        sizes = tuple((x.shape, x.stride()) if isinstance(x, Tensor) else x for x in inputs)
+        key = sizes, _Recorder.stream(device), torch.is_inference_mode_enabled()
+        addresses = tuple(inputs[i].data_ptr() for i in self._weights)
+        with self._lock:
+            shape = self._shapes.pop(key, None)
+            if shape and addresses in shape.replays:
+                self._shapes[key] = shape
+                return self._replay(shape, addresses, inputs)
+            outputs = self._run(*inputs)  # libraries tune and allocate on a first call, which cannot be recorded
+            self._shapes[key] = shape = shape or self._new_shape(device, inputs, outputs)
+            shape.replays[addresses] = None
+            _keep_latest(shape.replays, _MOST_WEIGHTS)
+            _keep_latest(self._shapes, _MOST_SHAPES)
+            return outputs
+
+    def _new_shape(self, device: torch.device, inputs: Sequence[Any], outputs: Sequence[Any]) -> _Shape:
+        copied = {i: _copy(x) for i, x in enumerate(inputs) if isinstance(x, Tensor) and i not in self._weights}
+        return _Shape(_Recorder(device), copied, [_copy(x) for x in outputs])
+
+    def _replay(self, shape: _Shape, addresses: Hashable, inputs: Sequence[Any]) -> Sequence[Any]:
+        def work() -> None:
+            results = self._run(*(shape.inputs.get(i, x) for i, x in enumerate(inputs)))
+            for kept, result in zip(shape.outputs, results, strict=True):
+                if isinstance(kept, Tensor):
+                    _span(kept).copy_(_span(result))
+
+        for i, kept in shape.inputs.items():
+            _span(kept).copy_(_span(inputs[i]))
+        replay = shape.replays[addresses] = shape.replays[addresses] or shape.recorder.record(work)
+        replay()
+        return [_copy(x) for x in shape.outputs]
+
+
+def _keep_latest(entries: dict[Hashable, Any], count: int) -> None:
+    if len(entries) > count:
+        del entries[next(iter(entries))]
+
+
+def _span(x: Tensor) -> Tensor:
+    """The memory from a tensor's first element to its last. Copying that keeps gaps and broadcasts as they are."""
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.as_strided([last + 1 if x.numel() else 0], [1])
+
+
+def _copy(x: Any) -> Any:
+    return _span(x).clone().as_strided(x.shape, x.stride()) if isinstance(x, Tensor) else x
+
+
+def _compile(module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    graph, memory = module.graph, Memory(module.graph)
+    inputs = graph.find_nodes(op="placeholder")
+    tensors = [value(node) for node in graph.nodes if is_tensor(node)]
+    obstacles = {
+        "it writes to an input": memory.writes_to(inputs),
+        "it returns an input": Memory.INPUTS in memory.of(graph.output_node().all_input_nodes),
+        "it holds sparse tensors or tensor subclasses": not all(map(is_ordinary, tensors)),
+        "its tensors are not all on one GPU": len({x.device for x in tensors}) != 1 or not tensors[0].is_cuda,
+    }
+    for reason in filter(obstacles.get, obstacles):
+        raise RewriteError(f'a CUDA graph cannot replay the region, as {reason}; use backend="auto"')
+    weights = [i for i, node in enumerate(inputs) if node.meta.get("is_weight")]
+    return Replayer(INDUCTOR.compile(module, example_inputs), weights)
+
+
+CUDA_GRAPHS = Backend("inductor_cudagraphs", _compile)

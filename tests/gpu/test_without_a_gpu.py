@@ -1,0 +1,222 @@
+"""The GPU platform's decisions on fake CUDA tensors with stand-in timings, and its arithmetic on the CPU."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import qwen
+import torch
+import torch.nn.functional as F
+from helpers import Spy, assert_matches, assert_within_policy, in_fp32, rewrite
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import rewriter
+from rewriter import fused_ops, ops
+from rewriter.engine.edit import trace
+from rewriter.engine.log import GraphLog, Lowered
+from rewriter.engine.manager import run_passes
+from rewriter.engine.unit import Unit
+from rewriter.options import Options
+from rewriter.platforms import race
+from rewriter.platforms.gpu import attention, libraries, replay, rotary
+from rewriter.platforms.registry import find_platform
+from rewriter.torch_internals import gpu_sdpa
+
+TIMINGS = {"plain": 1, "cudnn": 0.9, "flash": 0.8, "efficient": 2}
+
+
+@pytest.fixture
+def timings(monkeypatch):
+    """The seconds that every race gives; `cases` are the races that were asked for."""
+    stand_in = SimpleNamespace(seconds=dict(TIMINGS), cases=[])
+    monkeypatch.setattr(attention, "_is_gpu", lambda device: True)
+    monkeypatch.setattr(attention, "_timings", lambda device, case: stand_in.cases.append(case) or stand_in.seconds)
+    return stand_in
+
+
+def lowered(function, *specs, **options):
+    """The sites and the lowered graph, for fake CUDA tensors of these shapes and dtypes."""
+    with FakeTensorMode():
+        fakes = [torch.empty(shape, dtype=dtype, device="cuda") for shape, dtype in specs]
+    unit = Unit(trace(function, fakes), GraphLog(), {}, "")
+    run_passes(unit, Options("cuda", **options).passes_for(find_platform("cuda")))
+    return [event for event in unit.log.events if isinstance(event, Lowered)], unit.graph
+
+
+def attention_site(mask=None, dtype=torch.bfloat16, size=128, **options):
+    specs = [((2, 24, 4173, size), dtype)] * 3 + ([mask] if mask else [])
+    (site,), graph = lowered(
+        lambda q, k, v, mask=None: ops.attention(q, k, v, mask, None, False, True), *specs, **options
+    )
+    return site, {str(node.target).split(".")[1] for node in graph.nodes if str(node.target).startswith("rewriter")}
+
+
+PADDING = (2, 1, 1, 4173), torch.bool
+
+
+@pytest.mark.parametrize(
+    ("seconds", "kernel"),
+    [({}, "flash"), ({"cudnn": 0.5}, "cudnn"), ({"plain": 0.82}, "plain"), ({"flash": 3}, "cudnn")],
+)
+def test_the_fastest_attention_is_chosen(timings, seconds, kernel):
+    timings.seconds |= seconds
+    site, operators = attention_site()
+    assert (site.kernel, operators) == (kernel, set() if kernel == "plain" else {"gpu_attention"})
+    assert set(timings.cases) == {(torch.bfloat16, 16, 4096, 4096, 128, False, False)}
+    assert kernel == "cudnn" or "times the time of" in site.declined["cudnn"]
+
+
+def test_padded_prompts_reach_the_kernel_without_a_mask(timings):
+    site, operators = attention_site(PADDING)
+    assert (site.kernel, operators) == ("flash", {"gpu_unpadded"})
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"mask": ((4173, 4173), torch.bool)}, "by query"),
+        ({"mask": ((2, 1, 1, 4173), torch.bfloat16)}, "additive"),
+        ({"mask": PADDING, "backend": "inductor_cudagraphs"}, "cannot wait"),
+        ({"dtype": torch.float64}, "float64"),
+        ({"size": 20}, "head size"),
+    ],
+)
+def test_attention_declines_with_a_reason(timings, options, reason):
+    site, _ = attention_site(**options)
+    assert site.kernel == "plain"
+    assert all(reason in site.declined[name] for name in libraries.IN_PYTORCH)
+
+
+def test_nothing_is_measured_without_a_gpu():
+    report = rewriter.find_matches(qwen.tiny(blocks=1), kwargs=qwen.inputs(), platform="cuda")
+    (site,) = [site for site in report.matches if site.op == "attention"]
+    assert (site.kernel, site.declined["cudnn"]) == ("plain", "the tensors are not on a GPU")
+
+
+def test_norm_and_rope_leave_no_opaque_call_and_no_join_of_activations():
+    def function(x, weight, cos, sin):
+        return ops.rope(ops.rms_norm(x, weight, 1e-6), cos, sin, True)
+
+    table = (4096, 1, 128), torch.float32
+    sites, graph = lowered(function, ((1, 4096, 24, 128), torch.bfloat16), ((128,), torch.bfloat16), table, table)
+    assert {site.kernel for site in sites} == {"indexed_rope"}
+    calls = [node for node in graph.nodes if node.op == "call_function" and torch.is_tensor(node.meta.get("val"))]
+    assert all(node.meta["val"].is_cuda and not str(node.target).startswith("rewriter") for node in calls)
+    assert all(24 not in node.meta["val"].shape for node in calls if node.target == torch.ops.aten.stack.default)
+
+
+@pytest.mark.parametrize("interleaved", [True, False])
+@pytest.mark.parametrize("norm_axes", [1, 2])
+def test_the_indexed_forms_equal_the_ops(interleaved, norm_axes):
+    x, weight, (cos, sin) = torch.randn(2, 4, 4, 4), torch.randn(4**norm_axes), torch.randn(2, 4, 1, 4)
+    args = (
+        [x, x * 2, x + 1],
+        [weight, weight, None],
+        [cos, None, sin],
+        [sin, None, cos],
+        0.1,
+        norm_axes,
+        interleaved,
+        -3,
+    )
+    assert_within_policy(rotary.KERNELS[0].run(*args), fused_ops.norm_rope(*args))
+    assert_within_policy(rotary.KERNELS[1].run(x, cos, sin, interleaved), ops.rope(x, cos, sin, interleaved))
+
+
+def test_qwen_image_edit_as_lowered_for_a_gpu(timings):
+    spy, inputs = Spy(), qwen.inputs("edit", torch.bfloat16, valid=[3, 9])
+    model = qwen.tiny("edit", torch.bfloat16)
+    exact, eager = qwen.tiny("edit", torch.bfloat16).float()(**in_fp32(inputs)), model(**inputs)
+    assert_within_policy(rewriter.optimize(model, "cuda", backend=spy, strict=True)(**inputs), eager, exact)
+    assert {site.kernel for site in rewriter.report(model).matches} == {"flash", "indexed_rope", "plain"}
+    assert "aten.argsort" not in spy.operators  # it is done once a step, for all the blocks
+
+
+@pytest.mark.parametrize("kept", [[9, 9, 9], [0, 4, 9], [1]])
+def test_leaving_padding_out(timings, kept):
+    mask = (torch.randperm(9) < torch.tensor(kept)[:, None])[:, None, None]
+    qkv = torch.randn(3, 4, 5, 16).half(), *torch.randn(2, 3, 2, 9, 16).half()
+
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=0.4, enable_gqa=True)
+
+    assert assert_matches("attention", attend, *qkv, mask, platform="cuda").matches[0].kernel == "flash"
+
+
+@pytest.mark.parametrize("name", libraries.IN_PYTORCH)
+def test_the_calls_fit_pytorchs_schemas(name):
+    query, key = (torch.empty(2, 4, tokens, 64, dtype=torch.bfloat16, device="meta") for tokens in (9, 17))
+    assert gpu_sdpa(name, query, key, key, 0.1, False).shape == query.shape
+
+
+@pytest.fixture
+def flash_attn(monkeypatch):
+    def flash_attn_func(q, k, v, softmax_scale):
+        return ops.attention(q, k, v, None, softmax_scale, False, False)
+
+    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_func=flash_attn_func, __version__="2"))
+    libraries._package.cache_clear()
+    yield
+    libraries._package.cache_clear()
+
+
+@pytest.mark.parametrize(("causal", "padded"), [(False, False), (True, False), (False, True)])
+def test_a_race_keeps_the_kernels_that_run_and_agree(flash_attn, monkeypatch, causal, padded):
+    def stand_in(name, q, k, v, scale, causal):
+        if name == "efficient":
+            raise RuntimeError("no kernel for this GPU")
+        return ops.attention(q, k, v, None, scale * (2 if name == "cudnn" else 1), causal, True)
+
+    monkeypatch.setattr(libraries, "gpu_sdpa", stand_in)
+    monkeypatch.setattr(libraries, "IN_PYTORCH", dict.fromkeys(libraries.IN_PYTORCH, lambda params: True))
+    runners = attention._runners(torch.device("cpu"), attention._Case(torch.float16, 2, 16, 32, 16, causal, padded))
+    assert set(race.measure(runners)) == {"plain", "flash", *["flash_attn_2"] * (not causal)}
+
+
+class StandInRecorder:
+    """Replays by running the same closure, which has the same fixed tensors as a CUDA graph."""
+
+    recordings = 0
+
+    def __init__(self, device):
+        pass
+
+    @staticmethod
+    def stream(device):
+        return 0
+
+    def record(self, work):
+        StandInRecorder.recordings += 1
+        return work
+
+
+def test_replays_follow_inputs_and_weights_and_keep_earlier_results(monkeypatch):
+    monkeypatch.setattr(replay, "_Recorder", StandInRecorder)
+    monkeypatch.setattr(StandInRecorder, "recordings", 0)
+
+    def block(size, weight, x):
+        return (x @ weight)[:, 1:], size
+
+    replayer, weights, calls = replay.Replayer(block, [1]), list(torch.randn(2, 8, 8)), []
+    for step in range(12):
+        weights[0].add_(1)
+        for weight in weights:
+            size = 3 + step % 2
+            inputs = size, weight, torch.randn(1, 16)[:, ::2].expand(size, 8)
+            calls.append((replayer(*inputs), block(*inputs)))
+    assert all(torch.equal(new[0], old[0]) and new[1] == old[1] for new, old in calls)
+    assert StandInRecorder.recordings == 4  # two blocks at two shapes
+    for _ in range(5):  # weights that keep moving are never recorded
+        weights.append(torch.randn(8, 8))
+        replayer(3, weights[-1], torch.randn(3, 8))
+    assert StandInRecorder.recordings == 4
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [(lambda x: F.rms_norm(x.add_(1), [8]), "writes to an input"), (lambda x: F.rms_norm(x, [8]), "one GPU")],
+)
+def test_a_region_that_cannot_be_replayed_is_reported(function, reason):
+    with pytest.warns(rewriter.RewriteWarning, match=reason):
+        report = rewrite(function, torch.randn(2, 8), backend="inductor_cudagraphs", strict=False)
+    assert [note.kind for note in report.fallbacks] == ["compile"]
