@@ -55,6 +55,7 @@ class ComplexRope(Rule):
         require(not m.table.is_conj(), "the table is a conjugated view")
 
     def result(self, m: Match) -> Tensor:
-        cos, sin = (per_channel(part, True) for part in torch.view_as_real(m.table).unbind(-1))
+        pairs = torch.view_as_real(m.table)
+        cos, sin = (per_channel(pairs.select(-1, part), True) for part in (0, 1))
         sin = sin if m.conjugate is None else -sin
         return m.joined.shaped(ops.rope(take(m.x, m.numbers.dim() - 1, _channels(m)), cos, sin, True))

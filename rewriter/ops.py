@@ -74,8 +74,8 @@ def modulated_norm(
 def quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
     """Maps each pair of channels `(a, b)` to `(-b, a)`. Pairs are neighbours, or half a head apart."""
     axis = -1 if interleaved else -2
-    a, b = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
-    return torch.stack([-b, a], axis).flatten(-2)
+    pairs = x.unflatten(-1, (-1, 2) if interleaved else (2, -1))
+    return torch.cat([-pairs.narrow(axis, 1, 1), pairs.narrow(axis, 0, 1)], axis).flatten(-2)
 
 
 @Op

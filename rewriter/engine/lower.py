@@ -1,11 +1,13 @@
 """Gives each op the first kernel that takes it, or else its plain form."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 from torch.fx import Node
 
-from rewriter.engine.edit import IN_AUTOCAST, origins, replace
+from rewriter.engine.edit import IN_AUTOCAST, origins, replace, sharing_traces
+from rewriter.engine.effects import written_by
 from rewriter.engine.kernel import PLAIN, Kernel
 from rewriter.engine.log import Lowered, Rewritten
 from rewriter.engine.manager import Pass, Stage
@@ -24,6 +26,15 @@ def lowering(kernels: Sequence[Kernel]) -> Pass:
 
 
 def _lower(kernels: Sequence[Kernel], unit: Unit) -> None:
+    with nullcontext() if any(map(written_by, unit.graph.nodes)) else sharing_traces():
+        _choose_kernels(kernels, unit)
+    for marker in unit.graph.find_nodes(op="call_function", target=once_per_step.target):
+        source_of(marker).meta[HOIST] = True
+        marker.replace_all_uses_with(source_of(marker))
+        unit.graph.erase_node(marker)
+
+
+def _choose_kernels(kernels: Sequence[Kernel], unit: Unit) -> None:
     for node in list(unit.graph.nodes):
         candidates = [kernel for kernel in kernels if kernel.concerns(node)]
         if not node.users or not (candidates or Op.of(node)) or Op.of(node) is once_per_step:
@@ -34,10 +45,6 @@ def _lower(kernels: Sequence[Kernel], unit: Unit) -> None:
         for site in sites:
             site.kernel, site.approximation = (kernel.name, kernel.approximation) if kernel else (PLAIN, "")
             site.declined.pop(site.kernel, None)  # it may have declined a group that the site is in
-    for marker in unit.graph.find_nodes(op="call_function", target=once_per_step.target):
-        source_of(marker).meta[HOIST] = True
-        marker.replace_all_uses_with(source_of(marker))
-        unit.graph.erase_node(marker)
 
 
 def sites_of(unit: Unit, node: Node) -> list[Lowered]:

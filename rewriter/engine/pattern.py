@@ -153,8 +153,10 @@ class _Either(Pattern):
         return self.patterns
 
     def match(self, term: Any, found: Found) -> Iterator[Found]:
+        expr, _ = read(term)  # once, to pass over the many choices that begin with another call
         for pattern in self.patterns:
-            yield from pattern.match(term, found)
+            if not isinstance(pattern, _Chain | _Call) or (expr and expr.target == pattern.target):
+                yield from pattern.match(term, found)
 
 
 @dataclass

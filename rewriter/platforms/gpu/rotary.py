@@ -47,7 +47,9 @@ def _check(x: Tensor, cos: Tensor | None, sin: Tensor | None, *args: Any) -> Non
 def _check_streams(streams: Sequence[Tensor], weights: Any, cosines: Any, sines: Any, *args: Any) -> None:
     for x, weight, cos, sin in zip(streams, weights, cosines, sines, strict=True):
         _check(x, cos, sin)
-        require(weight is None or same_shape(weight.shape, [math.prod(x.shape[-args[1] :])]), "the weight is not one row")
+        require(
+            weight is None or same_shape(weight.shape, [math.prod(x.shape[-args[1] :])]), "the weight is not one row"
+        )
 
 
 def _rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
