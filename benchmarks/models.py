@@ -1,8 +1,9 @@
 """Diffusion transformers at their real widths, with random weights and few blocks, and inputs for them."""
 
 import math
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import diffusers
 import torch
@@ -11,29 +12,22 @@ from torch import nn
 Case = tuple[nn.Module, dict[str, Any]]
 
 
-class Size(NamedTuple):
-    blocks: int
-    tokens: int  # of the image or video, about
-    text: int | None = None  # by default, what the model's pipeline gives
-    heads: int | None = None  # of 128 channels each; by default, the real number
-
-
-def qwen_image(size: Size) -> Case:
-    side = math.isqrt(size.tokens)
-    model = diffusers.QwenImageTransformer2DModel(num_layers=size.blocks, num_attention_heads=size.heads or 24)
+def qwen_image(args: Namespace) -> Case:
+    side = math.isqrt(args.tokens)
+    model = diffusers.QwenImageTransformer2DModel(num_layers=args.blocks, num_attention_heads=args.heads or 24)
     return model, {
         "hidden_states": torch.randn(1, side * side, 64),
-        "encoder_hidden_states": torch.randn(1, size.text or 77, 3584),
+        "encoder_hidden_states": torch.randn(1, args.text or 77, 3584),
         "timestep": torch.tensor([0.5]),
         "img_shapes": [[(1, side, side)]],
     }
 
 
-def qwen_image_edit(size: Size) -> Case:
+def qwen_image_edit(args: Namespace) -> Case:
     """Two prompts of different lengths. Half of each sample's tokens are the picture that is edited."""
-    side, text = math.isqrt(size.tokens // 2), size.text or 77
+    side, text = math.isqrt(args.tokens // 2), args.text or 77
     model = diffusers.QwenImageTransformer2DModel(
-        num_layers=size.blocks, num_attention_heads=size.heads or 24, zero_cond_t=True
+        num_layers=args.blocks, num_attention_heads=args.heads or 24, zero_cond_t=True
     )
     return model, {
         "hidden_states": torch.randn(2, 2 * side * side, 64),
@@ -44,11 +38,11 @@ def qwen_image_edit(size: Size) -> Case:
     }
 
 
-def flux(size: Size) -> Case:
+def flux(args: Namespace) -> Case:
     """`blocks` of each of its two kinds."""
-    side, text = math.isqrt(size.tokens), size.text or 512
+    side, text = math.isqrt(args.tokens), args.text or 512
     model = diffusers.FluxTransformer2DModel(
-        num_layers=size.blocks, num_single_layers=size.blocks, num_attention_heads=size.heads or 24
+        num_layers=args.blocks, num_single_layers=args.blocks, num_attention_heads=args.heads or 24
     )
     return model, {
         "hidden_states": torch.randn(1, side * side, 64),
@@ -60,23 +54,41 @@ def flux(size: Size) -> Case:
     }
 
 
-def wan(size: Size) -> Case:
+def wan(args: Namespace) -> Case:
     """The 1.3B model, on four latent frames."""
-    side = 2 * math.isqrt(size.tokens // 4)
-    model = diffusers.WanTransformer3DModel(num_layers=size.blocks, num_attention_heads=size.heads or 12, ffn_dim=8960)
+    side = 2 * math.isqrt(args.tokens // 4)
+    model = diffusers.WanTransformer3DModel(num_layers=args.blocks, num_attention_heads=args.heads or 12, ffn_dim=8960)
     return model, {
         "hidden_states": torch.randn(1, 16, 4, side, side),
-        "encoder_hidden_states": torch.randn(1, size.text or 512, 4096),
+        "encoder_hidden_states": torch.randn(1, args.text or 512, 4096),
         "timestep": torch.tensor([500]),
     }
 
 
-MODELS: dict[str, Callable[[Size], Case]] = {make.__name__: make for make in (qwen_image, qwen_image_edit, flux, wan)}
+MODELS: dict[str, Callable[[Namespace], Case]] = {
+    make.__name__: make for make in (qwen_image, qwen_image_edit, flux, wan)
+}
 
 
-def build(name: str, size: Size, dtype: torch.dtype, device: torch.device) -> Case:
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--model", choices=MODELS, default="qwen_image")
+    parser.add_argument("--device", type=torch.device, default="cpu", help="any torch device")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="of the model")
+    parser.add_argument("--blocks", type=int, default=2, help="Qwen-Image has 60")
+    parser.add_argument("--heads", type=int, help="of 128 channels each, instead of the real number")
+    parser.add_argument("--tokens", type=int, default=4096, help="of the image or video, rounded down to a grid")
+    parser.add_argument("--text", type=int, help="text tokens, instead of 77 for Qwen-Image and 512 for the others")
+
+
+def in_dtype(inputs: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    return {name: x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x for name, x in inputs.items()}
+
+
+def build(args: Namespace, device: torch.device) -> Case:
     torch.manual_seed(0)
+    dtype = getattr(torch, args.dtype)
     with device:
-        model, inputs = MODELS[name](size)
-    inputs = {key: x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x for key, x in inputs.items()}
-    return nn.Module.to(model, dtype).eval(), {**inputs, "return_dict": False}
+        model, inputs = MODELS[args.model](args)
+    for parameter in model.parameters():  # as `from_pretrained` leaves it, with RoPE's tables in fp32
+        parameter.data = parameter.data.to(dtype)
+    return model.eval(), {**in_dtype(inputs, dtype), "return_dict": False}

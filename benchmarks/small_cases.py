@@ -1,4 +1,4 @@
-"""Two cases that are not image models: gated linear attention's loop, and the audio DiT's sampler."""
+"""Cases that are not image models: gated linear attention's loop, the audio DiT's sampler, and one long attention."""
 
 import argparse
 import sys
@@ -48,6 +48,22 @@ def linear_attention(device: torch.device) -> dict[str, Run]:
     return {**runs, "rewriter": partial(rewriter.optimize(Loop(), strict=True), *inputs)}
 
 
+class Attention(nn.Module):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+        return nn.functional.scaled_dot_product_attention(q, k, v, mask)
+
+
+def long_attention(device: torch.device) -> dict[str, Run]:
+    """One head, so that it also shows whether every core is used."""
+    model, runs = rewriter.optimize(Attention(), strict=True), {}
+    for tokens in (10_000, 20_000, 40_000):
+        mask = torch.arange(tokens, device=device)[None] % 1000 > 0
+        inputs = *torch.randn(3, 1, 1, tokens, 128, device=device).bfloat16(), mask
+        runs[f"eager, {tokens} tokens"] = partial(Attention(), *inputs)
+        runs[f"rewriter, {tokens} tokens"] = partial(model, *inputs)
+    return runs
+
+
 def audio(device: torch.device) -> dict[str, Run]:
     model = AudioDiT().to(device).eval()
     variants = {
@@ -60,7 +76,7 @@ def audio(device: torch.device) -> dict[str, Run]:
 
 @torch.no_grad()
 def main() -> None:
-    cases = {"linear_attention": linear_attention, "audio": audio}
+    cases = {"linear_attention": linear_attention, "audio": audio, "long_attention": long_attention}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--device", type=torch.device, default="cpu")
@@ -73,7 +89,8 @@ def main() -> None:
         print(f"{name}: first call {time.perf_counter() - start:.1f} s")
     print(hardware(args.device))
     for name, result in interleave(runs, args.device, args.rounds).items():
-        print(f"{name}: median {result.median * 1e3:.1f} ms, best {min(result.times) * 1e3:.1f} ms")
+        times = f"median {result.median * 1e3:.1f} ms, best {min(result.times) * 1e3:.1f} ms"
+        print(f"{name}: {times}, {result.working_bytes / 1e6:.0f} MB added")
 
 
 if __name__ == "__main__":

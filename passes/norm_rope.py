@@ -27,15 +27,30 @@ from rewriter.extend import (
 from rewriter.fused_ops import joint_rope, norm_rope
 
 
+@dataclass
+class _InAnyLayout(Pattern):
+    """`pattern`, or its copy in another memory order, which the engine adds to keep a replaced value's strides."""
+
+    pattern: Pattern
+
+    def match(self, term: Any, found: Found) -> Iterator[Found]:
+        yield from self.pattern.match(term, found)
+        copy = call(aten.contiguous.default, call(aten.permute.default, Anything("source"), Anything("there")))
+        for chain in call(aten.permute.default, copy, Anything("back")).match(term, Found()):
+            source, there, back = chain.bound.values()
+            if [there[axis] % len(there) for axis in back] == list(range(len(there))):
+                yield from self.pattern.match(source, found.cover(list(chain.covered)))
+
+
 def _normed(i: int) -> Pattern:
     """Heads may be split off, or swapped with the tokens, between the norm and RoPE."""
-    norm = call(ops.rms_norm, Exact(f"x{i}"), Anything(f"weight{i}"), Anything("eps"))
+    norm = _InAnyLayout(call(ops.rms_norm, Exact(f"x{i}"), Anything(f"weight{i}"), Anything("eps")))
     split = Through(is_reshape, norm).named(f"split{i}")
     return split | call(aten.transpose.int, split, Anything(f"axis{i}"), Anything(f"other_axis{i}"))
 
 
 def _turned(x: Pattern, i: int | str) -> Pattern:
-    return call(ops.rope, x, Exact(f"cos{i}"), Exact(f"sin{i}"), Anything("interleaved"))
+    return _InAnyLayout(call(ops.rope, x, Exact(f"cos{i}"), Exact(f"sin{i}"), Anything("interleaved")))
 
 
 @dataclass
@@ -66,7 +81,7 @@ class _Stream(NamedTuple):
         return 2 if same_shape(self.x.shape[:-1], self.split.shape[:-2]) and self.swap == (0, 0) else None
 
     def as_turned(self) -> Tensor:
-        x = self.x.unflatten(-1, self.split.shape[-2:]) if self.norm_axes == 2 else self.x
+        x = self.x.unflatten(-1, (-1, int(self.split.size(-1)))) if self.norm_axes == 2 else self.x
         return x if self.swap == (0, 0) else x.transpose(*self.swap)
 
 

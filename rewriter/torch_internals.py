@@ -202,6 +202,11 @@ def gpu_sdpa(
     return operator(query, key, value, is_causal=causal, scale=scale, **options)[0]
 
 
+def addmm_gelu(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """On a GPU the GELU is the tanh form, in cuBLASLt's epilogue. On the CPU it would be the erf form."""
+    return torch._addmm_activation(bias, a, b, use_gelu=True)
+
+
 def cpu_has_bf16_dot() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 

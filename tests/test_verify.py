@@ -91,3 +91,11 @@ def test_the_exit_code(tmp_path, flags, code):
     )
     result = CliRunner().invoke(app, ["verify", str(file), "--backend", "eager", "--json", *flags])
     assert (result.exit_code, json.loads(result.stdout)["ok"]) == (code, not code)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_convolution_with_a_bias(dtype):
+    model = torch.nn.Sequential(torch.nn.SiLU(), torch.nn.Conv2d(3, 8, 1), torch.nn.RMSNorm(8)).to(dtype)
+    verdict = rewriter.verify(model, (torch.randn(1, 3, 8, 8).to(dtype),), backend="eager")
+    assert verdict.ok
+    assert 0 < verdict.original_error < 32 * torch.finfo(dtype).eps

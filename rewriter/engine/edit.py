@@ -66,7 +66,7 @@ def _trace_call(function: Callable[..., Any], args: tuple[Any, ...], inputs: Seq
 
 @contextmanager
 def sharing_traces() -> Iterator[None]:
-    """Like replacements are traced once. They then share fakes, which misstates aliasing: only for graphs without writes."""
+    """Like replacements are traced once. They share fakes, which misstates aliasing, so there must be no writes."""
     token = _traces.set({})
     try:
         yield

@@ -20,7 +20,7 @@ from rewriter.engine.pattern import Found
 from rewriter.engine.refusal import require
 from rewriter.engine.rule import Fusion, Match
 from rewriter.engine.unit import Unit
-from rewriter.torch_internals import fake_mode
+from rewriter.torch_internals import fake_mode, pytree
 
 
 def fusing(fusions: Sequence[Fusion], kernels: Sequence[Kernel], chosen: Collection[str]) -> Pass:
@@ -92,17 +92,22 @@ def _apply(fusion: Fusion, kernel: Kernel, results: Sequence[Node], found: Found
     match = Match(value({**found.bound, "out": root}))
     fusion.check(match)
     guard(root, found.covered, results[1:])
-    operands = [term for name, term in found.bound.items() if name not in fusion.also_replaces]
-    require(not any(result in operands for result in results[1:]), "one of its results is also its operand")
+    # A part of the group must not stay alive, even to lend its size.
+    parts = {
+        name: value(term) for name, term in found.bound.items() if isinstance(term, Node) and term in found.covered
+    }
+    operands = {name: term for name, term in found.bound.items() if name not in parts}
     with fake_mode([value(root)]):
         arguments = fusion.arguments(match)
+    is_own_operand = any(x is part for x in pytree.tree_leaves(arguments) for part in parts.values())
+    require(not is_own_operand, "one of its intermediates is also its operand")
     kernel.check(*arguments)
     kernel.worthwhile(*arguments)
 
     def replacement(bound: dict[str, Any]) -> Sequence[Tensor]:
         assert kernel.run
-        new = kernel.run(*fusion.arguments(Match({**bound, "out": value(root)})))
+        new = kernel.run(*fusion.arguments(Match({**bound, **parts, "out": value(root)})))
         return [new] if isinstance(new, Tensor) else new
 
     if kernel.run:
-        replace_all(results, root, replacement, dict(found.bound))
+        replace_all(results, root, replacement, operands)

@@ -18,13 +18,17 @@ from rewriter.exports.document import distinct_graphs, kind, label, type_text
 from rewriter.review.table import fold, printable, short
 from rewriter.torch_internals import OpOverload
 
-_HEADER = ["import operator", "", "import torch", "", "from rewriter import ops", "", "aten = torch.ops.aten"]
+_IMPORTS = ["import operator", "", "import torch", "", "from rewriter import ops"]
+_KERNELS = "from rewriter.platforms import registry  # defines the kernels' operators"
 
 
 def as_code(session: Session, stage: str) -> str:
     lines = [
         _comment(f"{type(session.model).__name__}, {stage} by rewriter. Shapes are those of the traced call."),
-        *_HEADER,
+        *_IMPORTS,
+        *[_KERNELS] * (stage == "lowered"),
+        "",
+        "aten = torch.ops.aten",
     ]
     functions = _Names()
     for graph, regions in distinct_graphs(session, stage).items():

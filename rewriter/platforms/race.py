@@ -55,7 +55,7 @@ def _agrees(run: Callable[[], Tensor], expected: Tensor) -> bool:
         return bool((run() - expected).float().norm() <= tolerance)
     except torch.OutOfMemoryError:  # says nothing about the kernel, so it must not be cached
         raise
-    except RuntimeError:
+    except Exception:  # a package may be built for another GPU or another torch
         return False
 
 

@@ -1,13 +1,28 @@
 """Runs any PyTorch code in higher precision, widening each weight only while it is used."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from rewriter.torch_internals import TorchDispatchMode, pytree, schema
 
 _HALVES = (torch.float16, torch.bfloat16)
+
+
+class _Convolutions(TorchFunctionMode):
+    """They compare the dtypes of input and bias before a dispatch mode sees them."""
+
+    def __init__(self, widen: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._widen = widen
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").startswith(("conv1d", "conv2d", "conv3d", "conv_transpose")):
+            args, kwargs = pytree.tree_map(self._widen, (args, kwargs))
+        return func(*args, **(kwargs or {}))
 
 
 class HigherPrecision(TorchDispatchMode):
@@ -19,6 +34,14 @@ class HigherPrecision(TorchDispatchMode):
         self._wider = dict.fromkeys(_HALVES, torch.float32)
         if all(x.dtype not in _HALVES and x.device.type in ("cpu", "cuda") for x in tensors):
             self._wider = dict.fromkeys([*_HALVES, torch.float32], torch.float64) | {torch.complex64: torch.complex128}
+
+    def __enter__(self) -> Any:
+        self._convolutions = _Convolutions(self._widen).__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._convolutions.__exit__(*error)
 
     def _widen(self, x: Any) -> Any:
         if isinstance(x, torch.dtype):

@@ -54,6 +54,7 @@ JOINED = {
     "joined by sample": lambda t, i, w, a: turn(torch.cat([norm(t), norm(i[:, :6], w)]), a[:12, None]),
     "one stream": lambda t, i, w, a: turn(norm(i, w), a[6:]),
     "heads first": lambda t, i, w, a: turn(norm(t, w).transpose(1, 2), a[:6, 0]),
+    "heads first before the norm": lambda t, i, w, a: turn(norm(t.transpose(1, 2), w), a[:6, 0]),
     "a norm across heads": lambda t, i, w, a: turn(norm(t.flatten(2), i[0, 0].flatten()).view(t.shape), a[:6]),
 }
 
@@ -80,6 +81,7 @@ APART = {
     "also returned": returns_the_norm,
     "part-way through": writes_in_between,
     "regrouped": lambda t, i, w, a: turn(norm(t, w).transpose(2, 3), a[:6]),
+    "channels are regrouped": lambda t, i, w, a: turn(norm(t, w).transpose(-1, 0), a[:6]),
     "regrouped between": lambda t, i, w, a: turn(norm(t, w).view(6, 6, 3, 12), a[:12].view(6, 1, 12)),
 }
 
@@ -107,8 +109,9 @@ def test_a_rounding_between_the_two_is_kept():
         (lambda t, i, w, a: torch.cat([turn(norm(t), a[:6]), turn(norm(t, w), a[6:12])], -1), ["norm_rope"] * 2),
         (lambda t, i, w, a: turn(torch.cat([norm(t), norm(t, w)], -1), a[:12].view(6, 1, 12)), []),
         (lambda t, i, w, a: torch.cat([norm(t), norm(i)], 1), []),
+        (lambda t, i, w, a: turn(norm(t).permute(1, 2, 0, 3).contiguous().permute(1, 2, 0, 3), a[:6]), []),
     ],
-    ids=["no norms", "two epsilons", "joined by channel", "RoPE across two norms", "no RoPE"],
+    ids=["no norms", "two epsilons", "joined by channel", "RoPE across two norms", "no RoPE", "permuted for real"],
 )
 def test_only_the_part_that_fits_is_taken(function, expected):
     assert groups(rewrite(function, *joint_inputs())) == expected

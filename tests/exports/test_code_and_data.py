@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -25,6 +27,15 @@ def test_the_code_runs_and_is_the_same_each_time(tmp_path):
 def test_stages(tmp_path, stage, fused):
     rewriter.export(Block(), tmp_path / "graph.py", (torch.randn(2, 16),), stage=stage)
     assert ("ops.rms_norm(" in (tmp_path / "graph.py").read_text()) == fused
+
+
+def test_lowered_code_runs_in_a_new_process(tmp_path):
+    inputs, kernels = (torch.randn(2, 16),), {"gelu_mlp": "onednn"}
+    rewriter.export(Block().mlp, tmp_path / "graph.py", inputs, stage="lowered", kernels=kernels)
+    assert "cpu_linear" in (tmp_path / "graph.py").read_text()
+    subprocess.run(
+        [sys.executable, "-c", "import graph; graph.torch.ops.rewriter.cpu_linear"], cwd=tmp_path, check=True
+    )
 
 
 def test_names_stay_text_in_the_code(tmp_path):

@@ -42,6 +42,10 @@ def test_each_attention_library(name):
     assert {site.kernel for site in report.matches if site.op == "attention"} == {name}
 
 
+def test_gelu_in_the_epilogue():
+    assert "gelu_epilogue" in {site.kernel for site in check(kernels={"gelu_mlp": "gelu_epilogue"}).matches}
+
+
 def test_cuda_graphs():
     assert check(steps=4, backend="inductor_cudagraphs").backend == "inductor_cudagraphs"
 

@@ -11,14 +11,15 @@ from helpers import Spy, assert_matches, assert_within_policy, in_fp32, rewrite
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import rewriter
-from rewriter import fused_ops, ops
+from rewriter import ops
 from rewriter.engine.edit import trace
 from rewriter.engine.log import GraphLog, Lowered
 from rewriter.engine.manager import run_passes
 from rewriter.engine.unit import Unit
 from rewriter.options import Options
 from rewriter.platforms import race
-from rewriter.platforms.gpu import attention, libraries, replay, rotary
+from rewriter.platforms.gpu import attention, libraries, mlp, replay
+from rewriter.platforms.gpu import race as gpu_race
 from rewriter.platforms.registry import find_platform
 from rewriter.torch_internals import gpu_sdpa
 
@@ -29,8 +30,8 @@ TIMINGS = {"plain": 1, "cudnn": 0.9, "flash": 0.8, "efficient": 2}
 def timings(monkeypatch):
     """The seconds that every race gives; `cases` are the races that were asked for."""
     stand_in = SimpleNamespace(seconds=dict(TIMINGS), cases=[])
-    monkeypatch.setattr(attention, "_is_gpu", lambda device: True)
-    monkeypatch.setattr(attention, "_timings", lambda device, case: stand_in.cases.append(case) or stand_in.seconds)
+    monkeypatch.setattr(gpu_race, "is_gpu", lambda device: True)
+    monkeypatch.setattr(gpu_race, "timings", lambda _, device, case: stand_in.cases.append(case) or stand_in.seconds)
     return stand_in
 
 
@@ -62,7 +63,7 @@ def test_the_fastest_attention_is_chosen(timings, seconds, kernel):
     timings.seconds |= seconds
     site, operators = attention_site()
     assert (site.kernel, operators) == (kernel, set() if kernel == "plain" else {"gpu_attention"})
-    assert set(timings.cases) == {(torch.bfloat16, 16, 4096, 4096, 128, False, False)}
+    assert set(timings.cases) == {(torch.bfloat16, 16, 1, 4096, 4096, 128, False, False, (True,) * 3)}
     assert kernel == "cudnn" or "times the time of" in site.declined["cudnn"]
 
 
@@ -87,40 +88,37 @@ def test_attention_declines_with_a_reason(timings, options, reason):
     assert all(reason in site.declined[name] for name in libraries.IN_PYTORCH)
 
 
+@pytest.mark.parametrize(
+    ("seconds", "dtype", "kernel"),
+    [(0.9, torch.bfloat16, "gelu_epilogue"), (1.1, torch.bfloat16, "plain"), (0.9, torch.float32, "plain")],
+)
+def test_gelu_goes_into_the_epilogue_where_that_is_faster(timings, seconds, dtype, kernel):
+    timings.seconds = {"plain": 1, "gelu_epilogue": seconds}
+    shapes = (2, 77, 64), (256, 64), (256,), (64, 256), (64,)
+    (site,), graph = lowered(ops.gelu_mlp, *((shape, dtype) for shape in shapes))
+    assert (site.kernel, "aten.gelu" in str(graph)) == (kernel, kernel == "plain")
+
+
+def test_the_epilogue_is_called_with_the_right_operands():
+    runners = mlp._runners(torch.device("cpu"), (torch.bfloat16, 8, 32, 16))
+    assert set(race.measure(runners)) == {"plain", "gelu_epilogue"}
+
+
 def test_nothing_is_measured_without_a_gpu():
     report = rewriter.find_matches(qwen.tiny(blocks=1), kwargs=qwen.inputs(), platform="cuda")
     (site,) = [site for site in report.matches if site.op == "attention"]
     assert (site.kernel, site.declined["cudnn"]) == ("plain", "the tensors are not on a GPU")
 
 
-def test_norm_and_rope_leave_no_opaque_call_and_no_join_of_activations():
+def test_norm_and_rope_leave_no_opaque_call():
     def function(x, weight, cos, sin):
         return ops.rope(ops.rms_norm(x, weight, 1e-6), cos, sin, True)
 
     table = (4096, 1, 128), torch.float32
     sites, graph = lowered(function, ((1, 4096, 24, 128), torch.bfloat16), ((128,), torch.bfloat16), table, table)
-    assert {site.kernel for site in sites} == {"indexed_rope"}
+    assert {site.kernel for site in sites} == {"plain", "shared_tables"}
     calls = [node for node in graph.nodes if node.op == "call_function" and torch.is_tensor(node.meta.get("val"))]
     assert all(node.meta["val"].is_cuda and not str(node.target).startswith("rewriter") for node in calls)
-    assert all(24 not in node.meta["val"].shape for node in calls if node.target == torch.ops.aten.stack.default)
-
-
-@pytest.mark.parametrize("interleaved", [True, False])
-@pytest.mark.parametrize("norm_axes", [1, 2])
-def test_the_indexed_forms_equal_the_ops(interleaved, norm_axes):
-    x, weight, (cos, sin) = torch.randn(2, 4, 4, 4), torch.randn(4**norm_axes), torch.randn(2, 4, 1, 4)
-    args = (
-        [x, x * 2, x + 1],
-        [weight, weight, None],
-        [cos, None, sin],
-        [sin, None, cos],
-        0.1,
-        norm_axes,
-        interleaved,
-        -3,
-    )
-    assert_within_policy(rotary.KERNELS[0].run(*args), fused_ops.norm_rope(*args))
-    assert_within_policy(rotary.KERNELS[1].run(x, cos, sin, interleaved), ops.rope(x, cos, sin, interleaved))
 
 
 def test_qwen_image_edit_as_lowered_for_a_gpu(timings):
@@ -128,8 +126,8 @@ def test_qwen_image_edit_as_lowered_for_a_gpu(timings):
     model = qwen.tiny("edit", torch.bfloat16)
     exact, eager = qwen.tiny("edit", torch.bfloat16).float()(**in_fp32(inputs)), model(**inputs)
     assert_within_policy(rewriter.optimize(model, "cuda", backend=spy, strict=True)(**inputs), eager, exact)
-    assert {site.kernel for site in rewriter.report(model).matches} == {"flash", "indexed_rope", "plain"}
-    assert "aten.argsort" not in spy.operators  # it is done once a step, for all the blocks
+    assert {site.kernel for site in rewriter.report(model).matches} == {"flash", "shared_tables", "plain"}
+    assert not spy.operators & {"aten.argsort", "aten.stack"}  # they are done once a step, for all the blocks
 
 
 @pytest.mark.parametrize("kept", [[9, 9, 9], [0, 4, 9], [1]])
@@ -164,12 +162,12 @@ def flash_attn(monkeypatch):
 def test_a_race_keeps_the_kernels_that_run_and_agree(flash_attn, monkeypatch, causal, padded):
     def stand_in(name, q, k, v, scale, causal):
         if name == "efficient":
-            raise RuntimeError("no kernel for this GPU")
+            raise AssertionError("no kernel for this GPU")
         return ops.attention(q, k, v, None, scale * (2 if name == "cudnn" else 1), causal, True)
 
     monkeypatch.setattr(libraries, "gpu_sdpa", stand_in)
     monkeypatch.setattr(libraries, "IN_PYTORCH", dict.fromkeys(libraries.IN_PYTORCH, lambda params: True))
-    runners = attention._runners(torch.device("cpu"), attention._Case(torch.float16, 2, 16, 32, 16, causal, padded))
+    runners = attention._runners(torch.device("cpu"), attention._Case(torch.float16, 2, 2, 16, 32, 16, causal, padded))
     assert set(race.measure(runners)) == {"plain", "flash", *["flash_attn_2"] * (not causal)}
 
 
@@ -195,7 +193,8 @@ def test_replays_follow_inputs_and_weights_and_keep_earlier_results(monkeypatch)
     monkeypatch.setattr(StandInRecorder, "recordings", 0)
 
     def block(size, weight, x):
-        return (x @ weight)[:, 1:], size
+        product = x @ weight
+        return product[:, 1:], size, product[0]
 
     replayer, weights, calls = replay.Replayer(block, [1]), list(torch.randn(2, 8, 8)), []
     for step in range(12):
@@ -205,6 +204,7 @@ def test_replays_follow_inputs_and_weights_and_keep_earlier_results(monkeypatch)
             inputs = size, weight, torch.randn(1, 16)[:, ::2].expand(size, 8)
             calls.append((replayer(*inputs), block(*inputs)))
     assert all(torch.equal(new[0], old[0]) and new[1] == old[1] for new, old in calls)
+    assert all(new[0].untyped_storage().data_ptr() == new[2].data_ptr() for new, _ in calls)
     assert StandInRecorder.recordings == 4  # two blocks at two shapes
     for _ in range(5):  # weights that keep moving are never recorded
         weights.append(torch.randn(8, 8))

@@ -1,4 +1,4 @@
-"""NVIDIA, AMD and Apple GPUs: attention from a library, and the rest in forms that Inductor fuses."""
+"""NVIDIA, AMD and Apple GPUs: attention and MLPs from libraries, and the rest in plain forms, which Inductor fuses."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -7,7 +7,7 @@ import torch
 
 from rewriter.backends import EAGER, INDUCTOR, Backend
 from rewriter.engine.kernel import Kernel
-from rewriter.platforms.gpu import attention, rotary
+from rewriter.platforms.gpu import attention, mlp, rope
 from rewriter.platforms.gpu.replay import CUDA_GRAPHS
 from rewriter.platforms.platform import Capability, Platform, Target
 
@@ -45,7 +45,8 @@ class _TritonPlatform(Platform):
         return [f"{inductor.detail}, so rewritten graphs run without Inductor"]
 
     def kernels(self, target: Target) -> Sequence[Kernel]:
-        return [*rotary.KERNELS, *attention.kernels(may_wait=target.backend not in (CUDA_GRAPHS.name, "cudagraphs"))]
+        may_wait = target.backend not in (CUDA_GRAPHS.name, "cudagraphs")
+        return [*attention.kernels(may_wait=may_wait), *mlp.KERNELS, *rope.KERNELS]
 
     def backend(self) -> Backend:
         return INDUCTOR if self._inductor().available else EAGER

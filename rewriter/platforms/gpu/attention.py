@@ -1,6 +1,6 @@
 """Which attention kernel a GPU site gets: the one that is measured fastest for its kind of call."""
 
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,36 +12,31 @@ from rewriter.engine.nodes import dtype_name, same_shape, same_size
 from rewriter.engine.prologue import once_per_step
 from rewriter.engine.refusal import require
 from rewriter.platforms.attention_call import AttentionCall
-from rewriter.platforms.gpu import libraries
-from rewriter.platforms.race import Runners, recorded, require_win
-from rewriter.torch_internals import is_ordinary, size_hint
-
-_MOST_TOKENS = 4096  # in a race; longer calls rank the kernels alike
+from rewriter.platforms.gpu import libraries, race
+from rewriter.platforms.race import Runners, require_win
+from rewriter.torch_internals import size_hint
 
 
 class _Case(NamedTuple):
     dtype: torch.dtype
-    heads: int
+    heads: int  # of the keys
+    group: int  # query heads for each of those
     queries: int
     keys: int
     size: int
     causal: bool
     padded: bool
-
-
-def _is_gpu(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_available()
+    switches: tuple[bool, ...] = ()
 
 
 def _check(name: str, may_wait: bool, *args: Any) -> None:
     call = AttentionCall(*args)
     query, key, value = call[:3]
     libraries.require_installed(name)
-    require(_is_gpu(query.device), "the tensors are not on a GPU")
-    require(all(is_ordinary(x) and x.dim() == 4 for x in call[:3]), "it takes dense tensors of rank 4")
+    race.require_on_gpu(query, key, value)
+    require(all(x.dim() == 4 for x in call[:3]), "it takes tensors of rank 4")
     dtypes = (torch.float16, torch.bfloat16, *[torch.float32] * (name == libraries.EFFICIENT))
     require(query.dtype in dtypes, f"it takes no {dtype_name(query.dtype)}")
-    require(query.dtype == key.dtype == value.dtype, "the tensors have different dtypes")
     require(same_shape(key.shape, value.shape), "keys and values have different shapes")
     require(same_size(query.size(0), key.size(0)), "it does not broadcast over the batch")
     require(call.mask is None or not call.causal, "it takes a mask or the causal flag, not both")
@@ -54,23 +49,18 @@ def _check(name: str, may_wait: bool, *args: Any) -> None:
 
 def _is_fastest(name: str, *args: Any) -> None:
     call = AttentionCall(*args)
-    counts = call.heads(call.query), call.tokens(call.query), call.tokens(call.key)
-    heads, queries, keys = (min(1 << ((size_hint(n) or _MOST_TOKENS).bit_length() - 1), _MOST_TOKENS) for n in counts)
-    case = _Case(call.query.dtype, heads, queries, keys, int(call.query.size(-1)), call.causal, call.mask is not None)
-    require_win(name, _timings(call.query.device, case), "on this GPU")
-
-
-@cache
-def _timings(device: torch.device, case: _Case) -> dict[str, float]:
-    machine = torch.cuda.get_device_name(device), torch.backends.cudnn.version(), libraries.installed()
-    return recorded(partial(_runners, device, case), "gpu attention", case, machine)
+    counts = call.heads(call.key), call.tokens(call.query), call.tokens(call.key)
+    heads, queries, keys = map(race.size_class, counts)
+    group, size = size_hint(call.heads(call.query) // counts[0]) or 1, int(call.query.size(-1))
+    masks = call.causal, call.mask is not None
+    case = _Case(call.query.dtype, heads, group, queries, keys, size, *masks, libraries.switches())
+    require_win(name, race.timings(_runners, call.query.device, case), "on this GPU")
 
 
 def _runners(device: torch.device, case: _Case) -> Runners:
-    generator = torch.Generator(device).manual_seed(0)
     query, key, value = (
-        torch.randn(1, tokens, case.heads, case.size, generator=generator, device=device).to(case.dtype).transpose(1, 2)
-        for tokens in (case.queries, case.keys, case.keys)
+        race.sample(1, *sizes, case.size, dtype=case.dtype, device=device, seed=seed).transpose(1, 2)
+        for seed, sizes in enumerate([(case.queries, case.heads * case.group), *[(case.keys, case.heads)] * 2])
     )
     keep = torch.arange(case.keys, device=device)[None] % 64 != 1
     mask, scale = keep[None, None] if case.padded else None, case.size**-0.5

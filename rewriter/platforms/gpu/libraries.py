@@ -46,10 +46,16 @@ def installed() -> dict[str, str]:
     return {name: getattr(packages.get(name), "__version__", "") for name in (*IN_PYTORCH, *packages)}
 
 
+def switches() -> tuple[bool, ...]:
+    """Which of SDPA's kernels the user allows."""
+    cuda = torch.backends.cuda
+    return cuda.cudnn_sdp_enabled(), cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled()
+
+
 def takes(name: str, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> bool:
     """PyTorch knows its kernels' limits on this GPU, and which of them the user has switched off."""
     if name in _PACKAGES:
-        return not causal  # their causal mask is aligned at the other corner
+        return torch.backends.cuda.flash_sdp_enabled() and not causal  # they align that mask at the other corner
     grouped = key.size(1) != query.size(1)
     return IN_PYTORCH[name](torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, causal, grouped))
 

@@ -7,6 +7,7 @@ copied, so a result is never overwritten by a later call.
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,15 +29,16 @@ class _Recorder:
     """All that touches CUDA."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._pool = device, torch.cuda.graph_pool_handle()
+        # Recordings reuse each other's memory only if they have one pool and one stream.
+        self._device, self._pool, self._stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     @staticmethod
     def stream(device: torch.device) -> Hashable:
         return torch.cuda.current_stream(device)
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self._device)
-        with torch.cuda.device(self._device), torch.cuda.graph(graph, self._pool, stream, "thread_local"):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(self._device), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
             work()
         return graph.replay
 
@@ -76,7 +78,7 @@ class Replayer:
 
     def _new_shape(self, device: torch.device, inputs: Sequence[Any], outputs: Sequence[Any]) -> _Shape:
         copied = {i: _copy(x) for i, x in enumerate(inputs) if isinstance(x, Tensor) and i not in self._weights}
-        return _Shape(_Recorder(device), copied, [_copy(x) for x in outputs])
+        return _Shape(_Recorder(device), copied, deepcopy(outputs))
 
     def _replay(self, shape: _Shape, addresses: Hashable, inputs: Sequence[Any]) -> Sequence[Any]:
         def work() -> None:
@@ -89,7 +91,7 @@ class Replayer:
             _span(kept).copy_(_span(inputs[i]))
         replay = shape.replays[addresses] = shape.replays[addresses] or shape.recorder.record(work)
         replay()
-        return [_copy(x) for x in shape.outputs]
+        return deepcopy(shape.outputs)  # which keeps views of one tensor views of one tensor
 
 
 def _keep_latest(entries: dict[Hashable, Any], count: int) -> None:
@@ -103,8 +105,8 @@ def _span(x: Tensor) -> Tensor:
     return x.as_strided([last + 1 if x.numel() else 0], [1])
 
 
-def _copy(x: Any) -> Any:
-    return _span(x).clone().as_strided(x.shape, x.stride()) if isinstance(x, Tensor) else x
+def _copy(x: Tensor) -> Tensor:
+    return _span(x).clone().as_strided(x.shape, x.stride())
 
 
 def _compile(module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:

@@ -1,0 +1,78 @@
+"""Prints the performance page's table from the figures that qwen_image.py recorded, and draws its chart."""
+
+import argparse
+import json
+import math
+import statistics
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from harness import BASELINES
+
+NAMES = {"qwen_image": "Qwen-Image", "qwen_image_edit": "Qwen-Image-Edit, padded", "flux": "FLUX", "wan": "Wan 1.3B"}
+DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_LEFT, _WIDTH, _ROW = 270, 400, 26
+
+
+def label(case: dict[str, Any]) -> str:
+    return f"{NAMES[case['model']]}, {DTYPES[case['dtype']]}, {case['tokens']:,}"
+
+
+def medians(case: dict[str, Any]) -> dict[str, float]:
+    return {name: statistics.median(result["times"]) for name, result in case["variants"].items()}
+
+
+def speed_up(case: dict[str, Any]) -> float:
+    seconds = medians(case)
+    return min(seconds[name] for name in BASELINES) / seconds["rewriter"]
+
+
+def row(case: dict[str, Any]) -> list[str]:
+    seconds, ours, eager = medians(case), case["variants"]["rewriter"], case["variants"]["eager"]
+    peaks = [case["weight_bytes"] + result["working_bytes"] for result in (ours, eager)]
+    return [
+        label(case),
+        str(len(ours["times"])),
+        *(f"{seconds[name]:.3g}" for name in (*BASELINES, "rewriter")),
+        f"**{speed_up(case):.2f}**",
+        f"{case['flops'] / seconds['rewriter'] / case['matmul_rate']:.0%}",
+        f"{peaks[0] / peaks[1]:.2f}",
+        f"{ours['error'] / eager['error']:.2f}" if eager["error"] else f"{ours['error']:.0e}",
+    ]
+
+
+def chart(cases: list[dict[str, Any]]) -> str:
+    most, bottom = math.ceil(max(map(speed_up, cases))), _ROW * (len(cases) + 2)
+    parts = [f'<text x="10" y="20">Times as fast as the best baseline: {escape(cases[0]["hardware"])}</text>']
+    for index, case in enumerate(cases):
+        y, width = _ROW * (index + 1.5), _WIDTH * speed_up(case) / most
+        parts += [
+            f'<text x="{_LEFT - 8}" y="{y + 14}" text-anchor="end">{escape(label(case))}</text>',
+            f'<rect x="{_LEFT}" y="{y}" width="{width:.1f}" height="18" fill="#3b7dbd"/>',
+            f'<text x="{_LEFT + width + 6:.1f}" y="{y + 14}">{speed_up(case):.2f}</text>',
+        ]
+    even = _LEFT + _WIDTH / most
+    parts += [
+        f'<path d="M{even:.1f} {_ROW + 6}V{bottom - 10}" stroke="black" stroke-dasharray="3"/>',
+        f'<text x="{even:.1f}" y="{bottom + 4}" text-anchor="middle">as fast</text>',
+    ]
+    size = f'width="{_LEFT + _WIDTH + 70}" height="{bottom + 14}"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    return "\n".join([head, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("figures", type=Path)
+    parser.add_argument("chart", type=Path, help="the SVG file to write")
+    args = parser.parse_args()
+    cases = [json.loads(line) for line in args.figures.read_text().splitlines()]
+    columns = ["model, dtype, tokens", "rounds", *BASELINES, "rewriter", "speed-up", "matmul rate", "peak", "error"]
+    for cells in (columns, ["---"] * len(columns), *map(row, cases)):
+        print(f"| {' | '.join(cells)} |")
+    args.chart.write_text(chart(cases))
+
+
+if __name__ == "__main__":
+    main()
