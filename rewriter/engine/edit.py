@@ -1,9 +1,7 @@
 """Changes to a graph. New code is written as ordinary PyTorch, traced on fake tensors and spliced in."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,12 +12,11 @@ from torch.fx.node import map_arg
 from rewriter.engine.effects import is_pure, storages
 from rewriter.engine.nodes import aten, dtype_name, same_shape, same_size, source_of, value
 from rewriter.engine.refusal import require
-from rewriter.torch_internals import OpOverload, fake_mode, is_ordinary
+from rewriter.torch_internals import OpOverload, fake_mode
 
 ORIGIN = "origin"  # in a node's `meta`: the name of the normalized graph's node whose value it has
 IN_AUTOCAST = "in_autocast"  # in `meta`: the graph itself has changed the autocast state around this node
 _PROVENANCE = ("stack_trace", "nn_module_stack")
-_traces: ContextVar[dict[Hashable, GraphModule] | None] = ContextVar("traces", default=None)
 
 
 def trace(function: Callable[..., Any], fakes: Sequence[Any]) -> GraphModule:
@@ -28,20 +25,21 @@ def trace(function: Callable[..., Any], fakes: Sequence[Any]) -> GraphModule:
         return make_fx(lambda *inputs: function(*inputs), pre_dispatch=True)(*fakes)
 
 
-def emit(before: Node, function: Callable[..., Any], *args: Any, key: Hashable = None) -> tuple[Any, list[Node]]:
-    """Inserts `function(*args)`, where arguments may be or hold nodes. Returns its result and the new nodes.
-
-    Calls with one `key` and like arguments share a trace.
-    """
+def emit(before: Node, function: Callable[..., Any], *args: Any) -> tuple[Any, list[Node]]:
+    """Inserts `function(*args)`, where arguments may be or hold nodes. Returns its result and the new nodes."""
     require(not before.meta.get(IN_AUTOCAST), "it is inside an autocast block that the region itself opens")
     inputs: dict[Node, None] = {}
     map_arg(args, inputs.setdefault)
-    known = _traces.get() if key else None
-    if known is None:
-        traced = _trace_call(function, args, list(inputs))
-    else:
-        key = key, repr(map_arg(args, lambda node: {"input": list(inputs).index(node)})), tuple(map(_signature, inputs))
-        traced = known[key] = known.get(key) or _trace_call(function, args, list(inputs))
+
+    def on_fakes(*fakes: Any) -> Any:
+        return function(*map_arg(args, dict(zip(inputs, fakes, strict=True)).__getitem__))
+
+    traced = trace(on_fakes, value(list(inputs)))
+    for cast in traced.graph.find_nodes(op="call_function", target=aten.to.dtype):
+        if storages(cast) == storages(source_of(cast)):  # a cast to the dtype that it has already
+            cast.replace_all_uses_with(source_of(cast))
+    traced.graph.eliminate_dead_code()
+    require(not traced.graph.find_nodes(op="get_attr"), "the replacement holds a constant tensor")
     copies = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True))
     with before.graph.inserting_before(before):
         result = before.graph.graph_copy(traced.graph, copies)
@@ -51,40 +49,10 @@ def emit(before: Node, function: Callable[..., Any], *args: Any, key: Hashable =
     return result, added
 
 
-def _trace_call(function: Callable[..., Any], args: tuple[Any, ...], inputs: Sequence[Node]) -> GraphModule:
-    def on_fakes(*fakes: Any) -> Any:
-        return function(*map_arg(args, dict(zip(inputs, fakes, strict=True)).__getitem__))
-
-    traced = trace(on_fakes, value(inputs))
-    for cast in traced.graph.find_nodes(op="call_function", target=aten.to.dtype):
-        if storages(cast) == storages(source_of(cast)):  # a cast to the dtype that it has already
-            cast.replace_all_uses_with(source_of(cast))
-    traced.graph.eliminate_dead_code()
-    require(not traced.graph.find_nodes(op="get_attr"), "the replacement holds a constant tensor")
-    return traced
-
-
-@contextmanager
-def sharing_traces() -> Iterator[None]:
-    """Like replacements are traced once. They share fakes, which misstates aliasing, so there must be no writes."""
-    token = _traces.set({})
-    try:
-        yield
-    finally:
-        _traces.reset(token)
-
-
-def _signature(node: Node) -> str:
-    x = value(node)
-    if isinstance(x, Tensor) and is_ordinary(x):
-        return f"{x.shape} {x.stride()} {x.storage_offset()} {x.dtype} {x.device} {x.is_conj()}"
-    return node.name
-
-
 def replace(old: Node, function: Callable[..., Any], *args: Any) -> list[Node]:
     """Puts `function(*args)` in the place of `old`, or refuses and leaves the graph as it was."""
     if isinstance(value(old), Tensor):
-        return _replace([old], old, lambda *args: [function(*args)], args, key=(function, _signature(old)))
+        return replace_all([old], old, lambda *args: [function(*args)], *args)
     items: dict[Node, Any] = {item: item.args[1] for item in old.users}
 
     def used_results(*args: Any) -> list[Tensor]:
@@ -96,16 +64,11 @@ def replace(old: Node, function: Callable[..., Any], *args: Any) -> list[Node]:
 
 def replace_all(olds: Sequence[Node], before: Node, function: Callable[..., Any], *args: Any) -> list[Node]:
     """Like `replace`, for a function with one result for each of `olds`. Returns the new nodes."""
-    return _replace(olds, before, function, args)
 
-
-def _replace(
-    olds: Sequence[Node], before: Node, function: Callable[..., Any], args: Sequence[Any], key: Hashable = None
-) -> list[Node]:
     def conforming(*args: Any) -> list[Tensor]:
         return [_conform(new, value(old)) for new, old in zip(function(*args), olds, strict=True)]
 
-    results, added = emit(before, conforming, *args, key=key)
+    results, added = emit(before, conforming, *args)
     inputs = {arg for old in olds for arg in old.all_input_nodes} - set(olds)
     for old, new in zip(olds, results, strict=True):
         old.replace_all_uses_with(new)

@@ -1,13 +1,11 @@
 """Gives each op the first kernel that takes it, or else its plain form."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
 
 from torch.fx import Node
 
-from rewriter.engine.edit import IN_AUTOCAST, origins, replace, sharing_traces
-from rewriter.engine.effects import written_by
+from rewriter.engine.edit import IN_AUTOCAST, origins, replace
 from rewriter.engine.kernel import PLAIN, Kernel
 from rewriter.engine.log import Lowered, Rewritten
 from rewriter.engine.manager import Pass, Stage
@@ -26,8 +24,7 @@ def lowering(kernels: Sequence[Kernel]) -> Pass:
 
 
 def _lower(kernels: Sequence[Kernel], unit: Unit) -> None:
-    with nullcontext() if any(map(written_by, unit.graph.nodes)) else sharing_traces():
-        _choose_kernels(kernels, unit)
+    _choose_kernels(kernels, unit)
     for marker in unit.graph.find_nodes(op="call_function", target=once_per_step.target):
         source_of(marker).meta[HOIST] = True
         marker.replace_all_uses_with(source_of(marker))
