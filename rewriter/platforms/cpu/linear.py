@@ -32,11 +32,11 @@ class _Size(NamedTuple):
 
 
 _SIZES = [
-    _Size("up to 4 rows", 4, 1, 2048),
-    _Size("5 to 192 rows", 192, 64, 512),
-    _Size("over 192 rows", float("inf"), 512, 256),
+    _Size("up to 4 rows", 4, 1, 4096),
+    _Size("5 to 192 rows", 192, 64, 1024),
+    _Size("over 192 rows", float("inf"), 512, 1024),
 ]
-_RACE_DEPTH = 3072
+_RACE_DEPTH = 1536
 
 
 @torch.library.custom_op("rewriter::cpu_linear", mutates_args=(), device_types="cpu")

@@ -1,13 +1,17 @@
 """Calls the C++ kernels on tensors. They use no torch header, so they build in seconds for any torch."""
 
 import ctypes
-from ctypes import c_double, c_int64, c_void_p
+import mmap
+from ctypes import c_double, c_int64, c_size_t, c_void_p
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rewriter.platforms.cpu import toolchain
+
+_HUGE_PAGE = 2 << 20
 
 
 def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -57,6 +61,20 @@ def launch(name: str, dtype: torch.dtype, args: ctypes.Structure) -> None:
     kernel(ctypes.byref(args), c_void_p(workspace.data_ptr()))
 
 
+def in_huge_pages(fresh: Tensor) -> Tensor:
+    """Asks for them for a result that is about to be written: faulting in small pages takes longer than a norm."""
+    start = -(-fresh.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
+    length = (fresh.data_ptr() + fresh.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+    if length > 0:
+        _libc().madvise(c_void_p(start), c_size_t(length), mmap.MADV_HUGEPAGE)  # only advice, so it may fail
+    return fresh
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
@@ -69,7 +87,7 @@ def dense_like(x: Tensor) -> Tensor:
 
 def attention(query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, scale: float) -> Tensor:
     """On `[batch, heads, tokens, size]`. `keep` is bool and broadcasts to `[batch, keys]`."""
-    out = dense_like(query)
+    out = in_huge_pages(dense_like(query))
     if not out.numel() or not key.numel():
         return out.zero_()
     (batches, heads, queries, size), (_, key_heads, keys, _) = query.shape, key.shape
@@ -88,7 +106,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, sc
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
     columns, depth = weight.shape
-    out = x.new_empty((*x.shape[:-1], columns))
+    out = in_huge_pages(x.new_empty((*x.shape[:-1], columns)))
     if not out.numel():
         return out
     x, weight = dense_rows(x.reshape(-1, depth)), dense_rows(weight)

@@ -7,7 +7,7 @@ from ctypes import c_double, c_int64, c_void_p
 import torch
 from torch import Tensor
 
-from rewriter.platforms.cpu.native import Strided, dense_like, dense_rows, fields, launch, strided
+from rewriter.platforms.cpu.native import Strided, dense_like, dense_rows, fields, in_huge_pages, launch, strided
 
 
 class _NormRopeArgs(ctypes.Structure):
@@ -54,7 +54,7 @@ def norm_rope(
     interleaved: bool,
     axis: int,
 ) -> Tensor:
-    joint = joint_buffer(streams, axis)
+    joint = in_huge_pages(joint_buffer(streams, axis))
     places = joint.split([x.size(axis) for x in streams], axis)
     for x, out, *factors in zip(map(dense_rows, streams), places, weights, cosines, sines, strict=True):
         weight, cos, sin = _in(torch.float32, *factors)
@@ -81,7 +81,7 @@ def residual_norm(
     rms: bool,
 ) -> list[Tensor]:
     """The norm's result unless `scale` is empty, then the residual's unless `gate` is."""
-    normed, total = (x.new_empty(x.shape) if rows else None for rows in (scale, gate))
+    normed, total = (in_huge_pages(x.new_empty(x.shape)) if rows else None for rows in (scale, gate))
     is_wide = any(row.dtype != x.dtype for row in (*gate, *scale, *shift))
     pairs = [rows[index] if rows else None for rows in (gate, scale, shift) for index in (0, -1)]
     tensors = [*_in(x.dtype, x, y), total, normed, *_in(torch.float32 if is_wide else x.dtype, *pairs), choice]
