@@ -45,6 +45,8 @@ def lowered(function, *specs, **options):
 
 
 def attention_site(mask=None, dtype=torch.bfloat16, size=128, **options):
+    if torch.__version__ < "2.11" and torch.version.cuda and not torch.cuda.is_available():
+        pytest.skip("this torch's SDPA asks for a driver even on fake tensors")
     specs = [((2, 24, 4173, size), dtype)] * 3 + ([mask] if mask else [])
     (site,), graph = lowered(
         lambda q, k, v, mask=None: ops.attention(q, k, v, mask, None, False, True), *specs, **options
