@@ -33,7 +33,7 @@ def row(case: dict[str, Any]) -> list[str]:
     peaks = [case["weight_bytes"] + result["working_bytes"] for result in (ours, eager)]
     return [
         label(case),
-        str(len(ours["times"])),
+        f"{case['blocks']}, {len(ours['times'])}",
         *(f"{seconds[name]:.3g}" for name in (*BASELINES, "rewriter")),
         f"**{speed_up(case):.2f}**",
         f"{case['flops'] / seconds['rewriter'] / case['matmul_rate']:.0%}",
@@ -68,7 +68,16 @@ def main() -> None:
     parser.add_argument("chart", type=Path, help="the SVG file to write")
     args = parser.parse_args()
     cases = [json.loads(line) for line in args.figures.read_text().splitlines()]
-    columns = ["model, dtype, tokens", "rounds", *BASELINES, "rewriter", "speed-up", "matmul rate", "peak", "error"]
+    columns = [
+        "model, dtype, tokens",
+        "blocks, rounds",
+        *BASELINES,
+        "rewriter",
+        "speed-up",
+        "matmul rate",
+        "peak",
+        "error",
+    ]
     for cells in (columns, ["---"] * len(columns), *map(row, cases)):
         print(f"| {' | '.join(cells)} |")
     args.chart.write_text(chart(cases))
