@@ -12,6 +12,7 @@ from .join_writes import join_writes
 from .metadata_uses import metadata_uses
 from .modulated_norm import ModulatedNorm
 from .norm_rope import JointRope, NormRope
+from .norm_rope_qkv import NormRopeQKV
 from .out_of_place import out_of_place
 from .real_tables import real_tables
 from .residual_norm import ChosenNorm, ChosenResidual, ResidualNorm
@@ -22,6 +23,7 @@ from .rope_pairs import PairsRope, PartialPairsRope
 from .rope_turned import TurnedRope
 from .sink_offsets import sink_offsets
 from .swiglu import SwiGLU
+from .vendor_attention import VendorAttention
 from .vendor_rms_norm import VendorRMSNorm
 
 PASSES = [aliases, metadata_uses, drop_no_ops, out_of_place, join_writes, sink_offsets, real_tables]
@@ -40,8 +42,10 @@ RULES = [
     MatrixRope(),
     Attention(),
     WrittenAttention(),
+    VendorAttention(),
     SwiGLU(),
     GatedResidual(),
+    NormRopeQKV(),
     NormRope(),
     JointRope(),
     ResidualNorm(),

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from rewriter.engine.nodes import axis_order
 from rewriter.extend import (
     Found,
     Pattern,
@@ -26,7 +27,7 @@ class Swapped(Pattern):
     pattern: Pattern
 
     def match(self, term: Any, found: Found) -> Iterator[Found]:
-        if _axis_order(term) == [0, 2, 1, 3]:
+        if axis_order(term) == [0, 2, 1, 3]:
             yield from self.pattern.match(term.args[0], found.cover([term]))
 
 
@@ -68,19 +69,5 @@ class Transposed(Pattern):
     pattern: Pattern
 
     def match(self, term: Any, found: Found) -> Iterator[Found]:
-        if (order := _axis_order(term)) and order == [*range(len(order) - 2), len(order) - 1, len(order) - 2]:
+        if (order := axis_order(term)) and order == [*range(len(order) - 2), len(order) - 1, len(order) - 2]:
             yield from self.pattern.match(term.args[0], found.cover([term]))
-
-
-def _axis_order(term: Any) -> list[int]:
-    """The permutation that `term` applies; empty if it is none."""
-    target = getattr(term, "target", None)
-    if not isinstance(term, Node) or target not in (aten.permute.default, aten.transpose.int, aten.mT.default):
-        return []
-    order = list(range(value(term).dim()))
-    if target == aten.permute.default:
-        return [order[axis] for axis in arguments(term)["dims"]]
-    if len(order) > 1:
-        a, b = (arguments(term).get("dim0", -1), arguments(term).get("dim1", -2))
-        order[a], order[b] = order[b], order[a]
-    return order

@@ -1,25 +1,16 @@
 """`torch_npu.npu_rms_norm`, which diffusers calls by itself wherever torch_npu is installed."""
 
-from collections.abc import Iterator
-from typing import Any
-
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.extend import Found, Match, Pattern, Rule, arguments, require
+from rewriter.extend import Match, Rule, require
 
-
-class _VendorCall(Pattern):
-    """By name, because the operator exists only once torch_npu is imported."""
-
-    def match(self, term: Any, found: Found) -> Iterator[Found]:
-        if str(term.target) == "npu.npu_rms_norm.default":
-            yield from found.cover([term]).bind("args", tuple(arguments(term).values()))
+from .vendor_call import VendorCall
 
 
 class VendorRMSNorm(Rule):
     op = ops.rms_norm
-    pattern = _VendorCall()[0]
+    pattern = VendorCall(["npu.npu_rms_norm.default"])[0]
 
     def check(self, m: Match) -> None:
         _, weight, _ = m.args

@@ -28,7 +28,9 @@ Size = Annotated[
     str | None, typer.Option(help="The picture size for a diffusers folder, as in 1024x1024 (the default).")
 ]
 Platform = Annotated[str, typer.Option(help="The platform whose kernels are chosen.")]
-Chip = Annotated[str | None, typer.Option(help="The platform's chip. Ascend has duo, a2, a3 and a5 (or 950).")]
+Chip = Annotated[
+    str | None, typer.Option(help="The platform's chip. Ascend has duo (or 310P), a2 (910B), a3 (910C) and a5 (950).")
+]
 Backend = Annotated[str, typer.Option(help="The compile backend.")]
 Disable = Annotated[list[str] | None, typer.Option(help="A rule or kernel to leave out. May be repeated.")]
 Kernels = Annotated[list[str] | None, typer.Option("--kernel", metavar="OP=KERNEL", help="Choose an op's kernel.")]

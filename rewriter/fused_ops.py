@@ -32,6 +32,24 @@ def norm_rope(
 
 
 @Op
+def norm_rope_qkv(
+    queries: Sequence[Tensor],
+    keys: Sequence[Tensor],
+    values: Sequence[Tensor],
+    query_weights: Sequence[Tensor | None],
+    key_weights: Sequence[Tensor | None],
+    cosines: Sequence[Tensor | None],
+    sines: Sequence[Tensor | None],
+    eps: float,
+    interleaved: bool,
+    axis: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """An attention's operands: `norm_rope` by head of the queries and of the keys, and the values joined likewise."""
+    rest = cosines, sines, eps, 1, interleaved, axis
+    return norm_rope(queries, query_weights, *rest), norm_rope(keys, key_weights, *rest), torch.cat(list(values), axis)
+
+
+@Op
 def joint_rope(
     streams: Sequence[Tensor], cosines: Sequence[Tensor], sines: Sequence[Tensor], interleaved: bool, axis: int
 ) -> Tensor:

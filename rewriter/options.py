@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ from rewriter.engine.fuse import fusing
 from rewriter.engine.kernel import PLAIN, Kernel
 from rewriter.engine.lower import lowering
 from rewriter.engine.manager import Pass
-from rewriter.engine.refusal import require
 from rewriter.engine.rewrite import rule_passes
 from rewriter.engine.rule import Fusion, Rule
 from rewriter.errors import unknown
@@ -47,8 +47,11 @@ class Options:
         if self.backend != AUTO:
             self._chosen_backend()
         chips = [chip for platform in possible for chip in platform.chips]
-        if self.chip is not None and self.chip not in chips:
-            raise unknown("chip", self.chip, chips or ["(none on this platform)"])
+        if self.chip is not None:
+            spellings = {chip.lower(): chip for chip in chips}
+            if str(self.chip).lower() not in spellings:
+                raise unknown("chip", self.chip, chips or ["(none on this platform)"])
+            object.__setattr__(self, "chip", spellings[str(self.chip).lower()])
         self._check_names(possible)
 
     def _check_names(self, possible: Sequence[Platform]) -> None:
@@ -80,11 +83,13 @@ class Options:
         """A user's rules come first, so that they can claim what a built-in rule would."""
         return [*self.rules, *installed("rewriter.rules", Rule), *import_module(_BUILT_IN).RULES]
 
-    def passes_for(self, platform: Platform) -> list[Pass]:
-        rules, kernels = (
-            [rule for rule in self._all_rules if rule.op.name not in self.disable],
-            self.kernels_for(platform),
-        )
+    def passes_for(self, platform: Platform, failed_kernels: Mapping[str, str] = MappingProxyType({})) -> list[Pass]:
+        """A kernel that has failed to run declines every site, with the reason that is given for it."""
+        rules = [rule for rule in self._all_rules if rule.op.name not in self.disable]
+        kernels = [
+            kernel.declining(failed_kernels[kernel.name]) if kernel.name in failed_kernels else kernel
+            for kernel in self.kernels_for(platform)
+        ]
         return [
             *rule_passes([rule for rule in rules if not isinstance(rule, Fusion)]),
             *import_module(_BUILT_IN).PASSES,
@@ -108,13 +113,10 @@ class Options:
 
     def _missing(self, platform: Platform, chosen: Sequence[Kernel]) -> Iterable[Kernel]:
         """A choice that this platform or chip lacks shows in the report as a kernel that declined."""
-
-        def decline(*args: Any) -> None:
-            require(False, f"it is disabled, or this {platform.name} device does not have it")
-
+        reason = f"it is disabled, or this {platform.name} device does not have it"
         for op in {rule.op for rule in self._all_rules}:
             if (name := self.kernels.get(op.name, PLAIN)) != PLAIN and all(k.op is not op for k in chosen):
-                yield Kernel(name, op, None, decline)
+                yield Kernel(name, op, None).declining(reason)
 
     def backend_for(self, platform: Platform) -> Backend:
         return platform.backend() if self.backend == AUTO else self._chosen_backend()

@@ -1,11 +1,16 @@
-"""Platforms and rules that other packages offer through entry points."""
+"""What is installed: packages' versions, and the platforms and rules that they offer through entry points."""
 
 import warnings
 from functools import cache
-from importlib.metadata import entry_points
+from importlib.metadata import distributions, entry_points
 from typing import Any
 
 from rewriter.errors import RewriteWarning, summary
+
+
+def versions(*packages: str) -> dict[str, str]:
+    """Of those that are installed. Nothing is imported."""
+    return {name: found.version for name in packages if (found := next(iter(distributions(name=name)), None))}
 
 
 @cache

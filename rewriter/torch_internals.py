@@ -5,7 +5,7 @@ import operator
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import CodeType
 from typing import Any
 
@@ -19,7 +19,13 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _pop_mode,
+    _push_mode,
+    is_traceable_wrapper_subclass,
+)
 
 __all__ = ["CaptureError", "OpOverload", "TorchDispatchMode", "pytree"]
 
@@ -84,9 +90,13 @@ def _count_steps(context: Any) -> None:
     output.graph.create_node = counting
 
 
-def is_intercepted() -> bool:
-    """Whether a dispatch mode, such as a FLOP counter or a tracer, wants to see every operator."""
-    return torch._C._len_torch_dispatch_stack() > 0
+def dispatch_modes() -> list[TorchDispatchMode]:
+    """Those of this thread, such as a FLOP counter or a tracer, that want to see every operator."""
+    return [torch._C._get_dispatch_stack_at(depth) for depth in range(torch._C._len_torch_dispatch_stack())]
+
+
+# Entering a mode by `with` would also set flags that all threads share.
+push_dispatch_mode, pop_dispatch_mode = _push_mode, _pop_mode
 
 
 def has_function_mode() -> bool:
@@ -104,6 +114,49 @@ def as_fakes(example_inputs: Sequence[Any]) -> list[Any]:
     return [mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in example_inputs]
 
 
+def adjust_fake_results(mode: FakeTensorMode, adjust: Callable[[OpOverload, Any, Any], Any]) -> None:
+    """In this mode alone, each operator gives `adjust(operator, arguments, result)`."""
+    dispatch, is_inner = mode.dispatch, False
+
+    def adjusting(operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        nonlocal is_inner
+        if is_inner:  # what comes of a decomposition goes into a cache that all modes share
+            return dispatch(operator, types, args, kwargs or {})
+        is_inner = True
+        try:
+            result = dispatch(operator, types, args, kwargs or {})
+            return adjust(operator, (args, kwargs), result) if isinstance(operator, OpOverload) else result
+        finally:
+            is_inner = False
+
+    mode.dispatch = adjusting  # type: ignore[method-assign, assignment]
+
+
+def set_tracing_kernel(op: OpOverload, key: torch.DispatchKey, kernel: Callable[..., Any] | None) -> None:
+    """A kernel that only tracers use, in every thread. None takes it away again."""
+    if kernel is None:
+        del op.py_kernels[key]
+    else:
+        op.py_kernels[key] = kernel
+    op._dispatch_cache.clear()
+
+
+def tracing_kernel(op: OpOverload, key: torch.DispatchKey) -> Callable[..., Any] | None:
+    return op.py_kernels.get(key)
+
+
+def call_at(key: torch.DispatchKey, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Calls the C++ kernel that is registered for this key."""
+    return op._op_dk(key, *args, **kwargs)
+
+
+def has_kernel(op: OpOverload, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+WEIGHT_NORM = torch.ops.aten._weight_norm.default
+
+
 def fake_mode(values: Sequence[Any]) -> FakeTensorMode:
     return detect_fake_mode(values) or FakeTensorMode()
 
@@ -114,6 +167,11 @@ def inner_tensor_paths(x: Any) -> list[str]:
         return []
     names = [name for name in x.__tensor_flatten__()[0] if isinstance(getattr(x, name), torch.Tensor)]
     return [".".join([name, *rest.split()]) for name in names for rest in inner_tensor_paths(getattr(x, name)) or [""]]
+
+
+def outside_tracing() -> AbstractContextManager[Any]:
+    """Operators run on real tensors in here, even in the middle of a trace."""
+    return _disable_current_modes()
 
 
 def is_fake(x: Any) -> bool:

@@ -1,6 +1,6 @@
 """What stands in for a region's `forward`: decides, call by call, what runs, and logs it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -9,17 +9,17 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 
-from rewriter.capture.compiler import NEEDS_GRADIENTS
-from rewriter.capture.hook_chain import slots
+from rewriter.capture.compiler import NEEDS_GRADIENTS, KernelFailed
+from rewriter.capture.hook_chain import StandIn
 from rewriter.capture.tracer import Call, Tracer, is_tracing
 from rewriter.engine.log import Fallback, RegionLog
+from rewriter.engine.step import is_intercepted
 from rewriter.errors import summary
 from rewriter.torch_internals import (
     GRAPH_BREAKS,
     LOOP_TOO_LONG,
     MAX_LOOP_STEPS,
     CaptureError,
-    is_intercepted,
     pytree,
     when_traced,
 )
@@ -38,6 +38,13 @@ _LONG_LOOP = (
     "if the loop is gated linear attention, call rewriter.ops.gated_linear_attention instead"
 )
 _OUTER_COMPILE = Fallback("traced", "torch.compile was applied on top, and compiles the original code instead")
+# Advice for breaks in libraries' code, by the function that holds them.
+_REMEDIES = {
+    "_maybe_modify_attn_mask_npu": (
+        "diffusers' _native_npu backend reads the mask's values, which also waits for the device in every block. Call "
+        'set_attention_backend("native") on the model: rewriter then makes the same vendor call, with no break'
+    )
+}
 _regions: WeakValueDictionary[str, "Region"] = WeakValueDictionary()
 _as_written = ContextVar("as_written", default=False)
 
@@ -52,16 +59,14 @@ def running_as_written() -> Iterator[None]:
         _as_written.reset(token)
 
 
-class Region:
+class Region(StandIn):
     def __init__(self, session: "Session", path: str, module: nn.Module, is_extra: bool) -> None:
+        super().__init__(module)
         self.session = session
         self.path = path
-        self.module = module
-        self.wrapped: Callable[..., Any] | None = None  # what it took the place of, if not the class's `forward`
         self.is_extra = is_extra
         self.on_trial = is_extra  # compiled only if its first call shows something to rewrite
         self.matchless = False
-        self.installed = False
         self.log = RegionLog()
         self.compiles = 0
         self._register()
@@ -70,37 +75,12 @@ class Region:
         self.key = str(id(self))  # Dynamo would make an integer symbolic
         _regions[self.key] = self
 
-    @property
-    def original(self) -> Callable[..., Any]:
-        if isinstance(self.wrapped, Region):  # `find_matches` on an optimized model
-            return self.wrapped.original
-        return self.wrapped or self.module.__class__.forward.__get__(self.module)
-
-    __wrapped__ = original  # `inspect.signature` then sees the real arguments, as pipelines and `generate` need
-
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "log": RegionLog(), "compiles": 0}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._register()
-
-    def install(self) -> None:
-        own = self.module.__class__.forward
-        found = [
-            (h, k) for h, k in slots(self.module) if isinstance(h[k], Region) or getattr(h[k], "__func__", None) is own
-        ]
-        holder, key = found[-1] if found else (vars(self.module), "forward")
-        self.wrapped, self.installed = holder.get(key), True
-        holder[key] = self
-
-    def uninstall(self) -> None:
-        self.installed = False  # a wrapper that was added later may still hold and call this object
-        for holder, key in slots(self.module):
-            if holder[key] is self:
-                holder[key] = self.wrapped or self.original
-                if self.wrapped is None and holder is vars(self.module) and key == "forward":
-                    del holder[key]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -115,8 +95,15 @@ class Region:
         if self.on_trial and not _tensors(args, kwargs):  # it makes tables from sizes, which would recompile
             self.matchless = True
             return self.original(*args, **kwargs)
-        call = Call(self.path, self.module, self.original, args, kwargs, self.on_trial)
-        result, failure = self._run(tracer, call)
+        is_repeated = not self.is_extra and bool(self.session.glue)
+        call = Call(self.path, self.module, self.original, args, kwargs, self.on_trial, is_repeated)
+        try:
+            result, failure = self._run(tracer, call)
+        except KernelFailed:
+            self.session.start_afresh(self)
+            return self(*args, **kwargs)
+        if call.is_outdated:
+            self.session.start_afresh(self)
         self._record(tracer, call, failure)
         return result
 
@@ -135,7 +122,7 @@ class Region:
         try:
             return tracer.run(call, in_pieces=False), None
         except GRAPH_BREAKS as error:
-            failure = Fallback("graph break", f"{_describe(error)}; no rewrite spans the break")
+            failure = Fallback("graph break", f"{_describe(error)}; no rewrite spans the break{_remedy(error)}")
         except CaptureError as error:
             reason = _LONG_LOOP if LOOP_TOO_LONG in str(error) else f"{_describe(error)}; it runs as written"
             failure = Fallback("capture", reason)
@@ -179,3 +166,8 @@ def _describe(error: Exception) -> str:
     frames = getattr(error, "real_stack", None)
     where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
     return f"it cannot be captured as one graph{where} ({summary(error)})"
+
+
+def _remedy(error: Exception) -> str:
+    frames = getattr(error, "real_stack", None)
+    return f". {_REMEDIES[frames[-1].name]}" if frames and frames[-1].name in _REMEDIES else ""

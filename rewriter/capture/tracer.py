@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
@@ -14,9 +14,11 @@ from torch import nn
 from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
-from rewriter.capture.compiler import compile_graph
+from rewriter.capture.compiler import KernelFailed, Origin, compile_graph
 from rewriter.engine.log import Fallback, GraphLog
+from rewriter.engine.step import Step, unwatched
 from rewriter.options import Options
+from rewriter.platforms.registry import platforms
 from rewriter.torch_internals import (
     LOOP_NEEDS_FIXED_SIZES,
     CaptureError,
@@ -38,6 +40,10 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     on_trial: bool
+    is_repeated: bool  # other blocks are likely to get some of the same arguments
+    step: Step | None = None
+    in_pieces: bool = False
+    is_outdated: bool = False  # one of its pieces holds a kernel that has failed
     graphs: list[GraphLog] = field(default_factory=list)  # those that ran, in order
     compiled: bool = False
 
@@ -72,8 +78,9 @@ def forward_source(module: nn.Module) -> str:
 
 
 class Tracer:
-    def __init__(self, options: Options) -> None:
-        self._backend = _backend(options)
+    def __init__(self, options: Options, failed_kernels: dict[str, str]) -> None:
+        self._backend = _backend(options, failed_kernels)
+        self._platforms = platforms()
         self._codes: list[CodeType] = []
         self._whole = self._entry(dynamic=True, fullgraph=True)
         self._in_pieces = self._entry(dynamic=True)
@@ -101,12 +108,17 @@ class Tracer:
         forward, args, kwargs = call.forward, call.args, call.kwargs
         if inspect.ismethod(forward):  # with the module as an argument, one graph serves every like block
             args, forward = (forward.__self__, *args), forward.__func__
-        token = _current.set(call)
-        try:
-            with capture_settings(in_pieces=in_pieces), _TraceableUnflatten() if has_function_mode() else nullcontext():
-                return (self._in_pieces if in_pieces else self._run_whole)(forward, args, kwargs)
-        finally:
-            _current.reset(token)
+        with unwatched() as step, ExitStack() as settings:
+            call.step, call.in_pieces = None if in_pieces else step, in_pieces
+            if step and in_pieces:  # the code between the pieces may write to anything
+                step.forget()
+            settings.callback(_current.reset, _current.set(call))
+            settings.enter_context(capture_settings(in_pieces=in_pieces))
+            for platform in self._platforms:
+                settings.enter_context(platform.while_tracing())
+            if has_function_mode():
+                settings.enter_context(_TraceableUnflatten())
+            return (self._in_pieces if in_pieces else self._run_whole)(forward, args, kwargs)
 
     def close(self) -> None:
         for code in self._codes:
@@ -134,20 +146,30 @@ def _without_bases(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, 
     return alone(args), {name: alone(x) for name, x in kwargs.items()}
 
 
-def _backend(options: Options) -> Callable[..., Any]:
+def _backend(options: Options, failed_kernels: dict[str, str]) -> Callable[..., Any]:
     # Dynamo keeps backends for the life of the process, so this one must not hold the model.
     def rewriter(captured: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         call = _current.get()
         call.compiled = True
-        source = forward_source(call.module)
-        graph = compile_graph(captured, example_inputs, options, call.names(), source, on_trial=call.on_trial)
+        is_repeated = call.is_repeated and not call.in_pieces
+        origin = Origin(call.names(), forward_source(call.module), call.on_trial, is_repeated)
+        graph = compile_graph(captured, example_inputs, options, origin, failed_kernels)
 
         def run(*inputs: Any) -> Any:
             running = _current.get()
             running.graphs.append(graph.log)
-            if options.intercept:
-                return options.intercept(running.path, graph, graph.all_inputs(inputs))
-            return graph(graph.all_inputs(inputs), id(running.module))
+            if running.step and graph.written_inputs != []:
+                running.step.forget()
+            try:
+                if options.intercept:
+                    return options.intercept(running.path, graph, graph.all_inputs(inputs))
+                return graph(graph.all_inputs(inputs), running.step)
+            except KernelFailed as failure:
+                failed_kernels[failure.kernel] = failure.reason
+                if not running.in_pieces:
+                    raise
+            running.is_outdated = True  # the pieces before this one have run, so the call cannot start again
+            return graph.captured(*inputs)
 
         return run
 

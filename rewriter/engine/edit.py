@@ -1,7 +1,8 @@
 """Changes to a graph. New code is written as ordinary PyTorch, traced on fake tensors and spliced in."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -16,7 +17,8 @@ from rewriter.torch_internals import OpOverload, fake_mode
 
 ORIGIN = "origin"  # in a node's `meta`: the name of the normalized graph's node whose value it has
 IN_AUTOCAST = "in_autocast"  # in `meta`: the graph itself has changed the autocast state around this node
-_PROVENANCE = ("stack_trace", "nn_module_stack")
+KERNEL = "kernel"  # in `meta`: the name of the kernel that this node is a part of
+_PROVENANCE = ("stack_trace", "nn_module_stack", KERNEL)
 
 
 def trace(function: Callable[..., Any], fakes: Sequence[Any]) -> GraphModule:
@@ -78,6 +80,16 @@ def replace_all(olds: Sequence[Node], before: Node, function: Callable[..., Any]
         old.graph.erase_node(old)
     erase_unused(inputs)
     return added
+
+
+@contextmanager
+def as_kernel(name: str, node: Node) -> Iterator[None]:
+    """What takes the place of `node` in here is marked as that kernel's."""
+    node.meta[KERNEL] = name
+    try:
+        yield
+    finally:
+        del node.meta[KERNEL]
 
 
 def origins(nodes: Iterable[Node]) -> list[str]:

@@ -11,6 +11,8 @@ from torch.fx import Graph, Node
 from rewriter.engine.nodes import arguments, aten, value
 from rewriter.torch_internals import OpOverload, pytree, schema, storage_id
 
+# By name, because they exist only once torch_npu is imported.
+VENDOR_ATTENTION = ("npu.npu_fusion_attention.default", "npu.npu_fusion_attention_v3.default")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 
 
@@ -39,6 +41,8 @@ def is_pure(node: Node) -> bool:
         return False
     if node.target == aten.scaled_dot_product_attention.default:  # torch takes it for random even without dropout
         return arguments(node)["dropout_p"] == 0
+    if str(node.target) in VENDOR_ATTENTION:  # likewise
+        return arguments(node)["keep_prob"] == 1
     return node.op == "call_function" and not (is_opaque(node) or node.is_impure())
 
 
@@ -80,6 +84,12 @@ class Memory:
         writes = [node for node in self._graph.nodes if _is_mutable(node.target)]
         memory = self.of(nodes) if writes else set()
         return [node for node in writes if memory & self.of(written_by(node))]
+
+
+def written_inputs(graph: Graph) -> list[int]:
+    """The positions of the inputs that the graph writes to."""
+    written = storages([written_by(node) for node in graph.nodes])
+    return [i for i, node in enumerate(graph.find_nodes(op="placeholder")) if storages(node) & written]
 
 
 def same_value(a: Any, b: Any, depth: int = 6) -> bool:

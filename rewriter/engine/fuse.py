@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from rewriter.engine.edit import origins, replace_all
+from rewriter.engine.edit import as_kernel, origins, replace_all
 from rewriter.engine.guards import guard
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.log import Fused
@@ -53,14 +53,16 @@ class _Fuser:
     def _try(self, unit: Unit, fusion: Fusion, root: Node, found: Found) -> bool:
         members = [node for node in sorted(found.covered) if Op.of(node)]
         sites = [site for node in members for site in sites_of(unit, node)]
-        results = [root, *(found.bound[name] for name in fusion.also_replaces)]
+        named = [found.bound[name] for name in fusion.also_replaces]
+        results = named if root in named else [root, *named]
         nodes = [*(name for site in sites for name in site.nodes), *origins(found.covered)]
         place = unit.place(max(members, default=root), members)
         event = Fused(fusion.op.name, place, nodes=nodes, members=sites, results=origins(results))
         for kernel in (kernel for kernel in self.kernels if kernel.op is fusion.op):
             try:
                 self._require_precedence(kernel, members)
-                _apply(fusion, kernel, results, found)
+                with as_kernel(kernel.name, root):
+                    _apply(fusion, kernel, results, found)
             except Exception as error:  # nothing has been changed yet
                 for site in sites:
                     site.declined.setdefault(kernel.name, reason_for(error))
@@ -88,10 +90,10 @@ def _resembles(fusion: Fusion, root: Node, found: Found) -> bool:
 
 
 def _apply(fusion: Fusion, kernel: Kernel, results: Sequence[Node], found: Found) -> None:
-    root = results[0]
+    root = max(results)
     match = Match(value({**found.bound, "out": root}))
     fusion.check(match)
-    guard(root, found.covered, results[1:])
+    guard(root, found.covered, [node for node in results if node is not root])
     # A part of the group must not stay alive, even to lend its size.
     parts = {
         name: value(term) for name, term in found.bound.items() if isinstance(term, Node) and term in found.covered

@@ -10,6 +10,7 @@ from torch.fx import Node
 from rewriter.engine.edit import replace
 from rewriter.engine.nodes import arguments, value
 from rewriter.engine.op import Op
+from rewriter.engine.refusal import require
 from rewriter.torch_internals import OpOverload
 
 PLAIN = "plain"
@@ -51,3 +52,14 @@ class Kernel:
 
     def chosen(self) -> "Kernel":
         return dataclasses.replace(self, worthwhile=_always)
+
+    def declining(self, reason: str) -> "Kernel":
+        return _Declining(self.name, self.op, None, lambda *args: require(False, reason), original=self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Declining(Kernel):
+    original: Kernel
+
+    def concerns(self, node: Node) -> bool:
+        return self.original.concerns(node)

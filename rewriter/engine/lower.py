@@ -5,7 +5,7 @@ from functools import partial
 
 from torch.fx import Node
 
-from rewriter.engine.edit import IN_AUTOCAST, origins, replace
+from rewriter.engine.edit import IN_AUTOCAST, as_kernel, origins, replace
 from rewriter.engine.kernel import PLAIN, Kernel
 from rewriter.engine.log import Lowered, Rewritten
 from rewriter.engine.manager import Pass, Stage
@@ -64,7 +64,8 @@ def _choose(node: Node, candidates: Sequence[Kernel]) -> tuple[Kernel | None, di
     declined = {}
     for kernel in candidates:
         try:
-            kernel.apply(node)
+            with as_kernel(kernel.name, node):
+                kernel.apply(node)
         except Exception as error:  # nothing has been changed yet, so the next kernel can have its turn
             declined[kernel.name] = reason_for(error)
         else:

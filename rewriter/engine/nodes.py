@@ -84,6 +84,20 @@ def is_reshape(arg: Any) -> bool:
     return isinstance(arg, Node) and arg.target in _RESHAPES
 
 
+def axis_order(term: Any) -> list[int]:
+    """The permutation that `term` applies; empty if it is none."""
+    target = getattr(term, "target", None)
+    if not isinstance(term, Node) or target not in (aten.permute.default, aten.transpose.int, aten.mT.default):
+        return []
+    order = list(range(value(term).dim()))
+    if target == aten.permute.default:
+        return [order[axis] for axis in arguments(term)["dims"]]
+    if len(order) > 1:
+        a, b = (arguments(term).get("dim0", -1), arguments(term).get("dim1", -2))
+        order[a], order[b] = order[b], order[a]
+    return order
+
+
 def same_size(a: int | torch.SymInt, b: int | torch.SymInt) -> bool:
     """Compares sizes. For symbolic ones the answer becomes a guard, so it holds whenever the graph runs."""
     if isinstance(a, int) and isinstance(b, int):

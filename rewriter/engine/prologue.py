@@ -1,18 +1,20 @@
 """Moves work on a graph's inputs out of the graph: to keep it from the backend, and to do it once per step."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import SymInt, Tensor
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from rewriter.engine.edit import IN_AUTOCAST, erase_unused
 from rewriter.engine.effects import Memory, is_pure, storages
 from rewriter.engine.nodes import aten, is_tensor, value
 from rewriter.engine.op import Op
-from rewriter.torch_internals import fake_mode, size_function, size_symbols, version
+from rewriter.engine.step import Step, Work
+from rewriter.torch_internals import fake_mode, size_function, size_symbols
 
 HOIST = "hoist"  # a pass sets this key in a node's `meta` to ask for the move
 
@@ -23,12 +25,11 @@ def once_per_step(x: Tensor) -> Tensor:
     return aten.alias(x)
 
 
-@dataclass
-class _Prepared:
-    key: Hashable
-    inputs: Sequence[Any]  # kept alive, so that their addresses stay theirs
-    outputs: Sequence[Tensor]
-    callers: set[int] = field(default_factory=set)
+class _Part(NamedTuple):
+    """The work on one set of inputs. Each part is shared on its own, since one input may differ from block to block."""
+
+    work: Work
+    reads: Sequence[int]
 
 
 @dataclass
@@ -36,83 +37,94 @@ class Prologue:
     """Maps the inputs that were captured to those that the graph takes now."""
 
     kept: Sequence[int]
-    prepare: Callable[..., Sequence[Tensor]]
-    reads: Sequence[int]
+    parts: Sequence[_Part]
     examples: Sequence[Tensor]
-    last: _Prepared | None = None
 
-    def inputs(self, captured: Sequence[Any], caller: int) -> list[Any]:
-        """A caller that comes again starts a new step, so nothing outlives a step, whatever wrote to the inputs."""
-        read = [captured[i] for i in self.reads]
-        key, last = tuple(map(_identity, read)), self.last
-        if last is None or last.key != key or caller in last.callers:
-            last = self.last = _Prepared(key, read, self.prepare(*read))
-        last.callers.add(caller)
-        return [*(captured[i] for i in self.kept), *last.outputs]
+    def inputs(self, captured: Sequence[Any], step: Step | None) -> list[Any]:
+        inputs = [captured[i] for i in self.kept]
+        for work, reads in self.parts:
+            read = [captured[i] for i in reads]
+            inputs += step.once(work, read) if step else work(*read)
+        return inputs
 
     def example_inputs(self, captured: Sequence[Any]) -> list[Any]:
         return [*(captured[i] for i in self.kept), *self.examples]
 
 
-def _identity(x: Any) -> Hashable:
-    if not isinstance(x, Tensor):
-        return x
-    # Inference tensors do not count their writes, so they are never taken to be unchanged.
-    return object() if x.is_inference() else (x.data_ptr(), x.shape, x.stride(), version(x))
-
-
 def split_prologue(module: GraphModule) -> Prologue | None:
     graph = module.graph
     inputs = graph.find_nodes(op="placeholder")
-    copier = _Copier(inputs)
-    hoisted = [node for node in graph.nodes if node.meta.get(HOIST) and copier.can_copy(node)]
-    if not hoisted:
+    groups = _movable(graph)
+    if not groups:
         return None
-    prepared: dict[Node, Node] = {}
-    for node in hoisted:
-        if (copy := copier.copy(node)) not in prepared:
-            with graph.inserting_after([*inputs, *prepared.values()][-1]):
-                prepared[copy] = graph.placeholder(f"prepared_{len(prepared)}")
-            prepared[copy].meta["val"] = _fresh(value(node))
-    for node in hoisted:
-        node.replace_all_uses_with(prepared[copier.copy(node)])
-    erase_unused(hoisted)
-    dropped = {node for node in copier.read if is_tensor(node) and not node.users}
+    parts, prepared = [], {}
+    standing_in: dict[Node, Node] = {}
+    for group in groups:
+        copier = _Copier(graph)
+        copies = {node: copier.copy(node) for node in group}
+        for node, copy in copies.items():
+            if copy not in prepared:
+                with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+                    prepared[copy] = graph.placeholder(f"prepared_{len(prepared)}")
+                prepared[copy].meta["val"] = _fresh(value(node))
+            standing_in[node] = prepared[copy]
+        work = copier.function(list(dict.fromkeys(copies.values())))
+        parts.append(_Part(work, [inputs.index(node) for node in copier.read]))
+    for node, placeholder in standing_in.items():
+        node.replace_all_uses_with(placeholder)
+    erase_unused(standing_in)
+    dropped = {inputs[i] for part in parts for i in part.reads if is_tensor(inputs[i]) and not inputs[i].users}
     kept = [i for i, node in enumerate(inputs) if node not in dropped]
-    reads = [inputs.index(node) for node in copier.read]
     for node in dropped:
         graph.erase_node(node)
     module.recompile()
-    return Prologue(kept, copier.function(list(prepared)), reads, value(list(prepared.values())))
+    return Prologue(kept, parts, value(list(prepared.values())))
+
+
+def _movable(graph: Graph) -> list[list[Node]]:
+    """The marked nodes that can move and that the rest of the graph needs, grouped by the tensors that they read."""
+    copier = _Copier(graph)
+    groups: dict[frozenset[Node], list[Node]] = {}
+    leaving: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if is_pure(node) and leaving.issuperset(node.users):
+            leaving.add(node)
+        elif node.meta.get(HOIST) and (reads := copier.reads(node)) is not None:
+            leaving.add(node)
+            groups.setdefault(reads, []).insert(0, node)
+    return list(reversed(groups.values()))
 
 
 class _Copier:
     """Builds the prologue's graph. Equal nodes become one, and sizes are worked out from the size inputs."""
 
-    def __init__(self, inputs: Sequence[Node]) -> None:
+    def __init__(self, source: Graph) -> None:
+        inputs = source.find_nodes(op="placeholder")
         self.read: list[Node] = []
         self._symbols = {str(value(node)): node for node in inputs if isinstance(value(node), SymInt)}
         self._graph = Graph()
         self._copies: dict[Node, Node] = {}
         self._by_text: dict[str, Node] = {}
 
-    def can_copy(self, root: Node) -> bool:
+    def reads(self, root: Node) -> frozenset[Node] | None:
+        """The input tensors that `root` is made from, or None if it has to stay in the graph."""
         seen, pending = set(), [root]
         while pending:
             if (node := pending.pop()) not in seen:
                 seen.add(node)
                 pending += self._sizes(node) or node.all_input_nodes
         is_returned = storages(root) & storages(root.graph.output_node().args)
-        is_movable = all(map(_is_movable, seen))
         is_an_input = root.op == "placeholder"
-        return is_movable and not (is_an_input or is_returned or Memory(root.graph).writes_to(seen))
+        if is_an_input or is_returned or not all(map(is_movable, seen)) or Memory(root.graph).writes_to(seen):
+            return None
+        return frozenset(node for node in seen if node.op == "placeholder" and is_tensor(node))
 
     def copy(self, node: Node) -> Node:
         if node not in self._copies:
             self._copies[node] = self._input(node) if node.op == "placeholder" else self._call(node)
         return self._copies[node]
 
-    def function(self, outputs: Sequence[Node]) -> Callable[..., Sequence[Tensor]]:
+    def function(self, outputs: Sequence[Node]) -> Work:
         self._graph.output(tuple(outputs))
         self._graph.eliminate_dead_code()
         return GraphModule(torch.nn.Module(), self._graph).forward
@@ -136,10 +148,10 @@ class _Copier:
         return [self._symbols[name] for name in symbols] if set(symbols) <= set(self._symbols) else []
 
 
-def _is_movable(node: Node) -> bool:
+def is_movable(node: Node) -> bool:
     if node.op == "placeholder":
         return not node.meta["is_weight"]
-    return is_pure(node) and not node.meta.get(IN_AUTOCAST)
+    return is_pure(node) and not node.meta.get(IN_AUTOCAST) and not has_free_unbacked_symbols(value(node))
 
 
 def _fresh(fake: Tensor) -> Tensor:

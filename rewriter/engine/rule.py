@@ -1,7 +1,7 @@
 """A rule: a pattern, conditions and a result."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -28,6 +28,9 @@ class Match:
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
 
 
 class Rule(ABC):
@@ -65,7 +68,7 @@ class Fusion(Rule):
 
     @abstractmethod
     def arguments(self, m: Match) -> Sequence[Any]:
-        """Those of the op, which returns the replacement, and then those of `also_replaces`."""
+        """Those of the op, which returns the replacement, unless it is one of `also_replaces`, and then those."""
 
     def result(self, m: Match) -> Tensor | Sequence[Tensor]:
         return self.op(*self.arguments(m))

@@ -25,6 +25,7 @@ class Unit:
     log: GraphLog
     module_paths: Mapping[int, str]  # by `id` of the region's submodules
     default_source: str
+    is_repeated: bool = False  # it is a block's, and other blocks are likely to get some of the same inputs
 
     @property
     def graph(self) -> Graph:

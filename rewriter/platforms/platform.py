@@ -1,13 +1,16 @@
 """The base class of platforms."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import torch
 
 from rewriter.backends import EAGER, Backend
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.manager import Pass
+from rewriter.torch_internals import OpOverload
 
 
 class Capability(NamedTuple):
@@ -22,6 +25,14 @@ class Target(NamedTuple):
     chip: str | None = None
     backend: str = "auto"
     preview: bool = False  # nothing will run, so the platform's packages need not be there
+
+
+class Machine(NamedTuple):
+    """What kernels were chosen for, as the report gives it."""
+
+    chip: str = ""
+    versions: Mapping[str, str] = MappingProxyType({})  # of the platform's packages that are installed
+    assumptions: Sequence[str] = ()  # what a preview took for granted, in sentences
 
 
 class Platform:
@@ -48,6 +59,17 @@ class Platform:
     def shortfalls(self, target: Target) -> Sequence[str]:
         """Sentences about what is missing and costs speed. The user gets them as a warning."""
         return ()
+
+    def machine(self, target: Target) -> Machine:
+        return Machine()
+
+    def while_tracing(self) -> AbstractContextManager[None]:
+        """Entered around each call of a region, on any device, since Dynamo may trace during any of them."""
+        return nullcontext()
+
+    def fake_result(self, operator: OpOverload, arguments: Any, result: Any) -> Any:
+        """An operator's fake result as it would be on the device, where that differs from what PyTorch assumes."""
+        return result
 
     def kernels(self, target: Target) -> Sequence[Kernel]:
         """In order of preference. An op that all of them decline runs in its plain form.

@@ -34,6 +34,11 @@ def find_platform(name: str) -> Platform:
     return by_name[name]
 
 
+def platform_named(name: str) -> Platform:
+    """By its own name, which for a device that no platform owns is the device's."""
+    return next((platform for platform in platforms() if platform.name == name), _Unknown(name))
+
+
 def detect_platform(devices: Iterable[torch.device]) -> Platform:
     """An accelerator wins over the CPU, since a model on one may still be handed CPU scalars."""
     device = next((d for d in devices if d.type not in ("cpu", "meta")), torch.device("cpu"))

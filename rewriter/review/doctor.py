@@ -25,7 +25,7 @@ from rewriter.platforms.registry import find_platform, platforms
 from rewriter.review.accuracy import error, is_within_policy
 from rewriter.review.samples import Sample, samples
 from rewriter.review.table import grid, printable
-from rewriter.torch_internals import fake_mode
+from rewriter.torch_internals import adjust_fake_results, fake_mode
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ROUNDS = 3
@@ -103,22 +103,23 @@ def _check_kernels(platform: Platform, device: torch.device) -> Iterator[Check]:
     kernels = [kernel.chosen() for kernel in platform.kernels(Target())]
     for dtype in _DTYPES if kernels else ():
         for sample in samples(dtype, device):
-            with torch.no_grad():
-                nodes = _unit(sample).graph.nodes
-                checks = [_check(kernel, sample, dtype) for kernel in kernels if any(map(kernel.concerns, nodes))]
+            with torch.no_grad(), platform.while_tracing():
+                nodes = _unit(platform, sample).graph.nodes
+                checks = [_check(platform, k, sample, dtype) for k in kernels if any(map(k.concerns, nodes))]
             yield from checks
 
 
-def _unit(sample: Sample) -> Unit:
+def _unit(platform: Platform, sample: Sample) -> Unit:
     mode = fake_mode([])
+    adjust_fake_results(mode, platform.fake_result)
     return Unit(
         trace(sample.function, [mode.from_tensor(x, static_shapes=True) for x in sample.tensors]), GraphLog(), {}, ""
     )
 
 
-def _check(kernel: Kernel, sample: Sample, dtype: torch.dtype) -> Check:
+def _check(platform: Platform, kernel: Kernel, sample: Sample, dtype: torch.dtype) -> Check:
     names = (kernel.op_name, kernel.name, dtype_name(dtype), sample.label)
-    unit, tensors = _unit(sample), sample.tensors
+    unit, tensors = _unit(platform, sample), sample.tensors
     try:
         run_passes(unit, [lowering([kernel])])
         if reason := next(e for e in unit.log.events if isinstance(e, Lowered)).declined.get(kernel.name):

@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from rewriter.engine.edit import ORIGIN
-from rewriter.engine.effects import storages, written_by
+from rewriter.engine.effects import written_inputs
 from rewriter.engine.log import Fused, GraphLog, Lowered, Rewritten
 from rewriter.review.accuracy import error, is_within_policy
 from rewriter.review.precision import HigherPrecision
@@ -73,9 +73,8 @@ def _compare_group(group: Fused, original: "_Walker", lowered: "_Walker", refere
 
 def private_inputs(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
     """Copies of the inputs that the graph writes to, so that it can be run more than once."""
-    written = storages([written_by(node) for node in module.graph.nodes])
-    placeholders = module.graph.find_nodes(op="placeholder")
-    return [x.clone() if storages(node) & written else x for node, x in zip(placeholders, inputs, strict=True)]
+    written = written_inputs(module.graph)
+    return [x.clone() if i in written else x for i, x in enumerate(inputs)]
 
 
 class _Walker(Interpreter):

@@ -2,15 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
+import torch
 from rich.console import RenderableType
 
+from rewriter import plugins
 from rewriter.capture.region import Region
 from rewriter.capture.session import Session
 from rewriter.engine.kernel import PLAIN
-from rewriter.engine.log import Fused, Lowered, Refused, Rewritten
+from rewriter.engine.log import Fused, GraphLog, Lowered, Refused, Rewritten
+from rewriter.platforms.platform import Platform
+from rewriter.platforms.registry import platform_named
 from rewriter.review.table import as_text, printable, short, table
 
 _COUNTED = {"before": "captured", "after": "fused", "lowered": "lowered"}
@@ -53,6 +57,9 @@ class Report:
     untouched: Sequence[Note]  # what runs as written by design
     operators: Mapping[str, Mapping[str, int]]  # calls in the regions: "before", "after" the rules, and "lowered"
     fusions: Sequence[Site] = ()  # groups of matches that run as one kernel
+    chip: str = ""
+    versions: Mapping[str, str] = field(default_factory=dict)  # of torch, rewriter and the platform's packages
+    assumptions: Sequence[str] = ()  # what a preview took for granted
 
     @property
     def counts(self) -> Counter[str]:
@@ -70,6 +77,9 @@ class Report:
         """What a terminal shows."""
         counts = ", ".join(f"{count} {op}" for op, count in self.counts.items()) or "no matches"
         yield printable(f"On {self.platform}{f' with {self.backend}' if self.backend else ''}: {counts}")
+        versions = ", ".join(f"{package} {version}" for package, version in self.versions.items())
+        yield printable(f"Chip: {self.chip}, with {versions}" if self.chip else f"With {versions}")
+        yield from (printable(f"Assumed: {assumption}") for assumption in self.assumptions)
         before, after, lowered = (sum(counts.values()) for counts in self.operators.values())
         yield f"Operators: {before} before, {after} after the rules, {lowered} once lowered"
         matches = sorted(self.matches, key=lambda site: site.op)
@@ -102,7 +112,8 @@ def _with_kernel(site: Site) -> tuple[str, ...]:
 def build_report(session: Session) -> Report:
     regions = session.regions
     graphs = [graph for region in regions for run in region.log.runs for graph in run]
-    platforms = [graph.platform for graph in graphs if graph.platform]
+    platform = _platform(session, graphs)
+    machine = platform.machine(session.options.target)
     backends = [graph.backend for graph in graphs if graph.backend]
 
     def sites(kind: type[Lowered]) -> list[Site]:
@@ -111,7 +122,7 @@ def build_report(session: Session) -> Report:
 
     misses = (found for region in regions for found in _distinct(region, Refused))
     return Report(
-        platform=platforms[-1] if platforms else session.options.platform_for(session.model.parameters()).name,
+        platform=platform.name,
         backend=backends[-1] if backends else "",
         matches=sites(Rewritten),
         near_misses=[NearMiss(e.op, module, e.place.source, e.reason) for module, e in misses],
@@ -120,7 +131,16 @@ def build_report(session: Session) -> Report:
         untouched=list(_untouched(session)),
         operators={name: _operators(regions, snapshot) for name, snapshot in _COUNTED.items()},
         fusions=sites(Fused),
+        chip=machine.chip,
+        versions={**plugins.versions("rewriter"), "torch": str(torch.__version__), **machine.versions},
+        assumptions=list(machine.assumptions),
     )
+
+
+def _platform(session: Session, graphs: Sequence[GraphLog]) -> Platform:
+    """That of the latest graph, or else that of the weights."""
+    names = [graph.platform for graph in graphs if graph.platform]
+    return platform_named(names[-1]) if names else session.options.platform_for(session.model.parameters())
 
 
 def _distinct(region: Region, kind: type[_Event]) -> list[tuple[str, _Event]]:

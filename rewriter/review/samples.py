@@ -27,6 +27,13 @@ def _joint_rope(q: Tensor, short: Tensor, weight: Tensor, cos: Tensor, sin: Tens
     return fused_ops.joint_rope([short, q], [cos[-9:], cos], [sin[-9:], sin], interleaved, -3)
 
 
+def _norm_rope_qkv(q: Tensor, short: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    streams = [[short.roll(turns, -1), q.roll(turns, -1)] for turns in range(3)]
+    weights = [[weight.roll(turns), weight.roll(turns + 1)] for turns in (0, 2)]
+    tables = [[table[-9:], table] for table in (cos, sin)]
+    return torch.cat(fused_ops.norm_rope_qkv(*streams, *weights, *tables, 1e-6, interleaved, -3))
+
+
 def samples(dtype: torch.dtype, device: torch.device) -> Iterator[Sample]:
     generator = torch.Generator().manual_seed(0)
 
@@ -61,6 +68,7 @@ def samples(dtype: torch.dtype, device: torch.device) -> Iterator[Sample]:
             streams = (q, k[:, :9], random(size), angles.cos(), angles.sin())
             yield sample(f"{shape}, {label}", _norm_rope, streams, interleaved)
             yield sample(f"{shape}, {label}", _joint_rope, streams, interleaved)
+            yield sample(f"{shape}, {label}", _norm_rope_qkv, streams, interleaved)
         sequences = tuple(y.transpose(1, 2) for y in (q, k, v, q.sigmoid()))
         yield Sample(shape, lambda *given: ops.gated_linear_attention(*given)[0], sequences)
         padding = random(batch, 1, 1, tokens) > -0.5

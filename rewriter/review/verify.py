@@ -66,7 +66,7 @@ class _Checker:
 
     def run_graph(self, region: str, graph: Compiled, inputs: Sequence[Any]) -> Any:
         if not self.is_checking or graph.rewritten is None:
-            return graph(inputs, id(region))
+            return graph(inputs)
         self._check_sites(region, graph, inputs)
         return self._check_backend(region, graph, inputs)
 
@@ -92,7 +92,7 @@ class _Checker:
         original = run(graph.captured)
         with HigherPrecision(original):
             exact = run(captured)
-        forms: list[Callable[..., Any]] = [lowered, lambda *given: graph(given, id(region))]
+        forms: list[Callable[..., Any]] = [lowered, lambda *given: graph(given)]
         errors = [error(original, exact, original), *(error(run(form), exact, original) for form in forms)]
         is_right = is_within_policy(errors[2], max(errors[:2]))
         backend = graph.log.backend or "eager"

@@ -2,6 +2,8 @@
 
 import dataclasses
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 
@@ -18,13 +20,18 @@ from rewriter.platforms.ascend import (
     attention,
     backends,
     gated_residual,
+    launches,
     modulated_norm,
+    norm_rope_concat,
     rms_norm,
     rope,
+    tracing,
     vendor,
 )
 from rewriter.platforms.ascend.chip import Chip
-from rewriter.platforms.platform import Capability, Platform, Target
+from rewriter.platforms.platform import Capability, Machine, Platform, Target
+from rewriter.plugins import versions
+from rewriter.torch_internals import OpOverload
 
 
 class Ascend(Platform):
@@ -34,9 +41,7 @@ class Ascend(Platform):
     chips = (*vendor.CHIPS, *vendor.CHIP_ALIASES)
 
     def device(self) -> torch.device | None:
-        if vendor.device().available:
-            return torch.device("npu")
-        return torch.device("cpu") if vendor.chip().available else None  # a chip with no device is simulated
+        return torch.device("npu") if vendor.device().available else None
 
     def capabilities(self) -> Sequence[Capability]:
         probes = [
@@ -46,18 +51,17 @@ class Ascend(Platform):
             vendor.mindie,
             vendor.mindie_attention,
             vendor.mindie_compile,
+            vendor.triton,
         ]
         return [probe() for probe in probes]
 
     def set_up(self, target: Target) -> None:
         if not vendor.driver().available:
-            release = torch.__version__.partition("+")[0]
             raise RewriteError(
-                f"the ascend platform needs torch_npu, but {vendor.driver().detail}. Install CANN, then "
-                f"`pip install torch_npu=={release} mindiesd`. `find_matches` needs neither."
+                f"the ascend platform needs torch_npu, but {vendor.driver().detail}. {vendor.install_hint()} "
+                "`find_matches` needs none of them."
             )
-        if target.backend in ("auto", backends.MINDIE.name) and vendor.mindie_compile().available:
-            backends.turn_off_unsafe_switches()
+        vendor.mindie()  # CANN may look for mindiesd's operators only until its first launch
 
     def shortfalls(self, target: Target) -> Sequence[str]:
         chip = Chip.of(target)
@@ -68,30 +72,37 @@ class Ascend(Platform):
         if not vendor.mindie().available:
             is_broken = vendor.is_installed("mindiesd")
             return [f"{vendor.mindie().detail}, so only torch_npu's kernels are used"] if is_broken else []
-        if target.backend not in ("auto", backends.MINDIE.name):
-            return []
-        if not vendor.mindie_compile().available:
+        if target.backend in ("auto", backends.MINDIE.name) and not vendor.mindie_compile().available:
             return [f"{vendor.mindie_compile().detail}, so rewritten graphs run as they are"]
-        if switches := backends.unsafe_switches_in_force():
-            outcome = "rewritten graphs run as they are" if target.backend == "auto" else "results may be wrong"
-            return [
-                f"it is too late to turn off MindIE-SD's {', '.join(switches)}, so {outcome}; "
-                "call optimize before anything else in the process compiles with MindieSDBackend"
-            ]
         return []
+
+    def machine(self, target: Target) -> Machine:
+        chip = Chip.of(target)
+        assumptions = []
+        if chip.on_paper and not target.chip:
+            assumptions.append(f"the chip is an {vendor.CHIPS[chip.name or '']}, since none was named or found")
+        if chip.on_paper:
+            assumptions.append("torch_npu and mindiesd 3.1.0 are installed and work, and Triton-Ascend is not")
+        installed = versions(*filter(vendor.is_installed, ["torch_npu", "mindiesd"]), "triton-ascend")
+        return Machine(chip.name or "", installed, assumptions)
+
+    def while_tracing(self) -> AbstractContextManager[None]:
+        return tracing.keeping_sizes_symbolic()
+
+    def fake_result(self, operator: OpOverload, arguments: Any, result: Any) -> Any:
+        return tracing.as_on_the_device(operator, arguments, result)
 
     def kernels(self, target: Target) -> Sequence[Kernel]:
         chip = Chip.of(target)
-        files = (activations, rms_norm, modulated_norm, rope, attention, gated_residual)
+        files = (norm_rope_concat, activations, rms_norm, modulated_norm, rope, attention, gated_residual)
         kernels = [kernel for file in files for kernel in file.kernels(chip)]
         return [dataclasses.replace(kernel, run=None) for kernel in kernels] if chip.on_paper else kernels
 
     def passes(self) -> Sequence[Pass]:
-        return [Pass("unsupported_dtypes", Stage.LOWER, _note_unsupported_dtypes)]
+        return [Pass("unsupported_dtypes", Stage.LOWER, _note_unsupported_dtypes), *launches.PASSES]
 
     def backend(self) -> Backend:
-        is_safe = vendor.mindie_compile().available and not backends.unsafe_switches_in_force()
-        return backends.MINDIE if is_safe else EAGER
+        return backends.MINDIE if vendor.mindie_compile().available else EAGER
 
     def named_backends(self) -> Sequence[Backend]:
         return backends.NAMED

@@ -1,6 +1,7 @@
 """GELU and SwiGLU on Ascend. The linears around them are the device's own matmuls already."""
 
 import operator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,8 +19,9 @@ from rewriter.platforms.ascend.vendor import torch_npu
 _SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
 
 
-def _check(chip: Chip, x: Tensor, *weights: Any) -> None:
+def _check(chip: Chip, name: str, x: Tensor, *weights: Any) -> None:
     chip.require_floats(x)
+    chip.require_operator(name)
     require(x.dim() <= 8, "it takes ranks up to 8")
 
 
@@ -33,7 +35,7 @@ def _fast_gelu(x: Tensor) -> Tensor:
 
 def _check_swiglu(chip: Chip, both: Tensor) -> None:
     require(chip.name == "a2", "the vendor lists it for the A2 only")
-    _check(chip, both)
+    _check(chip, "npu_swiglu", both)
     require(both.is_contiguous(), "it takes contiguous tensors")
 
 
@@ -61,9 +63,12 @@ class _OnHalves(Kernel):
 
 
 def kernels(chip: Chip) -> list[Kernel]:
-    check, differs = partial(_check, chip), "x * sigmoid(1.702 x), which differs from tanh GELU by up to 0.021"
+    def in_mlp(name: str, activation: Callable[[Tensor], Tensor], approximation: str = "") -> Kernel:
+        run, check = partial(ops.between_linears, activation), partial(_check, chip, name)
+        return Kernel(name, ops.gelu_mlp, run, check, approximation=approximation)
+
     return [
-        Kernel("npu_gelu", ops.gelu_mlp, partial(ops.between_linears, _gelu), check),
-        Kernel("npu_fast_gelu", ops.gelu_mlp, partial(ops.between_linears, _fast_gelu), check, approximation=differs),
+        in_mlp("npu_gelu", _gelu),
+        in_mlp("npu_fast_gelu", _fast_gelu, "x * sigmoid(1.702 x), which differs from tanh GELU by up to 0.021"),
         _OnHalves("npu_swiglu", ops.swiglu, _swiglu, partial(_check_swiglu, chip)),
     ]

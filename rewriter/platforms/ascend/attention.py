@@ -7,15 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from rewriter import ops
+from rewriter.engine.edit import replace
 from rewriter.engine.kernel import Kernel
-from rewriter.engine.nodes import same_size
+from rewriter.engine.nodes import arguments, same_size, value
 from rewriter.engine.prologue import once_per_step
 from rewriter.engine.refusal import require
 from rewriter.platforms.ascend import vendor
 from rewriter.platforms.ascend.backends import ACL_GRAPHS
 from rewriter.platforms.ascend.chip import Chip
+from rewriter.platforms.ascend.launches import before_copy
 from rewriter.platforms.attention_call import AttentionCall
 
 _CAUSAL_MASK_SIZE = 2048  # the vendor's compressed mask, which serves any length
@@ -42,6 +45,7 @@ def _check_mindie(chip: Chip, *args: Any) -> None:
     call = AttentionCall(*args)
     chip.require_package(vendor.mindie_attention)
     _check_operands(chip, call)
+    chip.require_operator("npu_prompt_flash_attention" if chip.is_duo else "npu_fusion_attention")
     require(not call.causal, "it has no causal form")
     require(call.mask is None, "it misreads additive masks, and cannot be told that a row may have no keys")
     if chip.is_duo:
@@ -77,10 +81,11 @@ def _mindie(chip: Chip, *args: Any) -> Tensor:
     )
 
 
-def _check_fusion(chip: Chip, *args: Any) -> None:
+def _check_fusion(chip: Chip, name: str, *args: Any) -> None:
     call = AttentionCall(*args)
     require(not chip.is_duo, "the 300I Duo does not have this operator")
     _check_operands(chip, call)
+    chip.require_operator(name)
     if call.mask is not None:
         require(call.mask.dtype == torch.bool, "it takes no additive mask")
         require(not call.causal, "it takes a mask or the causal flag, not both")
@@ -112,11 +117,26 @@ def _for_acl_graphs(*args: Any) -> Tensor:
     return call.swapped(_fusion("npu_fusion_attention_v3", *map(call.swapped, call[:3]), *call[3:-1], True))
 
 
+class _InItsOperandsLayout(Kernel):
+    """Operands that were made with the heads first, and then copied, are taken as they were made."""
+
+    def apply(self, node: Node) -> None:
+        args = list(arguments(node).values())
+        made = [before_copy(operand) for operand in args[:3]]
+        sources = [found.source for found in made if found and found.order == [0, 2, 1, 3]]
+        if args[-1] or len(sources) < 3 or not self.run:
+            return super().apply(node)
+        self.check(*value(args))
+        self.worthwhile(*value(args))
+        run = self.run
+        replace(node, lambda *given: run(*given, True).transpose(1, 2), *sources, *args[3:-1])
+
+
 def kernels(chip: Chip) -> list[Kernel]:
-    op, check = ops.attention, partial(_check_fusion, chip)
-    mindie = Kernel(
-        "attention_forward", op, partial(_mindie, chip), partial(_check_mindie, chip), partial(_mindie_suits, chip)
-    )
-    if chip.backend in ACL_GRAPHS:
-        return [mindie, Kernel("npu_fusion_attention_v3", op, _for_acl_graphs, check)]
-    return [mindie, Kernel("npu_fusion_attention", op, partial(_fusion, "npu_fusion_attention"), check)]
+    def kernel(name: str, *steps: Any) -> Kernel:
+        return _InItsOperandsLayout(name, ops.attention, *steps)
+
+    mindie = kernel("attention_forward", *(partial(step, chip) for step in (_mindie, _check_mindie, _mindie_suits)))
+    name = "npu_fusion_attention_v3" if chip.backend in ACL_GRAPHS else "npu_fusion_attention"
+    run = _for_acl_graphs if chip.backend in ACL_GRAPHS else partial(_fusion, name)
+    return [mindie, kernel(name, run, partial(_check_fusion, chip, name))]

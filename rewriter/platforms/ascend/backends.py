@@ -1,5 +1,6 @@
 """The hand-off to MindIE-SD, and the other backends of an Ascend machine."""
 
+import threading
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -9,47 +10,44 @@ from torch.fx import GraphModule
 from rewriter.backends import Backend
 from rewriter.errors import RewriteError
 from rewriter.platforms.ascend import vendor
+from rewriter.platforms.ascend.autocast import use_autocasts_cache
+from rewriter.platforms.ascend.tracing import keeping_sizes_symbolic
 from rewriter.torch_internals import named_backend
 
 TORCHAIR = ("torchair", "npu")
 ACL_GRAPHS = ("npugraph_ex", "npugraphs")
 
-# Each switch, and how the names of its patterns begin. Fast GELU is another function than tanh GELU;
-# the gates take any `a + b * c`, whatever its shapes and dtypes.
-_UNSAFE = {
-    "enable_fast_gelu": "GELU",
-    "enable_wan_residual_gate": "WanResidualGate",
-    "enable_minimax_h3_gate": "MiniMaxH3Gate",
-}
-
-
-def turn_off_unsafe_switches() -> None:
-    """They belong to the whole process, and MindIE-SD reads those of its patterns once, at its first compile."""
-    config = import_module("mindiesd.compilation").CompilationConfig
-    config.enable_freezing = False  # with Inductor's freezing on as well, it would miss changed weights
-    for switch in _UNSAFE:
-        if hasattr(config.fusion_patterns, switch):
-            setattr(config.fusion_patterns, switch, False)
-
-
-def unsafe_switches_in_force() -> list[str]:
-    """Those that were on when something else in this process compiled with MindIE-SD."""
-    active = import_module("mindiesd.compilation.passes.register_pattern_to_pass").patterns.pattern_replacements
-    return [switch for switch, prefix in _UNSAFE.items() if any(name.startswith(prefix) for name in active)]
+_compiling = threading.Lock()
 
 
 def _mindie(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
     if not vendor.mindie_compile().available:
         raise RewriteError(vendor.mindie_compile().detail)
-    turn_off_unsafe_switches()
-    return import_module("mindiesd.compilation").MindieSDBackend()(graph, example_inputs)
+    compilation = import_module("mindiesd.compilation")
+
+    class WithoutPatterns(compilation.MindieSDBackend):  # type: ignore[name-defined, misc]
+        """Its patterns would take what the rules have refused, unchecked and unreported. Some change the maths."""
+
+        @classmethod
+        def apply_pattern_match_passes(cls, graph: GraphModule, inputs: Any) -> None:
+            pass
+
+    use_autocasts_cache(graph)
+    config = compilation.CompilationConfig
+    with _compiling:  # the switch belongs to the whole process
+        was_freezing, config.enable_freezing = config.enable_freezing, False  # it could miss changed weights
+        try:
+            return WithoutPatterns()(graph, example_inputs)
+        finally:
+            config.enable_freezing = was_freezing
 
 
 def _torchair(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
     # Not torch.compile's backend "npu", which silently becomes eager in a build without TorchAir.
     vendor.torch_npu()
     torchair = import_module("torchair")
-    return torchair.get_npu_backend(compiler_config=torchair.CompilerConfig())(graph, example_inputs)
+    with keeping_sizes_symbolic(False):  # it converts the vendor's operators only
+        return torchair.get_npu_backend(compiler_config=torchair.CompilerConfig())(graph, example_inputs)
 
 
 def _acl_graph(name: str) -> Backend:

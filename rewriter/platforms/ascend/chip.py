@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -46,6 +47,9 @@ class Chip:
     def require_package(self, probe: Callable[[], Capability]) -> None:
         if not self.on_paper:
             require(probe().available, probe().detail)
+
+    def require_operator(self, name: str) -> None:
+        self.require_package(partial(vendor.operator, name))
 
     def require_convertible(self, *args: object) -> None:
         require(self.backend not in TORCHAIR, "TorchAir cannot convert mindiesd's operators")

@@ -1,8 +1,8 @@
 """x + gate * y on Ascend. The plain form is one call already; MindIE-SD's is a Triton kernel."""
 
 from functools import partial
-from importlib import import_module
 
+import torch
 from torch import Tensor
 
 from rewriter import ops
@@ -14,7 +14,7 @@ from rewriter.platforms.ascend.chip import Chip
 
 
 def _check(chip: Chip, x: Tensor, gate: Tensor, y: Tensor) -> None:
-    chip.require_package(vendor.mindie)
+    chip.require_operator("residual_gate_add")
     chip.require_floats(x, gate, y)
     require(x.dim() == 3, "it takes tensors of rank 3")
     require(gate.dim() < 2 or same_size(gate.size(-2), 1), "it takes one gate for each sample, not for each token")
@@ -22,15 +22,14 @@ def _check(chip: Chip, x: Tensor, gate: Tensor, y: Tensor) -> None:
 
 def _has_triton(chip: Chip, *args: Tensor) -> None:
     chip.require_convertible()
-    require(
-        vendor.is_installed("triton") and not chip.on_paper, "without Triton-Ascend it is not fused, and addcmul is"
-    )
+    triton = "Triton-Ascend is assumed to be missing" if chip.on_paper else vendor.triton().detail
+    require(not chip.on_paper and vendor.triton().available, f"{triton}, so it would launch more than one addcmul")
 
 
 def _run(x: Tensor, gate: Tensor, y: Tensor) -> Tensor:
     # The kernel indexes all three as contiguous, without checking.
     gate = gate.expand(x.size(0), 1, x.size(2)).contiguous()
-    return import_module("mindiesd.layers").residual_gate_add(x.contiguous(), y.contiguous(), gate)
+    return torch.ops.mindiesd.residual_gate_add(x.contiguous(), y.contiguous(), gate)
 
 
 def kernels(chip: Chip) -> list[Kernel]:

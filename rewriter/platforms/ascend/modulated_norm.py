@@ -12,7 +12,7 @@ from rewriter import ops
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.nodes import arguments, same_size
 from rewriter.engine.refusal import require
-from rewriter.platforms.ascend import rms_norm, vendor
+from rewriter.platforms.ascend import rms_norm
 from rewriter.platforms.ascend.chip import Chip, widest
 
 
@@ -30,9 +30,9 @@ def _in_one_dtype(*tensors: Any) -> list[Any]:
     return [None if x is None else x.to(widest(*tensors)) for x in tensors]
 
 
-def _check_adaln(chip: Chip, x: Tensor, *args: Any) -> None:
+def _check_adaln(chip: Chip, name: str, x: Tensor, *args: Any) -> None:
     require(not chip.is_duo, "the 300I Duo has no AdaLayerNorm operator")
-    chip.require_package(vendor.mindie)
+    chip.require_operator(name)
     chip.require_floats(x, *args[:4])
     require(x.dim() >= 2, "it takes no vectors")
 
@@ -69,8 +69,9 @@ def _norm_then_addcmul(x: Tensor, *args: Any) -> Tensor:
 
 def kernels(chip: Chip) -> list[Kernel]:
     op, adaln = ops.modulated_norm, "adaln_v2" if chip.name == "a5" else "adaln"
+    run, check = partial(_adaln, adaln), partial(_check_adaln, chip, adaln)
     return [
-        _OverLayerNorm(adaln, op, partial(_adaln, adaln), partial(_check_adaln, chip), chip.require_convertible),
+        _OverLayerNorm(adaln, op, run, check, chip.require_convertible),
         _OverLayerNorm("addcmul", op, _norm_then_addcmul, lambda *args: chip.require_floats(*args[:5])),
         _OverRMSNorm("npu_rms_norm", op, _norm_then_addcmul, partial(_check_rms, chip)),
     ]

@@ -19,6 +19,7 @@ from rewriter.platforms.ascend.vendor import torch_npu
 
 def check(chip: Chip, x: Tensor, weight: Tensor | None, eps: float) -> None:
     chip.require_floats(x, weight)
+    chip.require_operator("npu_rms_norm")
     require(2 <= x.dim() <= 8, "it takes ranks from 2 to 8")
     if chip.is_duo:
         require(weight is None or weight.dtype == x.dtype, "the 300I Duo needs the weight in the input's dtype")
@@ -32,19 +33,19 @@ def _gamma(x: Tensor, weight: Tensor | None) -> Tensor:
 
 
 def run(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    # The vendor's meta kernels keep a permuted input's strides, which the device need not.
-    return torch_npu().npu_rms_norm(x.contiguous(), _gamma(x, weight), eps)[0]
+    return torch_npu().npu_rms_norm(x, _gamma(x, weight), eps)[0]
 
 
 def _check_add(chip: Chip, a: Tensor, b: Tensor, weight: Tensor | None, eps: float) -> None:
     chip.require_floats(a, b, weight)
+    chip.require_operator("npu_add_rms_norm")
     require(1 <= a.dim() <= 8, "it takes ranks up to 8")
     require(same_shape(a.shape, b.shape) and a.dtype == b.dtype, "the two addends differ in shape or dtype")
     require(weight is None or weight.dtype == a.dtype, "it needs the weight in the input's dtype")
 
 
 def _run_add(a: Tensor, b: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
-    normed, _, total = torch_npu().npu_add_rms_norm(a.contiguous(), b.contiguous(), _gamma(a, weight), eps)
+    normed, _, total = torch_npu().npu_add_rms_norm(a, b, _gamma(a, weight), eps)
     return normed, total
 
 

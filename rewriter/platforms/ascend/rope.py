@@ -29,6 +29,7 @@ def _varying(cos: Tensor, sin: Tensor) -> list[int]:
 
 def _check(chip: Chip, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> None:
     chip.require_floats(x, cos, sin)
+    chip.require_operator("npu_rotary_mul")
     require(x.dim() <= 4, "it takes ranks up to 4")
     require(x.size(-1) < 896, "it takes head sizes below 896")
     if chip.is_duo:
@@ -54,7 +55,7 @@ def _run(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     if len(varying) > 1 and varying != [0, 2]:  # neighbouring axes, which become one long axis of tokens
         wide, *tables = (_as_tokens(y, varying) for y in (wide, *tables))
     cos, sin = (once_per_step(table.contiguous()) for table in tables)
-    out = torch_npu().npu_rotary_mul(wide.contiguous(), cos, sin, "interleave" if interleaved else "half")
+    out = torch_npu().npu_rotary_mul(wide, cos, sin, "interleave" if interleaved else "half")
     return out.view(x.shape).to(x.dtype)
 
 

@@ -1,20 +1,42 @@
 """Probes torch_npu and mindiesd, each part on its own and only when asked. Every "no" keeps its reason."""
 
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from functools import cache
-from importlib import import_module, metadata
+from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from rewriter.errors import summary
 from rewriter.platforms.platform import Capability
+from rewriter.plugins import versions
 
 CHIPS = {"duo": "300I Duo", "a2": "A2", "a3": "A3", "a5": "950"}
-CHIP_ALIASES = {"950": "a5", "300i-duo": "duo", "310p": "duo"}
+CHIP_ALIASES = {"310p": "duo", "300i-duo": "duo", "910b": "a2", "910c": "a3", "950": "a5"}
 _SOC_VERSIONS = {"duo": range(200, 206), "a2": range(220, 226), "a3": range(250, 257), "a5": range(260, 261)}
+
+# For each release of torch, what PyPI has to go with it on aarch64: torch_npu, and mindiesd with its Python.
+_OLDER_MINDIE, _NEWER_MINDIE = "mindiesd 3.0.0 on Python 3.11", "mindiesd 3.1.0 on Python 3.12"
+_RELEASES = {
+    "2.7.1": (_OLDER_MINDIE, _NEWER_MINDIE),
+    "2.8.0": (_OLDER_MINDIE,),
+    **dict.fromkeys(["2.9.0", "2.9.1", "2.10.0"], (_OLDER_MINDIE, _NEWER_MINDIE)),
+    **dict.fromkeys(["2.11.0", "2.12.0", "2.13.0"], (_NEWER_MINDIE,)),
+    "2.14.0": (),
+}
+_USUAL_RELEASE = "2.10.0"
+_CHIP_LOOKUP = "mindiesd.utils.get_platform"
+
+
+def install_hint() -> str:
+    release = torch.__version__.partition("+")[0]
+    release = release if release in _RELEASES else _USUAL_RELEASE
+    hint = f'Install CANN, then `pip install torch=={release} "torch_npu=={release}.*"`.'
+    return f"{hint} For more kernels, add {' or '.join(_RELEASES[release])}." if _RELEASES[release] else hint
 
 
 def _probe(name: str, package: str, *needs: str) -> Capability:
@@ -23,12 +45,20 @@ def _probe(name: str, package: str, *needs: str) -> Capability:
         return Capability(name, False, f"{package} is not installed")
     try:
         with redirect_stdout(sys.stderr):
-            for need in (f"{package}:__name__", *needs):
-                module, attribute = need.split(":")
-                getattr(import_module(module), attribute)
+            import_module(package)
     except Exception as error:
         return Capability(name, False, f"{package} does not load: {summary(error)}")
-    return Capability(name, True, f"{package} {next((d.version for d in metadata.distributions(name=package)), '')}")
+    for need in needs:
+        module, attribute = need.split(":")
+        try:
+            getattr(import_module(module), attribute)
+        except Exception as error:
+            return Capability(name, False, f"{_release(package)} has no working {attribute}: {summary(error)}")
+    return Capability(name, True, _release(package))
+
+
+def _release(package: str) -> str:
+    return " ".join([package, *versions(package).values()])
 
 
 def is_installed(package: str) -> bool:
@@ -68,21 +98,60 @@ def chip() -> Capability:
 
 @cache
 def mindie() -> Capability:
-    found = _probe("MindIE", "mindiesd") if driver().available else driver()._replace(name="MindIE")
-    if found.available and not hasattr(torch.ops.mindiesd, "adaln"):
-        return Capability("MindIE", False, "mindiesd has not loaded its operators for this torch and device")
-    return found
+    if not driver().available:
+        return driver()._replace(name="MindIE")
+    with _keeping_the_format_setting():
+        return _probe("MindIE", "mindiesd")
+
+
+@contextmanager
+def _keeping_the_format_setting() -> Iterator[None]:
+    """Importing mindiesd 3.1.0 allows internal formats, which sends every convolution down a slower path."""
+    if not is_installed("mindiesd") or not torch_npu().npu.is_available():
+        yield
+        return
+    torch_npu().npu.init()  # which gives the setting its default; the import would do it anyway
+    option = "ALLOW_INTERNAL_FORMAT"
+    before = torch_npu()._C._npu_getOption(option)
+    try:
+        yield
+    finally:
+        if torch_npu()._C._npu_getOption(option) != before:
+            torch_npu()._C._npu_setOption({option: (before or b"").decode()})
+
+
+@cache
+def operator(name: str) -> Capability:
+    """One of torch_npu's, whose names start with "npu_", or else of mindiesd's. Releases differ in what they have."""
+    package, namespace = (driver(), "npu") if name.startswith("npu_") else (mindie(), "mindiesd")
+    if package.available and not hasattr(getattr(torch.ops, namespace), name):
+        return Capability(name, False, f"{package.detail} has no {name}")
+    return package._replace(name=name)
 
 
 @cache
 def mindie_attention() -> Capability:
-    return _part_of_mindie("MindIE attention", "mindiesd:attention_forward")
+    found = _part_of_mindie("MindIE attention", "mindiesd:attention_forward", f"{_CHIP_LOOKUP}:get_npu_device")
+    if found.available and import_module(_CHIP_LOOKUP).get_npu_device().name == "UNDEFINED":
+        return Capability(found.name, False, f"{found.detail} does not know this chip, and so has no attention for it")
+    return found
 
 
 @cache
 def mindie_compile() -> Capability:
     needs = ["mindiesd.compilation:MindieSDBackend", "mindiesd.compilation:CompilationConfig"]
-    return _part_of_mindie("MindIE compile", *needs, "mindiesd.compilation.passes:once_flag")
+    return _part_of_mindie("MindIE compile", *needs)
+
+
+@cache
+def triton() -> Capability:
+    """Triton-Ascend is imported as `triton` too, but only it has a backend for the NPU."""
+    name, spec = "Triton-Ascend", find_spec("triton")
+    if not spec:
+        return Capability(name, False, "Triton-Ascend is not installed")
+    if not any(Path(folder, "backends", "ascend").is_dir() for folder in spec.submodule_search_locations or ()):
+        return Capability(name, False, "the Triton that is installed is not Triton-Ascend")
+    return Capability(name, True, _release("triton-ascend"))
 
 
 def _part_of_mindie(name: str, *needs: str) -> Capability:

@@ -1,6 +1,17 @@
 """The chips that can be simulated."""
 
-# What `get_soc_version` reports: Atlas 300I Duo (310P), Atlas A2, Atlas A3 and Ascend 950.
-SOC_VERSIONS = {"duo": 202, "a2": 222, "a3": 253, "a5": 260}
+# What CANN calls each: Atlas 300I Duo, Atlas A2, Atlas A3, Ascend 950, and an A3 that mindiesd 3.1.0 does not know.
+SOC_NAMES = {
+    "duo": "Ascend310P3",
+    "a2": "Ascend910B3",
+    "a3": "Ascend910_9382",
+    "a5": "Ascend950PR_9579",
+    "a3-256": "Ascend910_9363",
+}
+FAMILIES = ("duo", "a2", "a3", "a5")
 DEFAULT_CHIP = "a2"
-CHIP_VARIABLE = "SIMULATED_ASCEND_CHIP"
+SOC_VARIABLE = "SIMULATED_ASCEND_SOC"  # read by runtime.c
+
+
+def family(soc_name: str) -> str:
+    return next(chip for chip, name in SOC_NAMES.items() if name == soc_name).partition("-")[0]

@@ -1,17 +1,20 @@
-"""Runs inside the simulator's environment: loads the vendor's wheels, then stands in for `python`."""
+"""Runs inside the simulator's environment: loads the vendor's wheels, then stands in for `python`.
+
+Its first argument names the packages to hide, if any.
+"""
 
 import runpy
 import sys
 from contextlib import redirect_stdout
+from importlib import import_module
 from pathlib import Path
-
-from simulator import vendor
 
 
 def main() -> None:
     del sys.path[0]  # This folder's modules must not shadow the script's imports.
+    sys.modules.update(dict.fromkeys(sys.argv.pop(1).split()))
     with redirect_stdout(sys.stderr):  # torch_npu prints warnings, and stdout belongs to the script.
-        vendor.load()
+        import_module("simulator.vendor").load()
     if sys.argv[1] == "-m":
         sys.argv = sys.argv[2:]
         sys.path.insert(0, str(Path.cwd()))

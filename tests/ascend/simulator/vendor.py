@@ -1,30 +1,40 @@
-"""Loads torch_npu and mindiesd as if the simulated chip were present."""
+"""Puts the simulator behind torch_npu, and behind mindiesd once something imports that."""
 
+import sys
+from collections.abc import Sequence
 from importlib import import_module
-from unittest import mock
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
 
-from . import CHIP
-from .chips import SOC_VERSIONS
+from . import device, runtime
+from .operators import registry
 
 
 def load() -> None:
-    """Import both wheels and give their operators CPU kernels."""
-    npu = import_module("torch_npu").npu
-    meta_kernels = import_module("torch_npu.op_plugin.meta._meta_registrations")
-    for module in (npu, npu._backends, meta_kernels):
-        module.get_soc_version = _get_soc_version
-
-    # These would try to initialise the device if they were first imported while it seems to exist.
-    import_module("torch._dynamo")
-    import_module("torch._inductor.freezing")
-
-    # mindiesd loads its C++ plugin, and its patterns their replacements, only if it sees a device.
-    with mock.patch.multiple(npu, is_available=lambda: True, device_count=lambda: 1):
-        import_module("mindiesd")
-        import_module("mindiesd.compilation.patterns")
-
-    import_module(".operators", __package__)
+    import_module("torch_npu")
+    runtime.listen()
+    _simulate("npu")
+    device.give_arithmetic("aten")
+    sys.meta_path.insert(0, _WhenMindieIsImported())
 
 
-def _get_soc_version() -> int:
-    return SOC_VERSIONS[CHIP]
+def _simulate(namespace: str) -> None:
+    registry.register(namespace)
+    device.give_arithmetic(namespace)
+
+
+class _WhenMindieIsImported:
+    """Importing mindiesd changes settings of the whole process, so that is left to the script, as on a real machine."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        # This module loads the plugin that defines the operators.
+        spec = PathFinder.find_spec(name, path) if name == "mindiesd.layers.register_ops" else None
+        if spec:
+            execute = spec.loader.exec_module
+
+            def execute_and_simulate(module: ModuleType) -> None:
+                execute(module)
+                _simulate("mindiesd")
+
+            spec.loader.exec_module = execute_and_simulate
+        return spec

@@ -1,8 +1,8 @@
-"""CPU kernels for the vendor's operators. Importing this package registers them.
+"""The arithmetic of the vendor's own operators, as CPU kernels.
 
 They follow the vendor's formulas and share no code with the project that they are used to check.
 """
 
-from . import activation, fallbacks, fusion_attention, norm, prompt_attention, rotary
+from . import activation, fusion_attention, norm, norm_rope_concat, prompt_attention, rotary
 
-__all__ = ["activation", "fallbacks", "fusion_attention", "norm", "prompt_attention", "rotary"]
+__all__ = ["activation", "fusion_attention", "norm", "norm_rope_concat", "prompt_attention", "rotary"]

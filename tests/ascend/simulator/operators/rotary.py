@@ -17,13 +17,16 @@ def rotary_mul(input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str) -> Tenso
     _check_tables(input, r1, r2, rotary_mode)
     # The vendor rounds the tables to the input's dtype first, so fp32 tables buy no accuracy.
     cos, sin = (table.to(input.dtype).float() for table in (r1, r2))
-    x = input.float()
-    if rotary_mode == "half":
+    return rotate(input.float(), cos, sin, rotary_mode).to(input.dtype)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> Tensor:
+    if mode == "half":
         first, second = x.chunk(2, -1)
         rotated = torch.cat((-second, first), -1)
     else:
         rotated = torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
-    return (x * cos + rotated * sin).to(input.dtype)
+    return x * cos + rotated * sin
 
 
 def _check_input(x: Tensor, mode: str) -> None:

@@ -1,0 +1,148 @@
+"""Makes a trace of `npu` tensors agree with the device. All of it holds only while one of our regions is traced."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rewriter.engine.nodes import aten
+from rewriter.torch_internals import (
+    WEIGHT_NORM,
+    OpOverload,
+    call_at,
+    is_fake,
+    outside_tracing,
+    pytree,
+    schema,
+    set_tracing_kernel,
+    size_hint,
+    storage_id,
+    tracing_kernel,
+)
+
+
+@torch.library.custom_op("rewriter::npu_sdpa", mutates_args=())
+def _whole_sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """torch_npu's SDPA, hidden from tracers: where no kernel takes it, it chooses its path at run time, as in eager."""
+    options = {"scale": scale, "enable_gqa": enable_gqa}
+    return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options).contiguous()
+
+
+@_whole_sdpa.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    # Grouped heads do not broadcast, and are fewer than the query's.
+    others = [(*x.shape[:-3], torch.sym_max(query.size(-3), x.size(-3))) for x in (key, value) if _has_heads(query, x)]
+    others += [x.shape[:-2] for x in (key, value) if not _has_heads(query, x)]
+    return query.new_empty(*torch.broadcast_shapes(query.shape[:-2], *others), query.size(-2), value.size(-1))
+
+
+def _has_heads(*tensors: Tensor) -> bool:
+    return all(x.dim() > 2 for x in tensors)
+
+
+# torch_npu runs these above the fake tensors. They read concrete sizes, which fixes them, or try to launch.
+_KEY = torch.DispatchKey.AutogradPrivateUse1
+_TRACEABLE: dict[OpOverload, Callable[..., Any]] = {
+    aten.scaled_dot_product_attention.default: _whole_sdpa,
+    **{op: op.decompose for op in (aten.one_hot.default, aten.fill_diagonal_.default, WEIGHT_NORM)},
+}
+
+_is_ours = ContextVar("is_ours", default=False)
+
+
+def _only_for_us(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Another thread may be tracing meanwhile."""
+    return _TRACEABLE[op](*args, **kwargs) if _is_ours.get() else call_at(_KEY, op, *args, **kwargs)
+
+
+class _Kernels:
+    """Registered for as long as any thread is in a region."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._registered: list[OpOverload] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            for op in [op for op in _TRACEABLE if not tracing_kernel(op, _KEY)]:
+                set_tracing_kernel(op, _KEY, partial(_only_for_us, op))
+                self._registered.append(op)
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            while self._registered and not self._users:
+                set_tracing_kernel(self._registered.pop(), _KEY, None)
+
+
+_kernels = _Kernels()
+
+
+@contextmanager
+def keeping_sizes_symbolic(is_wanted: bool = True) -> Iterator[None]:
+    if "torch_npu" not in sys.modules:
+        yield
+        return
+    token = _is_ours.set(is_wanted)
+    try:
+        with _kernels:
+            yield
+    finally:
+        _is_ours.reset(token)
+
+
+def as_on_the_device(operator: OpOverload, arguments: Any, result: Any) -> Any:
+    """PyTorch expects most results in their operands' memory order. torch_npu's are contiguous, but for copies."""
+
+    def laid_out(x: Tensor) -> Tensor:
+        if not is_fake(x) or x.layout != torch.strided or _is_surely_contiguous(x):
+            return x
+        is_vendors = operator.namespace == "npu" or (operator.namespace == "aten" and x.device.type == "npu")
+        if not is_vendors or _chooses_its_layout(operator) or _is_among(x, arguments) or _keeps_order(x.device):
+            return x
+        with x.fake_mode:  # type: ignore[attr-defined]
+            return x.new_empty(x.shape)
+
+    return pytree.tree_map_only(Tensor, laid_out, result) if operator.namespace in ("aten", "npu") else result
+
+
+def _is_surely_contiguous(x: Tensor) -> bool:
+    """Asking must not add a guard."""
+    strides = [size_hint(stride) for size, stride in zip(x.shape, x.stride(), strict=True) if size_hint(size) != 1]
+    return None in strides or strides == sorted(strides, reverse=True)
+
+
+@cache
+def _chooses_its_layout(operator: OpOverload) -> bool:
+    names = {argument.name for argument in schema(operator).arguments}
+    return not names.isdisjoint(["memory_format", "stride", "physical_layout"])
+
+
+def _is_among(x: Tensor, arguments: Any) -> bool:
+    given = (y for y in pytree.tree_leaves(arguments) if isinstance(y, Tensor) and y.layout == torch.strided)
+    return storage_id(x) in map(storage_id, given)
+
+
+@cache
+def _keeps_order(device: torch.device) -> bool:
+    """No release that was tried does, but a later one may."""
+    with outside_tracing():
+        return device.type == "npu" and not torch.empty(2, 2, device=device).T.neg().is_contiguous()

@@ -1,0 +1,40 @@
+"""Listens to runtime.c: counts what reaches the device, and fails what must not pass."""
+
+import atexit
+import ctypes
+import threading
+
+from . import failing, launches, waits
+
+_COMPUTE, _COPY, _WAIT = range(3)
+
+
+class _Thread(threading.local):
+    has_arithmetic = False  # device.py will fill in the results of what is launched now
+
+
+thread = _Thread()
+
+
+def _refusal(event: int, name: str) -> str | None:
+    if name in failing:
+        return f"{name} is not in this CANN (simulated)"
+    if event == _COMPUTE and not thread.has_arithmetic:
+        return f"the simulator has no arithmetic for the operator that launches {name}"
+    return None
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_char), ctypes.c_size_t)
+def _listener(event: int, name: bytes, reason: ctypes.c_char_p, room: int) -> bool:
+    if refusal := _refusal(event, name.decode()):
+        text = refusal.encode()[: room - 1] + b"\0"
+        ctypes.memmove(reason, text, len(text))
+        return True
+    (waits if event == _WAIT else launches)[name.decode()] += 1
+    return False
+
+
+def listen() -> None:
+    runtime = ctypes.CDLL("libascendcl.so")
+    runtime.simulator_listen(_listener)
+    atexit.register(runtime.simulator_listen, None)  # torch_npu still waits for the device after Python has gone
