@@ -36,7 +36,7 @@ class _AttentionOperands(Pattern):
 
     def match(self, term: Any, found: Found) -> Iterator[Found]:
         attention = next(iter(term.users))
-        operands = attention.args[:3] if Op.of(attention) is ops.attention else ()
+        operands: Any = attention.args[:3] if Op.of(attention) is ops.attention else ()
         if len(set(operands)) < 3 or term is not max(operands) or any(len(x.users) > 1 for x in operands):
             return
         query, key, val = operands

@@ -43,6 +43,7 @@ class Spy:
 
 
 def error(actual, expected):
+    actual, expected = actual.cpu(), expected.cpu()  # an NPU has no float64
     wide = torch.promote_types(expected.dtype, torch.float64)
     return float((actual.to(wide) - expected.to(wide)).norm() / expected.to(wide).norm().clamp(min=1e-30))
 
@@ -55,12 +56,13 @@ def assert_within_policy(actual, eager, exact=None):
     """fp32 is compared with eager; half precision with `exact`, beside eager's own error."""
     for new, old, precise in zip(*map(tree_leaves, (actual, eager, eager if exact is None else exact)), strict=True):
         assert (new.dtype, new.shape) == (old.dtype, old.shape)
+        new, old, precise = new.cpu(), old.cpu(), precise.cpu()
         assert new[old.isfinite()].isfinite().all()
         new, old, precise = (x[old.isfinite()] for x in (new, old, precise))
         assert error(new, precise) <= max(1e-5, 1.5 * error(old, precise))
 
 
-def rewrite(function, *args, backend="eager", strict=True, **options):
+def rewrite(function, *args, backend="eager", strict=True, after=None, **options):
     """Checks that optimizing keeps the results and the effects on the arguments. Returns the report."""
     ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
     model = rewriter.optimize(Function(function), backend=backend, strict=strict, **options)
@@ -69,6 +71,8 @@ def rewrite(function, *args, backend="eager", strict=True, **options):
     assert_within_policy(actual, eager, function(*in_fp32(args)) if is_half else None)
     for new, old in zip(tree_leaves(ours), tree_leaves(theirs), strict=True):
         torch.testing.assert_close(new, old)
+    if after:
+        after(model)
     report = rewriter.report(model)
     rewriter.restore(model)
     return report

@@ -118,3 +118,23 @@ def test_the_doctor_fails_a_wrong_kernel(monkeypatch):
     checks = json.loads(result.stdout)["checks"]["faulty on cpu"]
     assert result.exit_code == 1
     assert all((c["verdict"] == "FAILED") == (c["kernel"] == "wrong" and "interleaved" in c["case"]) for c in checks)
+
+
+@without_vendor
+@pytest.mark.parametrize(
+    ("given", "chip"), [("910B", "a2"), ("910c", "a3"), ("310P", "duo"), ("A5", "a5"), (None, "a2")]
+)
+def test_a_preview_names_its_chip_and_what_it_assumed(given, chip):
+    report = rewriter.find_matches(torch.nn.RMSNorm(8), (torch.randn(2, 8),), platform="ascend", chip=given)
+    stored = report.to_dict()
+    assert (stored["chip"], stored["versions"]["torch"]) == (chip, torch.__version__)
+    assert ["mindiesd" in assumption for assumption in stored["assumptions"]] == ([True] if given else [False, True])
+    assert all(assumption in repr(report) for assumption in report.assumptions)
+
+
+@without_vendor
+@pytest.mark.parametrize(("release", "named"), [("2.8.0", "2.8.0"), ("2.12.1", "2.10.0")])
+def test_the_install_hint_names_a_pair_that_exists(monkeypatch, release, named):
+    monkeypatch.setattr(torch, "__version__", f"{release}+cpu")
+    with pytest.raises(rewriter.RewriteError, match=f"pip install torch_npu=={named} torch=={named}`.*mindiesd 3.0.0"):
+        rewriter.optimize(Stack(), "ascend")

@@ -57,7 +57,8 @@ def split_prologue(module: GraphModule) -> Prologue | None:
     groups = _movable(graph)
     if not groups:
         return None
-    parts, prepared = [], {}
+    parts = []
+    prepared: dict[Node, Node] = {}
     standing_in: dict[Node, Node] = {}
     for group in groups:
         copier = _Copier(graph)

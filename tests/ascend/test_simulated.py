@@ -1,4 +1,4 @@
-"""Runs the tests in simulated/ on each chip. They need the vendor's wheels, and so an environment of their own."""
+"""Runs the tests in simulated/ on each machine. They need the vendor's wheels, and so an environment of their own."""
 
 import platform
 import subprocess
@@ -7,11 +7,43 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
+pytestmark = pytest.mark.skipif((platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="needs x86-64")
 
 
-@pytest.mark.skipif((platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="needs x86-64 Linux")
-@pytest.mark.parametrize("chip", ["a2", "a3", "a5", "duo"])
-def test_on_a_simulated_chip(chip):
-    command = [HERE / "simulate", "--chip", chip, "-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "simulated"]
-    result = subprocess.run(command, capture_output=True, text=True)
+def simulate(*arguments):
+    result = subprocess.run([HERE / "simulate", *arguments], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-2000:]
+    return result.stdout
+
+
+def run_tests(machine, tests=""):
+    options = "-q", "-p", "no:cacheprovider", "-p", "no:logging"
+    simulate(*machine.split(), "-m", "pytest", *options, HERE / "simulated" / tests)
+
+
+@pytest.mark.parametrize("tests", sorted(path.name for path in HERE.glob("simulated/test_*.py")))
+def test_on_an_a2(tests):
+    run_tests("--chip a2", tests)
+
+
+@pytest.mark.parametrize("chip", ["a3", "a5", "duo"])
+def test_on_another_chip(chip):
+    run_tests(f"--chip {chip}")
+
+
+@pytest.mark.parametrize("machine", ["--chip a3-256", "--without-mindiesd"])
+def test_with_less_of_mindiesd(machine):
+    run_tests(machine, "test_machine.py")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("machine", ["--torch 2.10", "--torch 2.10 --without-mindiesd"])
+def test_on_the_releases_that_most_users_have(machine):
+    run_tests(machine)
+
+
+@pytest.mark.slow
+def test_the_pipeline_in_the_readme():
+    rows = [line.split() for line in simulate(HERE.parents[1] / "benchmarks" / "ascend_pipeline.py").splitlines()[-6:]]
+    assert [int(row[-2]) for row in rows[1:]] == [0] * 5  # compiles after the first request
+    assert all(float(row[-3]) < 0.01 and int(row[-1]) < 0.6 * min(int(row[2]), int(row[5])) for row in rows)

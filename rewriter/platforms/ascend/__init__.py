@@ -17,6 +17,7 @@ from rewriter.engine.unit import Unit
 from rewriter.errors import RewriteError
 from rewriter.platforms.ascend import (
     activations,
+    as_written,
     attention,
     backends,
     gated_residual,
@@ -99,7 +100,8 @@ class Ascend(Platform):
         return [dataclasses.replace(kernel, run=None) for kernel in kernels] if chip.on_paper else kernels
 
     def passes(self) -> Sequence[Pass]:
-        return [Pass("unsupported_dtypes", Stage.LOWER, _note_unsupported_dtypes), *launches.PASSES]
+        dtypes = Pass("unsupported_dtypes", Stage.LOWER, _note_unsupported_dtypes)
+        return [*as_written.passes(), dtypes, *launches.PASSES]
 
     def backend(self) -> Backend:
         return backends.MINDIE if vendor.mindie_compile().available else EAGER

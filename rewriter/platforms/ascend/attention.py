@@ -1,6 +1,7 @@
 """Attention on Ascend."""
 
 import os
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -18,7 +19,7 @@ from rewriter.engine.refusal import require
 from rewriter.platforms.ascend import vendor
 from rewriter.platforms.ascend.backends import ACL_GRAPHS
 from rewriter.platforms.ascend.chip import Chip
-from rewriter.platforms.ascend.launches import before_copy
+from rewriter.platforms.ascend.launches import copied
 from rewriter.platforms.attention_call import AttentionCall
 
 _CAUSAL_MASK_SIZE = 2048  # the vendor's compressed mask, which serves any length
@@ -98,7 +99,7 @@ def _mask_options(call: AttentionCall) -> dict[str, Any]:
         return {"atten_mask": once_per_step(square.triu(1)), "sparse_mode": _TOP_LEFT_CAUSAL}
     if call.mask is None:
         return {}
-    dropped = ~call.mask[(None,) * (4 - call.mask.dim())]
+    dropped = (~call.mask)[(None,) * (4 - call.mask.dim())]
     batch = -1 if same_size(dropped.size(1), 1) else call.query.size(0)
     dropped = dropped.expand(batch, -1, call.tokens(call.query), call.tokens(call.key))
     return {"atten_mask": once_per_step(dropped.contiguous()), "inner_precise": _ROWS_MAY_BE_EMPTY}
@@ -111,10 +112,9 @@ def _fusion(name: str, *args: Any) -> Tensor:
     return operator(*call[:3], heads, _layout(call), scale=call.scale, **_mask_options(call))[0]
 
 
-def _for_acl_graphs(*args: Any) -> Tensor:
-    """They need the operator's graph form, with the heads first."""
+def _with_heads_first(run: Callable[..., Tensor], *args: Any) -> Tensor:
     call = AttentionCall(*args)
-    return call.swapped(_fusion("npu_fusion_attention_v3", *map(call.swapped, call[:3]), *call[3:-1], True))
+    return call.swapped(run(*map(call.swapped, call[:3]), *call[3:-1], True))
 
 
 class _InItsOperandsLayout(Kernel):
@@ -122,14 +122,14 @@ class _InItsOperandsLayout(Kernel):
 
     def apply(self, node: Node) -> None:
         args = list(arguments(node).values())
-        made = [before_copy(operand) for operand in args[:3]]
-        sources = [found.source for found in made if found and found.order == [0, 2, 1, 3]]
-        if args[-1] or len(sources) < 3 or not self.run:
+        copies = [found for operand in args[:3] if (found := copied(operand)) and found.order == [0, 2, 1, 3]]
+        if args[-1] or len(copies) < 3 or not self.run:
             return super().apply(node)
         self.check(*value(args))
         self.worthwhile(*value(args))
-        run = self.run
-        replace(node, lambda *given: run(*given, True).transpose(1, 2), *sources, *args[3:-1])
+        for found in copies:
+            found.drop_the_copy()
+        replace(node, partial(_with_heads_first, self.run), *args)
 
 
 def kernels(chip: Chip) -> list[Kernel]:
@@ -137,6 +137,7 @@ def kernels(chip: Chip) -> list[Kernel]:
         return _InItsOperandsLayout(name, ops.attention, *steps)
 
     mindie = kernel("attention_forward", *(partial(step, chip) for step in (_mindie, _check_mindie, _mindie_suits)))
-    name = "npu_fusion_attention_v3" if chip.backend in ACL_GRAPHS else "npu_fusion_attention"
-    run = _for_acl_graphs if chip.backend in ACL_GRAPHS else partial(_fusion, name)
+    name, run = "npu_fusion_attention", partial(_fusion, "npu_fusion_attention")
+    if chip.backend in ACL_GRAPHS:  # they need the operator's graph form, with the heads first
+        name, run = "npu_fusion_attention_v3", partial(_with_heads_first, partial(_fusion, "npu_fusion_attention_v3"))
     return [mindie, kernel(name, run, partial(_check_fusion, chip, name))]

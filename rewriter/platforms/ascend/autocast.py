@@ -26,14 +26,10 @@ def use_autocasts_cache(module: GraphModule) -> None:
         return
     dtype = torch.get_autocast_dtype("npu")
     for weight in module.graph.find_nodes(op="placeholder"):
-        if weight.meta.get("is_weight") and _is_cached(value(weight)):
+        if weight.meta.get("is_weight") and (value(weight).device.type, value(weight).dtype) == ("npu", torch.float32):
             for user in [user for user in weight.users if _casts_down(user, dtype)]:
                 user.replace_input_with(weight, emit(user, _cached_cast, weight, dtype)[0])
     module.recompile()
-
-
-def _is_cached(weight: Tensor) -> bool:
-    return weight.device.type == "npu" and weight.dtype == torch.float32 and weight.requires_grad
 
 
 def _casts_down(node: Node, dtype: torch.dtype) -> bool:

@@ -1,36 +1,46 @@
 """Passes that save launches. Nothing fuses an Ascend graph further, so each operator that is left in it costs one."""
 
-from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
-from torch import Tensor
+import torch
 from torch.fx import Node
 
 from rewriter.engine.edit import erase_unused, replace
-from rewriter.engine.effects import Memory, reshapes_in_place, storages
+from rewriter.engine.effects import Memory, is_pure, reshapes_in_place, storages
 from rewriter.engine.manager import Pass, Stage
 from rewriter.engine.nodes import aten, axis_order, is_reshape, is_tensor, source_of, value
 from rewriter.engine.prologue import HOIST, is_movable
-from rewriter.engine.refusal import Refusal
 from rewriter.engine.unit import Unit
-from rewriter.torch_internals import is_ordinary, size_hint
+from rewriter.torch_internals import fake_mode, is_ordinary, size_hint
 
 
-class Uncopied(NamedTuple):
+class Copied(NamedTuple):
+    """A copy that changes only the layout, with the permutations around it."""
+
     source: Node
-    order: list[int]  # the permutation of its axes that has the value that was asked about
+    steps: list[Node]
+    order: list[int]  # what the steps do to the source's axes
+
+    def drop_the_copy(self) -> None:
+        """The steps keep their values, and become views of the source."""
+        for step in self.steps:
+            if step.target == aten.contiguous.default:
+                step.target, step.args, step.kwargs = aten.alias.default, step.args[:1], {}
+            with fake_mode([value(self.source)]):
+                step.meta["val"] = step.target(*value(step.args), **step.kwargs)  # type: ignore[operator]
 
 
-def before_copy(node: Node) -> Uncopied | None:
-    """Looks through a copy that changes only the layout and serves only `node`, and the permutations around it."""
-    order, chain = list(range(value(node).dim())), []
+def copied(node: Node) -> Copied | None:
+    """None unless `node` comes of such a copy, which nothing else uses."""
+    order, steps = list(range(value(node).dim())), []
     while len(node.users) == 1 and (axis_order(node) or node.target == aten.contiguous.default):
-        order = [step[axis] for axis in order] if (step := axis_order(node)) else order
-        chain.append(node)
+        order = [turn[axis] for axis in order] if (turn := axis_order(node)) else order
+        steps.append(node)
         node = source_of(node)
-    if not any(map(_copies, chain)) or Memory(node.graph).writes_to([node, *chain]):
+    if not any(map(_copies, steps)) or Memory(node.graph).writes_to([node, *steps]):
         return None
-    return Uncopied(node, order)
+    return Copied(node, steps[::-1], order)
 
 
 def _copies(node: Node) -> bool:
@@ -38,22 +48,31 @@ def _copies(node: Node) -> bool:
 
 
 def _drop_undone_copies(unit: Unit) -> None:
-    """The engine gives a replacement the old value's strides, and often the model's next line copies it back."""
+    """The engine gives a replacement the old value's strides, and often the model's next line has no use for them."""
     memory = Memory(unit.graph)
     for node in [] if reshapes_in_place(unit.graph) else list(unit.graph.nodes):
-        if node.users and is_reshape(node) and _copies(node) and (made := before_copy(source_of(node))):
-            # The result may become a view of the source, which only a write or the caller could tell.
-            escaping = memory.of(unit.graph.output_node().all_input_nodes) | {Memory.INPUTS}
-            if not (memory.writes_to([node]) or memory.of([made.source]) & escaping):
-                _reshape_directly(node, made)
+        for found in filter(None, map(copied, filter(is_tensor, node.all_input_nodes))):
+            if node.users and (_undoes(node, found, memory) or _needs_no_copy(node, found)):
+                found.drop_the_copy()
+                if is_reshape(node):
+                    replace(node, partial(node.target, **node.kwargs), *node.args)
+                    break
 
 
-def _reshape_directly(node: Node, made: Uncopied) -> None:
-    def reshaped(source: Tensor, *args: Any) -> Tensor:
-        return node.target(source.permute(made.order), *args, **node.kwargs)  # type: ignore[operator]
+def _undoes(node: Node, found: Copied, memory: Memory) -> bool:
+    """The result may become a view of the source, which only a write or the caller could tell."""
+    if not (is_reshape(node) and source_of(node) is found.steps[-1] and _copies(node)):
+        return False
+    escaping = memory.of(node.graph.output_node().all_input_nodes) | {Memory.INPUTS}
+    return not (memory.writes_to([node]) or memory.of([found.source]) & escaping)
 
-    with suppress(Refusal):
-        replace(node, reshaped, made.source, *node.args[1:])
+
+def _needs_no_copy(node: Node, found: Copied) -> bool:
+    """Elementwise operators and joins give a contiguous result whatever they get, and like contiguous operands best."""
+    is_indifferent = node.target == aten.cat.default or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    is_fresh = is_pure(node) and not is_reshape(node) and not storages(node) & storages(node.all_input_nodes)
+    was_in_order = found.order == sorted(found.order) and value(found.source).is_contiguous()
+    return is_indifferent and is_fresh and was_in_order and is_tensor(node) and value(node).is_contiguous()
 
 
 def _drop_double_negations(unit: Unit) -> None:

@@ -40,8 +40,8 @@ def _whole_sdpa(
     enable_gqa: bool = False,
 ) -> Tensor:
     """torch_npu's SDPA, hidden from tracers: where no kernel takes it, it chooses its path at run time, as in eager."""
-    options = {"scale": scale, "enable_gqa": enable_gqa}
-    return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options).contiguous()
+    operands = query, key, value, attn_mask, dropout_p, is_causal
+    return F.scaled_dot_product_attention(*operands, scale=scale, enable_gqa=enable_gqa).contiguous()
 
 
 @_whole_sdpa.register_fake
@@ -113,10 +113,9 @@ def as_on_the_device(operator: OpOverload, arguments: Any, result: Any) -> Any:
     """PyTorch expects most results in their operands' memory order. torch_npu's are contiguous, but for copies."""
 
     def laid_out(x: Tensor) -> Tensor:
-        if not is_fake(x) or x.layout != torch.strided or _is_surely_contiguous(x):
+        if not is_fake(x) or x.layout != torch.strided or (x.device.type != "npu" and operator.namespace != "npu"):
             return x
-        is_vendors = operator.namespace == "npu" or (operator.namespace == "aten" and x.device.type == "npu")
-        if not is_vendors or _chooses_its_layout(operator) or _is_among(x, arguments) or _keeps_order(x.device):
+        if _is_in_order(x) or _chooses_its_layout(operator) or _is_among(x, arguments) or _keeps_order(x.device):
             return x
         with x.fake_mode:  # type: ignore[attr-defined]
             return x.new_empty(x.shape)
@@ -124,7 +123,7 @@ def as_on_the_device(operator: OpOverload, arguments: Any, result: Any) -> Any:
     return pytree.tree_map_only(Tensor, laid_out, result) if operator.namespace in ("aten", "npu") else result
 
 
-def _is_surely_contiguous(x: Tensor) -> bool:
+def _is_in_order(x: Tensor) -> bool:
     """Asking must not add a guard."""
     strides = [size_hint(stride) for size, stride in zip(x.shape, x.stride(), strict=True) if size_hint(size) != 1]
     return None in strides or strides == sorted(strides, reverse=True)

@@ -35,7 +35,7 @@ _CHIP_LOOKUP = "mindiesd.utils.get_platform"
 def install_hint() -> str:
     release = torch.__version__.partition("+")[0]
     release = release if release in _RELEASES else _USUAL_RELEASE
-    hint = f'Install CANN, then `pip install torch=={release} "torch_npu=={release}.*"`.'
+    hint = f"Install CANN, then `pip install torch_npu=={release} torch=={release}`."
     return f"{hint} For more kernels, add {' or '.join(_RELEASES[release])}." if _RELEASES[release] else hint
 
 

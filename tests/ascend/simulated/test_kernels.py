@@ -3,34 +3,23 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_refuses, rewrite
+from helpers import Function, assert_refuses, rewrite
+from machine import ADALN, BACKEND, MINDIESD, launched_by, needs_mindiesd, needs_norm_rope_concat, on_npu, only_a2
 from simulator import CHIP, calls
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+import rewriter
 from rewriter import ops
-from rewriter.review.doctor import examine
 
-ADALN = "adaln_v2" if CHIP == "a5" else "adaln"
-only_a2 = pytest.mark.skipif(CHIP != "a2", reason="the chips differ in limits, which other tests cover")
+UNMASKED = "attention_forward" if MINDIESD else "npu_fusion_attention"
 
 
 def run(function, *args, **options):
-    """The vendor's operators that ran, and the report's only site."""
-    calls.clear()
-    report = rewrite(function, *args, platform="ascend", backend="auto", **options)
-    assert report.backend == "mindiesd"
+    """The vendor's operators that the rewritten function runs, and the report's last site."""
+    args = on_npu(args)
+    report = rewrite(function, *args, backend="auto", after=lambda model: (calls.clear(), model(*args)), **options)
+    assert (report.platform, report.backend) == ("ascend", BACKEND)
     return dict(calls), report.matches[-1]
-
-
-def test_the_doctor_finds_every_kernel_right():
-    diagnosis = examine("ascend", check=True)
-    (checks,) = diagnosis.checks.values()
-    assert [check for check in checks if check.verdict == "FAILED"] == []
-    right = {check.kernel for check in checks if check.verdict == "ok"}
-    assert right >= {"npu_gelu", "npu_rms_norm", "npu_add_rms_norm", "npu_rotary_mul", "attention_forward"}
-    assert (right >= {ADALN, "npu_fusion_attention"}) == (CHIP != "duo")
-    available = {capability.name: capability.available for capability in diagnosis.platforms["ascend"]}
-    assert [name for name in available if not available[name]] == ["device"]
 
 
 @only_a2
@@ -55,6 +44,7 @@ def mlp(x, w):
 def test_fast_gelu_is_used_only_by_name():
     x, w = torch.randn(2, 8, 8)
     assert run(mlp, x, w)[0] == {"npu_gelu": 1}
+    calls.clear()
     with pytest.raises(AssertionError):  # the result is another, and the comparison must notice
         run(mlp, x, w, kernels={"gelu_mlp": "npu_fast_gelu"})
     assert calls == {"npu_fast_gelu": 1}
@@ -93,6 +83,7 @@ def test_rms_norm(function, operator):
     assert (ran, site.kernel) == ({operator: 1} if operator else {}, operator or "plain")
 
 
+@needs_mindiesd
 @pytest.mark.parametrize("shape", [(8, 1, 8), (1, 1, 8), (8, 8, 8), (8, 8), (8,)][: 5 if CHIP == "a2" else 1])
 def test_each_sample_and_token_gets_its_own_modulation(shape):
     def modulate(x, scale, shift):
@@ -158,7 +149,7 @@ def test_masks(name):
 @only_a2
 @pytest.mark.parametrize(
     ("options", "kernel"),
-    [({}, "attention_forward"), ({"scale": 1}, "attention_forward"), ({"is_causal": True}, "npu_fusion_attention")],
+    [({}, UNMASKED), ({"scale": 1}, UNMASKED), ({"is_causal": True}, "npu_fusion_attention")],
 )
 def test_scale_causal_and_grouped_heads(options, kernel):
     ran, site = run(
@@ -168,10 +159,11 @@ def test_scale_causal_and_grouped_heads(options, kernel):
 
 
 @only_a2
+@needs_mindiesd
 def test_the_choice_of_attention(monkeypatch):
     qkv = torch.randn(3, 2, 4, 6, 8)
     assert run(sdpa, *qkv, kernels={"attention": "npu_fusion_attention"})[1].kernel == "npu_fusion_attention"
-    assert run(sdpa, *qkv, kernels={"attention": "plain"})[0] == {}
+    assert run(sdpa, *qkv, kernels={"attention": "plain"})[1].kernel == "plain"
     monkeypatch.setenv("MINDIE_SD_FA_TYPE", "ascend_laser_attention")
     assert "MINDIE_SD_FA_TYPE" in run(sdpa, *qkv)[1].declined["attention_forward"]
 
@@ -200,4 +192,97 @@ def test_the_vendors_norm_over_two_axes_is_no_rms_norm():
     def two_axes(x, w):
         return torch.ops.npu.npu_rms_norm(x, w, 0.01)[0]
 
-    assert_refuses("rms_norm", "last 2 axes", two_axes, torch.randn(2, 8, 8), torch.randn(8, 8), platform="ascend")
+    assert_refuses("rms_norm", "last 2 axes", two_axes, *on_npu([torch.randn(2, 8, 8), torch.randn(8, 8)]))
+
+
+def vendor_attention(layout="BSND", **options):
+    def attend(q, k, v, *mask):
+        return torch.ops.npu.npu_fusion_attention(q, k, v, 4, layout, None, None, *mask, **options)[0]
+
+    return attend
+
+
+@only_a2
+@pytest.mark.parametrize("layout", ["BSND", "BNSD"])
+@pytest.mark.parametrize("mask", [(), (torch.eye(4, dtype=torch.bool),)], ids=["unmasked", "masked"])
+def test_the_vendors_attention_is_a_site_and_launches_once(layout, mask):
+    attend, args = vendor_attention(layout, pre_tockens=65536), on_npu([*torch.randn(3, 2, 4, 4, 8), *mask])
+    assert run(attend, *args)[1].op == "attention"
+    model = rewriter.optimize(Function(attend))
+    model(*args)
+    assert launched_by(model, *args) == launched_by(attend, *args)
+
+
+@only_a2
+@pytest.mark.parametrize(
+    ("reason", "options", "mask"),
+    [
+        ("window", {"next_tockens": 0}, torch.ones(4, 4).triu(1).bool()),
+        ("sparse_mode", {"sparse_mode": 2}, torch.ones(2048, 2048).triu(1).bool()),
+        ("layout", {"layout": "BSH"}, None),
+    ],
+)
+def test_the_vendors_attention_with_more_than_sdpa_has_stays(reason, options, mask):
+    qkv = torch.randn(3, 2, 4, 4, 8)
+    args = on_npu([*(qkv.flatten(-2) if reason == "layout" else qkv), *([] if mask is None else [mask])])
+    assert_refuses("attention", reason, vendor_attention(**options), *args)
+
+
+def joint_attention(interleaved=True, heads_first=False, key_turn=1, key_eps=0.01, keep_value=False, weighted=True):
+    """Streams are `[3, batch, tokens, width]`, as q, k and v."""
+
+    def prepared(streams, weights, angles, part):
+        parts = []
+        for x, weight, angle in zip(streams, weights, angles, strict=True):
+            x = x[part].unflatten(-1, (2, 8))
+            if part < 2:
+                angle = angle * key_turn if part and key_turn != 1 else angle
+                x = F.rms_norm(x, (8,), weight[part] if weighted else None, key_eps if part else 0.01)
+                x, angle = (x.transpose(1, 2), angle.transpose(0, 1)) if heads_first else (x, angle)
+                x = ops.rope(x, angle.cos(), angle.sin(), interleaved)
+            parts.append(x.transpose(1, 2) if heads_first and part == 2 else x)
+        return torch.cat(parts, 2 if heads_first else 1) if len(parts) > 1 else parts[0]
+
+    def attend(*args):
+        q, k, v = (prepared(*args, part) for part in range(3))
+        out = sdpa(q, k, v) if heads_first else sdpa(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+        return (out, v) if keep_value else out
+
+    return attend
+
+
+def joint_operands(lengths=(3, 5), dtype=torch.float32, table=(1, 8)):
+    streams = [torch.randn(3, 2, tokens, 16).to(dtype) for tokens in lengths]
+    return streams, [torch.randn(2, 8).to(dtype) for _ in lengths], [torch.randn(tokens, *table) for tokens in lengths]
+
+
+@needs_norm_rope_concat
+@pytest.mark.parametrize(
+    ("options", "operands"),
+    [
+        ({}, {"dtype": torch.bfloat16}),
+        ({"interleaved": False, "weighted": False}, {"dtype": torch.float16}),
+        ({"heads_first": True}, {}),
+        ({}, {"lengths": [4]}),
+    ][: 4 if CHIP == "a2" else 1],
+)
+def test_norms_joins_and_rotations_are_one_call(options, operands):
+    ran, _ = run(joint_attention(**options), *joint_operands(**operands))
+    assert ran == {"norm_rope_concat": 1, "npu_fusion_attention": 1}
+
+
+@only_a2
+@needs_norm_rope_concat
+@pytest.mark.parametrize(
+    ("options", "operands"),
+    [
+        ({"key_turn": -1}, {}),
+        ({"key_eps": 1.0}, {}),
+        ({"keep_value": True}, {}),
+        ({}, {"lengths": [2, 3, 4]}),
+        ({}, {"table": (2, 8)}),
+    ],
+)
+def test_look_alikes_of_that_call(options, operands):
+    ran, _ = run(joint_attention(**options), *joint_operands(**operands))
+    assert "norm_rope_concat" not in ran

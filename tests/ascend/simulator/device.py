@@ -104,7 +104,7 @@ class _Kernel:
             positional = [on_host[name] for name in names[: len(args)]]
             values = self._arithmetic(*positional, **{name: on_host[name] for name in kwargs})
 
-        results = self._launch(keys, args, kwargs)
+        results = self._launch(keys, _with_positions(args) if "index_put" in self._operator.name() else args, kwargs)
         for name in written:
             for target, value in zip(tree_leaves(given.get(name)), tree_leaves(on_host[name]), strict=True):
                 self._fill(target, value, is_needed=True)
@@ -123,7 +123,11 @@ class _Kernel:
             else x
             for x, declared in zip(args, self._operator._schema.arguments, strict=False)
         ]
-        return self._vendors.call_boxed(keys, *tensors, **kwargs)
+        results = self._vendors.call_boxed(keys, *tensors, **kwargs)
+        failure, thread.failure = thread.failure, None
+        if failure:
+            raise RuntimeError(failure)
+        return results
 
     def _fill(self, result: Any, value: Any, *, is_needed: bool) -> None:
         """Results that only training reads, such as dropout's mask, may have a form of the vendor's own."""
@@ -135,6 +139,15 @@ class _Kernel:
             _on_host(result).copy_(value.reshape(result.shape))
         elif is_needed:
             raise NotImplementedError(f"{self._operator} gives {list(result.shape)}, and {list(value.shape)} on a CPU")
+
+
+def _with_positions(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The vendor checks the values against a mask's count, which it would ask the stand-in for directly."""
+    x, indices, values, *rest = args
+    if values.numel() == 1:
+        return args
+    parts = [i.nonzero().unbind(1) if i is not None and i.dtype == torch.bool else [i] for i in indices]
+    return x, [i for part in parts for i in part], values, *rest
 
 
 def _are_integers(args: tuple[Any, ...]) -> bool:

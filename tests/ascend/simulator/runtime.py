@@ -11,6 +11,7 @@ _COMPUTE, _COPY, _WAIT = range(3)
 
 class _Thread(threading.local):
     has_arithmetic = False  # device.py will fill in the results of what is launched now
+    failure: str | None = None  # for device.py to raise: under its wrappers, torch_npu's own error would lose the GIL
 
 
 thread = _Thread()
@@ -26,7 +27,11 @@ def _refusal(event: int, name: str) -> str | None:
 
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_char), ctypes.c_size_t)
 def _listener(event: int, name: bytes, reason: ctypes.c_char_p, room: int) -> bool:
-    if refusal := _refusal(event, name.decode()):
+    refusal = _refusal(event, name.decode())
+    if refusal and thread.has_arithmetic:
+        thread.failure = refusal
+        return False
+    if refusal:
         text = refusal.encode()[: room - 1] + b"\0"
         ctypes.memmove(reason, text, len(text))
         return True

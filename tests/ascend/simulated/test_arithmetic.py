@@ -1,29 +1,22 @@
-"""Checks the simulator's kernels against PyTorch's own operators and the vendor's documented limits.
+"""Checks the simulator's arithmetic against PyTorch's own operators and the vendor's documented limits."""
 
-Run once per chip: tests/ascend/simulate --chip CHIP -m pytest tests/ascend/simulated/test_simulator.py
-"""
-
-import subprocess
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import mindiesd
 import pytest
 import torch
 import torch.nn.functional as F
-import torch_npu
+from machine import needs_norm_rope_concat
 from simulator import CHIP, calls
 from simulator.operators.limits import ContractError
 from torch import Tensor, ones, randn
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+mindiesd = pytest.importorskip("mindiesd")
 npu = torch.ops.npu
 HALF = torch.float16 if CHIP == "duo" else torch.bfloat16
 CAUSAL_MASK = ones(2048, 2048, dtype=torch.bool).triu(1)
-SIMULATE = Path(__file__).parents[1] / "simulate"
 
 every_dtype = pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
 
@@ -33,12 +26,6 @@ def only_on(*chips: str) -> pytest.MarkDecorator:
 
 
 not_on_duo = only_on("a2", "a3", "a5")
-
-
-@pytest.fixture(autouse=True)
-def _clean_start() -> None:
-    torch.manual_seed(0)
-    calls.clear()
 
 
 def run(operator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,50 +54,6 @@ def refuses(reason: str, operator: Callable[..., Any], *args: Any, **kwargs: Any
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     return F.scaled_dot_product_attention(q.double(), k.double(), v.double(), enable_gqa=True, **options)
-
-
-class TestStartUp:
-    def test_reports_the_chip_but_no_device(self) -> None:
-        assert torch_npu.npu.get_soc_version() == {"duo": 202, "a2": 222, "a3": 253, "a5": 260}[CHIP]
-        assert mindiesd.utils.get_platform.get_npu_device().name.lower() == CHIP
-        assert not torch.npu.is_available()
-
-    def test_runs_a_script_as_python_would(self, tmp_path: Path) -> None:
-        (tmp_path / "sibling.py").write_text("STATUS = 7")
-        (tmp_path / "script.py").write_text(
-            "import sys, sibling, simulator\n"
-            "from mindiesd.compilation.passes import once_flag\n"
-            "print(__name__, simulator.CHIP, once_flag.is_set(), *sys.argv)\n"
-            "sys.exit(sibling.STATUS)"
-        )
-        command = [sys.executable, SIMULATE, "--chip", "a3", "script.py", "--chip", "-m"]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert (done.returncode, done.stdout) == (7, "__main__ a3 False script.py --chip -m\n"), done.stderr
-
-    @not_on_duo
-    def test_the_vendor_backend_compiles_qwen_image(self) -> None:
-        from diffusers import QwenImageTransformer2DModel
-        from mindiesd.compilation import MindieSDBackend
-
-        model = QwenImageTransformer2DModel(
-            in_channels=16,
-            out_channels=4,
-            num_layers=1,
-            attention_head_dim=16,
-            num_attention_heads=2,
-            joint_attention_dim=16,
-            axes_dims_rope=(8, 4, 4),
-        ).eval()
-        inputs = {
-            "hidden_states": randn(1, 16, 16),
-            "encoder_hidden_states": randn(1, 5, 16),
-            "timestep": ones(1),
-            "img_shapes": [(1, 4, 4)],
-        }
-        with torch.no_grad():
-            actual = torch.compile(model, backend=MindieSDBackend(), fullgraph=True)(**inputs).sample
-            assert calls["npu_rms_norm"] == 5
-            assert_close(actual, model(**inputs).sample, atol=1e-2, rtol=0)
 
 
 class TestActivations:
@@ -203,10 +146,6 @@ class TestNorms:
         refuses("shift must have a shape", adaln, x, scale, x)
         refuses("scale must have a dtype", adaln, x, scale.half(), scale)
         refuses("weight must have a dtype", adaln, x, scale, scale, ones(8).half())
-
-    def test_operators_with_a_vendor_fallback_are_counted(self) -> None:
-        x, y, gate = randn(3, 1, 1, 8)
-        assert_close(run(torch.ops.mindiesd.residual_gate_add, x, y, gate), x + y * gate)
 
 
 class TestRotary:
@@ -340,6 +279,38 @@ class TestAttentionForward:
         refuses("head size", attention, *[x.tile(33)] * 3, **options)
         refuses("mask must have a shape", attention, x, x, x, atten_mask=ones(1, 2, 4, 4).bool(), **options)
         refuses("wholly masked", attention, x, x, x, atten_mask=ones(4, 4).bool(), **options)
+
+
+@needs_norm_rope_concat
+class TestNormRopeConcat:
+    @every_dtype
+    @pytest.mark.parametrize("order", [0, 1])
+    def test_values(self, dtype: torch.dtype, order: int) -> None:
+        image, text, weights = (randn(size, dtype=dtype) for size in [(3, 2, 5, 3, 8), (3, 2, 4, 3, 8), (4, 8)])
+        angle = randn(9, 4)
+        sin, cos = (table.to(dtype) for table in (angle.sin(), angle.cos()))
+        affine = [x for weight in weights for x in (weight, None)]
+        tables = [table.repeat_interleave(2, -1) for table in (sin, cos)]
+        actual = torch.ops.mindiesd.norm_rope_concat(*image, *text, *affine, *tables, 4, 4, 1, order, 0.1)
+
+        def joined(streams: list[Tensor]) -> Tensor:
+            return torch.cat(streams[::-1] if order else streams, 1).transpose(1, 2)
+
+        for i in range(2):
+            x = joined(
+                [F.rms_norm(s[i].double(), (8,), weights[j + i].double(), 0.1) for j, s in [(0, image), (2, text)]]
+            )
+            turned = torch.view_as_complex(x.unflatten(-1, (4, 2))) * torch.complex(cos.double(), sin.double())
+            assert_rounds_from(actual[i], torch.view_as_real(turned).flatten(-2))
+        assert torch.equal(actual[2], joined([image[2], text[2]]))
+
+    def test_limits(self) -> None:
+        operator, x, table = torch.ops.mindiesd.norm_rope_concat, randn(1, 4, 2, 8), ones(4, 8)
+        refuses("contiguous", operator, *[x.transpose(1, 2)] * 3)
+        refuses("dtype", operator, *[x.half()] * 3, rope_sin=table, rope_cos=table, rope_type=1)
+        refuses("length", operator, x, x, x, rope_sin=table.tile(2, 1), rope_cos=table, rope_type=1)
+        refuses("needs a weight", operator, x, x, x, norm_type=4)
+        refuses("even", operator, *[x[..., :7]] * 3)
 
 
 class TestChipLimits:
