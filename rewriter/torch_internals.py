@@ -90,6 +90,23 @@ def _count_steps(context: Any) -> None:
     output.graph.create_node = counting
 
 
+def guard_callable_objects_by_class() -> None:
+    """Called in a backend. torch 2.7 asks for the very same attention processor, so each block would compile."""
+    if torch.__version__ >= "2.8":
+        return
+    from torch._dynamo.guards import GuardBuilder
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables import UserDefinedObjectVariable
+
+    output: Any = InstructionTranslator.current_tx().output
+    # It has traced into these, and guards on whatever it read from them.
+    traced = [x.source for x in output.side_effects.id_to_variable.values() if type(x) is UserDefinedObjectVariable]
+    for guard in list(output.guards):
+        if guard.create_fn is GuardBuilder.FUNCTION_MATCH and guard.originating_source in traced:
+            output.guards.inner.remove(guard)
+            output.guards.add(guard.originating_source.make_guard(GuardBuilder.TYPE_MATCH))
+
+
 def dispatch_modes() -> list[TorchDispatchMode]:
     """Those of this thread, such as a FLOP counter or a tracer, that want to see every operator."""
     return [torch._C._get_dispatch_stack_at(depth) for depth in range(torch._C._len_torch_dispatch_stack())]

@@ -257,3 +257,19 @@ def test_no_torch_setting_is_left_changed(model, x):
 def test_importing_is_light():
     code = "import sys, rewriter; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+class Processor:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, x):
+        return torch.nn.functional.rms_norm(x, x.shape[-1:]) * self.factor
+
+
+def test_blocks_share_a_graph_while_their_callable_objects_agree():
+    blocks = [torch.nn.Sequential(Function(Processor(factor))) for factor in (2.0, 2.0, -1.0)]
+    model, spy, x = torch.nn.Sequential(*blocks), Spy(), torch.randn(2, 8)
+    expected = model(x)
+    torch.testing.assert_close(rewriter.optimize(model, backend=spy)(x), expected)
+    assert len(spy.graphs) == 2

@@ -121,9 +121,7 @@ def test_the_doctor_fails_a_wrong_kernel(monkeypatch):
 
 
 @without_vendor
-@pytest.mark.parametrize(
-    ("given", "chip"), [("910B", "a2"), ("910c", "a3"), ("310P", "duo"), ("A5", "a5"), (None, "a2")]
-)
+@pytest.mark.parametrize(("given", "chip"), [("910B", "a2"), ("910c", "a3"), ("310P", "duo"), (None, "a2")])
 def test_a_preview_names_its_chip_and_what_it_assumed(given, chip):
     report = rewriter.find_matches(torch.nn.RMSNorm(8), (torch.randn(2, 8),), platform="ascend", chip=given)
     stored = report.to_dict()

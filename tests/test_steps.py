@@ -1,6 +1,7 @@
 """Blocks share work within one call of the model, and only while its inputs are unchanged."""
 
 import copy
+import pickle
 import threading
 
 import pytest
@@ -165,3 +166,12 @@ def test_each_thread_has_its_own_step():
         for thread in threads:
             action(thread)
     torch.testing.assert_close([results[0], results[1]], [reference(x) for x in inputs])
+
+
+def test_a_model_that_was_saved_without_steps_gets_them():
+    model = rewriter.optimize(Model(between=max), "sharing")
+    del model.forward, model._rewriter_session._glue  # as the first release saved it
+    loaded = pickle.loads(pickle.dumps(model))
+    loaded.between = lambda model, cos: None
+    assert tables_made(loaded, torch.randn(2, 4, 8)) == 2
+    assert "forward" not in vars(rewriter.restore(loaded))

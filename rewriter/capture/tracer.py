@@ -24,6 +24,7 @@ from rewriter.torch_internals import (
     CaptureError,
     capture_settings,
     forget_compiled,
+    guard_callable_objects_by_class,
     has_function_mode,
     is_view,
     limit_loops,
@@ -151,6 +152,7 @@ def _backend(options: Options, failed_kernels: dict[str, str]) -> Callable[..., 
     def rewriter(captured: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         call = _current.get()
         call.compiled = True
+        guard_callable_objects_by_class()
         is_repeated = call.is_repeated and not call.in_pieces
         origin = Origin(call.names(), forward_source(call.module), call.on_trial, is_repeated)
         graph = compile_graph(captured, example_inputs, options, origin, failed_kernels)

@@ -104,11 +104,11 @@ def number(term: Any) -> Any:
 
 def _constant(node: Node, depth: int = 5) -> torch.Tensor | None:
     """The value of a 0-d tensor that is made from constants alone, such as `torch.tensor(2 / pi).sqrt()`."""
+    if node.op == "get_attr":  # torch 2.7 gives it no fake value
+        stored = getattr(node.graph.owning_module, str(node.target))
+        return stored.cpu() if type(stored) is torch.Tensor and not (stored.is_meta or stored.dim()) else None
     if not is_tensor(node) or value(node).dim() or depth == 0:
         return None
-    if node.op == "get_attr":
-        stored = getattr(node.graph.owning_module, str(node.target))
-        return stored.cpu() if type(stored) is torch.Tensor and not stored.is_meta else None
     if not is_pure(node) or "empty" in str(node.target) or Memory(node.graph).writes_to([node]):
         return None
     inputs = {arg: _constant(arg, depth - 1) for arg in node.all_input_nodes}

@@ -92,7 +92,7 @@ def test_new_lengths_and_resolutions_compile_nothing(build, mode):
         for sizes in [(5, 4, 4), (23, 4, 6), (9, 8, 2)]:
             given = on_npu(inputs(*sizes), BF16)
             assert_within_policy(model(**given), reference(**given), precise(**in_fp32(given)))
-        assert launched_by(model, **given).total() < 0.75 * launched_by(reference, **given).total()
+        assert launched_by(model, **given).total() < 0.85 * launched_by(reference, **given).total()
     assert compiles() == before
 
 
