@@ -1,11 +1,13 @@
 """Attention written out: softmax(q kᵀ * scale + bias, masked) v, by matmul or einsum."""
 
 import math
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from rewriter import ops
+from rewriter.engine.nodes import autocast_dtype
 from rewriter.extend import (
     Anything,
     Exact,
@@ -19,6 +21,7 @@ from rewriter.extend import (
     call,
     require,
     same_shape,
+    same_size,
 )
 
 from .contractions import Contraction, scaled
@@ -80,42 +83,72 @@ class WrittenAttention(Rule):
         scores = query[..., :1].expand(*query.shape[:-1], key.size(-2))
         for mask in (m.bias, m.more_bias, m.late_bias, m.drop, m.more_drop, m.keep):
             require(mask is None or broadcasts_to(mask, scores), "a mask broadcasts the scores to a larger shape")
+        biases = [x for x in (m.bias, m.more_bias, m.late_bias) if x is not None]
+        require(
+            "on_bias" not in m or m.bias.is_floating_point() or m.bias.itemsize > 2, "a scaled bias may wrap around"
+        )
+        if biases and (rounded := autocast_dtype(m.query.device)):
+            require(all(x.dtype == rounded for x in biases), "under autocast, SDPA would round the bias")
+            require(
+                "fill" not in m or not torch.finfo(rounded).min > m.fill > -math.inf, "autocast cannot hold the fill"
+            )
         if "fill" in m:
             require("late_bias" not in m or math.isinf(m.fill), "a bias is added to masked scores that are finite")
             is_huge = m.fill * _scale(m, ("after_mask",)) <= max(-1e7, torch.finfo(m.query.dtype).min)
             require(is_huge, f"masked scores are set to {m.fill}, which large scores could outweigh")
 
     def result(self, m: Match) -> Tensor:
-        dtype = torch.promote_types(m.query.dtype, m.value.dtype)
+        dtype = reduce(torch.promote_types, (x.dtype for x in (m.query, m.key, m.value)))
         query, key, value = (x.to(dtype) for x in _operands(m))
-        mask = _bias(m, dtype)
+        mask, is_spoilt = _bias(m, dtype), None
         if "fill" in m:
-            query, mask = _with_fill(m, query, mask)
+            keep = m.keep if "keep" in m else ~m.drop
+            keep = keep if "more_drop" not in m else keep & ~m.more_drop
+            keep = keep[(None,) * (query.dim() - keep.dim())]
+            key, is_spoilt = _without_masked_nans(query, key, keep)
+            query, mask = _with_fill(query, keep, mask, m.fill * _scale(m, ("after_mask",)))
         mask = None if mask is None else mask[(None,) * (query.dim() - mask.dim())]
-        scale = _scale(m, (*_FACTORS, "after_mask"))
-        return m.second.result(ops.attention(query, key, value, mask, scale, False, True))
+        out = ops.attention(query, key, value, mask, _scale(m, (*_FACTORS, "after_mask")), False, True)
+        return m.second.result(out if is_spoilt is None else out.masked_fill(is_spoilt, math.nan))
 
 
-def _with_fill(m: Match, query: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+def _without_masked_nans(query: Tensor, key: Tensor, keep: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A fill replaces a score that is NaN or infinite, where SDPA's mask is added to it and leaves NaN.
+
+    So keys that no query keeps, and keys that are not finite, become zero. Also returns the queries that keep one of
+    the latter, if there can be any.
+    """
+    is_kept = (keep if same_size(keep.size(-2), 1) else keep.any(-2, keepdim=True)).mT
+    if broadcasts_to(is_kept, key):
+        key = key.masked_fill(~is_kept, 0)
+        if same_size(keep.size(-2), 1):
+            return key, None
+    is_bad = ~key.isfinite().all(-1, keepdim=True)
+    counts = is_bad.to(key.dtype)
+    if key.dim() > 2 and not broadcasts_to(key[..., :1, :1], query[..., :1, :1]):  # heads that are shared
+        counts = counts.repeat_interleave(query.size(-3) // key.size(-3), -3)
+    kept = keep.expand(*keep.shape[:-1], key.size(-2)).to(key.dtype)
+    return key.masked_fill(is_bad, 0), torch.einsum("...qk,...kn->...qn", kept, counts) > 0
+
+
+def _with_fill(query: Tensor, keep: Tensor, bias: Tensor | None, fill: float) -> tuple[Tensor, Tensor]:
     """A finite fill replaces the score, where SDPA would add to it. That shows only in a row with no real keys."""
-    keep, fill = m.keep if "keep" in m else ~m.drop, m.fill * _scale(m, ("after_mask",))
-    keep = keep if "more_drop" not in m else keep & ~m.more_drop
     if math.isinf(fill):
         return query, keep if bias is None else torch.where(keep, bias, fill)
     if bias is None:
-        has_keys = keep.any(-1, keepdim=True)
-        return query * has_keys, keep | ~has_keys
-    bias = torch.where(keep, bias, fill)
-    return query * (bias > fill / 2).any(-1, keepdim=True), bias
+        is_empty = ~keep.any(-1, keepdim=True)
+        return query.masked_fill(is_empty, 0), keep | is_empty
+    bias = torch.where(keep, bias if fill >= torch.finfo(bias.dtype).min else bias.float(), fill)
+    return query.masked_fill((bias <= fill / 2).all(-1, keepdim=True), 0), bias
 
 
 def _bias(m: Match, dtype: torch.dtype) -> Tensor | None:
-    """SDPA adds it last, so it takes on the factors that came after it."""
+    """SDPA adds it last, so it takes on the factors that came after it. The model summed them with its scores."""
     factor = _scale(m, ("on_logits", "after_mask"))
-    factors = [(m.bias, factor * _scale(m, ("on_bias",))), (m.more_bias, factor)]
-    terms = [x if factor == 1 else x * factor for x, factor in factors if x is not None]
-    terms += [m.late_bias] if "late_bias" in m else []
-    if not terms:
-        return None
-    total = sum(terms[1:], terms[0])
-    return total if total.dtype == dtype else total.to(torch.promote_types(dtype, torch.float32))
+    factors = [(m.bias, factor * _scale(m, ("on_bias",))), (m.more_bias, factor), (m.late_bias, 1)]
+    given = [(x, factor) for x, factor in factors if x is not None]
+    if len(given) == 1 and given[0][0].dtype == dtype and given[0][1] == 1:
+        return given[0][0]
+    wide = torch.promote_types(dtype, torch.float32)
+    terms = [x.to(wide) if factor == 1 else x.to(wide) * factor for x, factor in given]
+    return sum(terms[1:], terms[0]) if terms else None

@@ -31,6 +31,7 @@ from rewriter.extend import (
     value,
 )
 
+_MOST_MOVES = 64
 _JOINS = {aten.cat.default, aten.stack.default}
 _MOVES = _JOINS | {
     aten.chunk.default,
@@ -62,10 +63,16 @@ def _inputs(term: Any) -> list[Node]:
 
 def _path(term: Any, sources: Sequence[Node]) -> list[Node] | None:
     """The nodes that make `term` out of `sources` alone."""
-    if any(same_value(term, source) for source in sources):
-        return []
-    paths = [_path(arg, sources) for arg in _inputs(term)]
-    return None if not paths or None in paths else [term, *(node for path in paths for node in path or ())]
+    path: dict[Node, None] = {}
+    pending = [term]
+    while pending:
+        node = pending.pop()
+        if not any(same_value(node, source) for source in sources) and not (isinstance(node, Node) and node in path):
+            if not (inputs := _inputs(node)) or len(path) == _MOST_MOVES:
+                return None
+            path[node] = None
+            pending += inputs
+    return list(path)
 
 
 class _OtherAxis(Exception):
@@ -80,6 +87,7 @@ class Arrangement:
     sources: Sequence[Node]
     rank: int
     assumed: list[Any] = field(default_factory=list)  # the symbolic sizes that `numbers` took at their traced value
+    _results: dict[Node, Any] = field(default_factory=dict)
 
     def __eq__(self, other: Any) -> bool:
         return isinstance(other, Arrangement) and same_value(self.node, other.node)
@@ -102,6 +110,11 @@ class Arrangement:
         return flat if len(sizes) == 1 else flat.unflatten(-1, sizes)
 
     def _run(self, node: Node) -> Any:
+        if node not in self._results:
+            self._results[node] = self._evaluate(node)
+        return self._results[node]
+
+    def _evaluate(self, node: Node) -> Any:
         first = 1
         for source in self.sources:
             count = prod(self._shape(source))
@@ -152,7 +165,7 @@ class Channels(Pattern):
         if not is_tensor(term) or (rank := value(term).dim() - self.axes) < 0:
             return
         ancestors = [term]
-        while inputs := _inputs(ancestors[-1]):
+        while (inputs := _inputs(ancestors[-1])) and len(ancestors) <= _MOST_MOVES:
             ancestors.append(inputs[0])
         # A source with one channel axis makes the tidiest op, so those are tried first.
         for candidate in sorted(filter(is_tensor, ancestors), key=lambda node: value(node).dim() != rank + 1):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch import Tensor, promote_types
+from torch import Tensor, float32, promote_types
 from torch.fx import Node
 
 from rewriter import ops
@@ -108,7 +108,7 @@ class GatedLinearAttention(Rule):
     def result(self, m: Match) -> Sequence[Tensor]:
         scale = math.prod(float(factor) for factor in (m.on_query, m.on_output) if factor is not None)
         query, key, values, decay = _sequences(m)
-        decay = decay.exp() if "exponential" in m else decay
+        decay = decay.to(promote_types(decay.dtype, float32)).exp() if "exponential" in m else decay
         values = values.to(promote_types(values.dtype, m.out.dtype))
         first = m.previous.to(promote_types(m.previous.dtype, m.final.dtype))
         out, final = ops.gated_linear_attention(query, key, values, decay, first, scale)

@@ -14,11 +14,13 @@ from rewriter.extend import (
     Unit,
     aten,
     erase_unused,
+    reshapes_in_place,
     same_strides,
     source_of,
     value,
     written_by,
 )
+from rewriter.torch_internals import OpOverload, symbolically
 
 
 def _twin(node: Node) -> Any:
@@ -29,10 +31,11 @@ def _twin(node: Node) -> Any:
 
 
 def _skip_copy(node: Node, memory: Memory) -> None:
-    """`x.clone().add_(y)` no longer needs its copy."""
+    """`x.clone().add_(y)` no longer needs its copy, unless something else has used it, such as to write to a part."""
     copy = source_of(node)
     if (
         copy.target == aten.clone.default
+        and len(copy.users) == 1
         and same_strides(value(copy), value(copy.args[0]))
         and not memory.writes_to([source_of(copy)])
     ):
@@ -41,6 +44,8 @@ def _skip_copy(node: Node, memory: Memory) -> None:
 
 
 def _out_of_place(unit: Unit) -> None:
+    if reshapes_in_place(unit.graph) or unit.graph.find_nodes(op="call_function", target=aten.as_strided.default):
+        return  # a view may then reach memory that its source does not show
     memory = Memory(unit.graph)
     last_use: dict[Hashable, Node] = {}  # of each piece of memory, through the nodes seen so far
     for node in unit.graph.nodes:
@@ -49,9 +54,15 @@ def _out_of_place(unit: Unit) -> None:
         is_private = Memory.INPUTS not in pieces and all(last_use.get(piece, node) <= node for piece in pieces)
         for piece in pieces:
             last_use[piece] = max([last_use.get(piece, node), *node.users])
-        if is_private and not node.meta.get(IN_AUTOCAST) and written_by(node) and (twin := _twin(node)):
+        if (
+            is_private
+            and not node.meta.get(IN_AUTOCAST)
+            and isinstance(node.target, OpOverload)
+            and written_by(node)
+            and (twin := _twin(node))
+        ):
             old = value(source_of(node))
-            with old.fake_mode:
+            with symbolically(old):
                 new = twin(*value(node.args), **value(node.kwargs))
             if new.dtype == old.dtype and same_strides(new, old):
                 # The fake keeps its storage: aliasing that is assumed and not there only ever refuses.

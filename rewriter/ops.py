@@ -1,6 +1,7 @@
 """The built-in ops. Each function is the op's definition, its fallback and its kernels' oracle."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rewriter.chunked_scan import chunked_scan
+from rewriter.engine.nodes import autocast_dtype
 from rewriter.engine.op import Op
 
 __all__ = [
@@ -128,5 +130,7 @@ def gated_linear_attention(
     """
     if not (query.dim() > 1 and query.shape == key.shape == decay.shape and query.shape[:-1] == value.shape[:-1]):
         raise ValueError("query, key and decay must have one shape, and value may differ in the last axis only")
-    out, final = chunked_scan(_precise(query), _precise(key), _precise(value), _precise(decay), state)
+    # Autocast would round the state in the scan's matmuls.
+    with torch.autocast(query.device.type, enabled=False) if autocast_dtype(query.device) else nullcontext():
+        out, final = chunked_scan(_precise(query), _precise(key), _precise(value), _precise(decay), state)
     return (out * scale).to(value.dtype), final.to(value.dtype if state is None else state.dtype)

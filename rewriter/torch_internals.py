@@ -12,12 +12,13 @@ from typing import Any
 import torch
 import torch._dynamo
 import torch.fx.experimental._config as shape_config
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import TorchDynamoException, Unsupported, UserError
 from torch._guards import TracingContext, detect_fake_mode
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -27,7 +28,7 @@ from torch.utils._python_dispatch import (
     is_traceable_wrapper_subclass,
 )
 
-__all__ = ["CaptureError", "OpOverload", "TorchDispatchMode", "pytree"]
+__all__ = ["CaptureError", "HigherOrderOperator", "OpOverload", "TorchDispatchMode", "pytree"]
 
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
 CaptureError = TorchDynamoException
@@ -131,6 +132,13 @@ def as_fakes(example_inputs: Sequence[Any]) -> list[Any]:
     return [mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in example_inputs]
 
 
+@contextmanager
+def symbolically(fake: torch.Tensor) -> Iterator[None]:
+    """For calls on fakes outside a trace. Without the Python dispatcher, some operators take only concrete sizes."""
+    with fake_mode([fake]), enable_python_dispatcher():
+        yield
+
+
 def adjust_fake_results(mode: FakeTensorMode, adjust: Callable[[OpOverload, Any, Any], Any]) -> None:
     """In this mode alone, each operator gives `adjust(operator, arguments, result)`."""
     dispatch, is_inner = mode.dispatch, False
@@ -222,6 +230,11 @@ def size_function(size: torch.SymInt) -> Callable[..., int]:
         return int(expr.subs(dict(zip(symbols, values, strict=True))))
 
     return evaluate
+
+
+def called_targets(graph: Graph) -> set[Any]:
+    table = graph._find_nodes_lookup_table.table
+    return {target for (op, target), nodes in table.items() if op == "call_function" and nodes}
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

@@ -119,12 +119,12 @@ def same_strides(a: Tensor, b: Tensor) -> bool:
 
 def erase_unused(nodes: Iterable[Node]) -> None:
     """Erases those of `nodes` that nothing uses, and whatever only they used."""
-    pending = set(nodes)
+    pending, erased = sorted(set(nodes)), set()
     while pending:
-        node = max(pending)
-        pending.remove(node)
-        if not node.users and is_pure(node):
-            pending.update(node.all_input_nodes)
+        node = pending.pop()
+        if node not in erased and not node.users and is_pure(node):
+            pending += node.all_input_nodes
+            erased.add(node)
             node.graph.erase_node(node)
 
 

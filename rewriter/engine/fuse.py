@@ -16,11 +16,11 @@ from rewriter.engine.lower import reason_for, sites_of
 from rewriter.engine.manager import Pass, Stage
 from rewriter.engine.nodes import is_tensor, is_widening, value
 from rewriter.engine.op import Op
-from rewriter.engine.pattern import Found
+from rewriter.engine.pattern import Found, variables
 from rewriter.engine.refusal import require
 from rewriter.engine.rule import Fusion, Match
 from rewriter.engine.unit import Unit
-from rewriter.torch_internals import fake_mode, pytree
+from rewriter.torch_internals import pytree, symbolically
 
 
 def fusing(fusions: Sequence[Fusion], kernels: Sequence[Kernel], chosen: Collection[str]) -> Pass:
@@ -84,14 +84,14 @@ class _Fuser:
 
 def _resembles(fusion: Fusion, root: Node, found: Found) -> bool:
     try:
-        return fusion.resembles(Match(value({**found.bound, "out": root})))
+        return fusion.resembles(Match(value({**found.bound, "out": root}), variables(fusion.pattern)))
     except GuardOnDataDependentSymNode:
         return False
 
 
 def _apply(fusion: Fusion, kernel: Kernel, results: Sequence[Node], found: Found) -> None:
     root = max(results)
-    match = Match(value({**found.bound, "out": root}))
+    match = Match(value({**found.bound, "out": root}), variables(fusion.pattern))
     fusion.check(match)
     guard(root, found.covered, [node for node in results if node is not root])
     # A part of the group must not stay alive, even to lend its size.
@@ -99,7 +99,7 @@ def _apply(fusion: Fusion, kernel: Kernel, results: Sequence[Node], found: Found
         name: value(term) for name, term in found.bound.items() if isinstance(term, Node) and term in found.covered
     }
     operands = {name: term for name, term in found.bound.items() if name not in parts}
-    with fake_mode([value(root)]):
+    with symbolically(value(root)):
         arguments = fusion.arguments(match)
     is_own_operand = any(x is part for x in pytree.tree_leaves(arguments) for part in parts.values())
     require(not is_own_operand, "one of its intermediates is also its operand")
@@ -108,7 +108,7 @@ def _apply(fusion: Fusion, kernel: Kernel, results: Sequence[Node], found: Found
 
     def replacement(bound: dict[str, Any]) -> Sequence[Tensor]:
         assert kernel.run
-        new = kernel.run(*fusion.arguments(Match({**bound, **parts, "out": value(root)})))
+        new = kernel.run(*fusion.arguments(Match({**bound, **parts, "out": value(root)}, variables(fusion.pattern))))
         return [new] if isinstance(new, Tensor) else new
 
     if kernel.run:

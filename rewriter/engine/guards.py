@@ -20,19 +20,25 @@ def guard(root: Node, covered: Collection[Node], also_replaced: Collection[Node]
 
 
 def _no_other_users(results: Collection[Node], covered: Collection[Node]) -> None:
+    preparations: set[Node] = set()
     for node in sorted(covered):
+        if _is_cheap(node) and all(arg in preparations or arg not in covered for arg in _tensors_of(node)):
+            preparations.add(node)
         outsiders = [user for user in node.users if user not in covered]
-        if outsiders and node not in results and not _is_preparation(node, covered):
+        if outsiders and node not in results and node not in preparations:
             where = "returned" if outsiders[0].op == "output" else "used elsewhere"
             raise Refusal(f"the intermediate `{_name(node)}` is also {where}", node)
 
 
-def _is_preparation(node: Node, covered: Collection[Node]) -> bool:
-    """A view, a cast or a `1 + scale` of an operand: cheap enough to keep for its other users."""
-    inputs = [arg for arg in node.all_input_nodes if storages(arg)]
+def _is_cheap(node: Node) -> bool:
+    """A view, a cast or a `1 + scale`. Of an operand, it is cheap enough to keep for its other users."""
     has_number = any(isinstance(arg, int | float) for arg in node.args) and _name(node) in ("add", "mul")
-    is_cheap = is_cast(node) or has_number or node.target is operator.getitem or storages(node) <= storages(inputs)
-    return is_cheap and all(arg not in covered or _is_preparation(arg, covered) for arg in inputs)
+    is_view = node.target is operator.getitem or storages(node) <= storages(_tensors_of(node))
+    return is_cast(node) or has_number or is_view
+
+
+def _tensors_of(node: Node) -> list[Node]:
+    return [arg for arg in node.all_input_nodes if storages(arg)]
 
 
 def _no_write_in_between(root: Node, covered: Collection[Node]) -> None:

@@ -118,3 +118,9 @@ def broadcasts_to(small: Tensor, large: Tensor) -> bool:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """None unless autocast is on for the device."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None

@@ -15,6 +15,8 @@ from rewriter.engine.op import Op
 from rewriter.engine.spellings import ADD, MUL, Expr, number, read
 from rewriter.torch_internals import OpOverload
 
+_VARIABLES = "_variables"  # where a pattern keeps them, once they have been worked out
+
 
 @dataclass(frozen=True)
 class Found:
@@ -235,6 +237,18 @@ class Through(Pattern):
         yield from self.pattern.match(term, found)
         if self.skips(term):
             yield from self.match(term.args[0], found.cover([term]))
+
+
+def variables(pattern: Pattern) -> frozenset[str] | None:
+    """The names that a pattern can bind. None if it holds a pattern class of a rule's own, which may bind anything."""
+    if type(pattern).__module__ != __name__:
+        return None
+    if _VARIABLES not in (fields := vars(pattern)):
+        inner = [*fields.get("patterns", ()), *fields.get("parts", ()), fields.get("pattern"), fields.get("args")]
+        found: list[Any] = [variables(part) for part in inner if part is not None]
+        own = [fields["name"]] if "name" in fields else []
+        fields[_VARIABLES] = None if None in found else frozenset(own).union(*found)
+    return fields[_VARIABLES]
 
 
 def as_pattern(thing: Any) -> Pattern:

@@ -15,7 +15,7 @@ from rewriter.engine.log import Refused, Rewritten
 from rewriter.engine.manager import Pass
 from rewriter.engine.nodes import holds, is_cast, is_reshape, is_tensor, is_widening, value
 from rewriter.engine.op import Op
-from rewriter.engine.pattern import Found
+from rewriter.engine.pattern import Found, variables
 from rewriter.engine.refusal import Refusal, require
 from rewriter.engine.rule import Match, Rule
 from rewriter.engine.unit import Unit
@@ -54,7 +54,7 @@ def _apply(rules: Sequence[Rule], unit: Unit) -> None:
 
 
 def _try(unit: Unit, rule: Rule, root: Node, found: Found, core: set[Node]) -> bool:
-    match, resembles = Match(value({**found.bound, "out": root})), False
+    match, resembles = Match(value({**found.bound, "out": root}), variables(rule.pattern)), False
     try:
         if resembles := rule.resembles(match):
             rule.check(match)
@@ -73,7 +73,7 @@ def _rewrite(
 
     def replacement(bound: dict[str, Any]) -> list[Tensor]:
         widened = {name: _widened(bound[name], value(root).dtype) for name in found.operands}
-        new = rule.result(Match({**bound, **widened, "out": value(root)}))
+        new = rule.result(Match({**bound, **widened, "out": value(root)}, variables(rule.pattern)))
         news = [new] if isinstance(new, Tensor) else new
         return [_narrowed(x, value(old).dtype) for x, old in zip(news, results, strict=True)]
 

@@ -1,7 +1,7 @@
 """A rule: a pattern, conditions and a result."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -17,16 +17,20 @@ from rewriter.engine.pattern import Pattern
 class Match:
     """What the pattern's variables stand for: fake tensors and constants, or None in a branch not taken.
 
-    `out` is the value that is being replaced.
+    `out` is the value that is being replaced. A name that is not among `variables`, if they are known, is an error.
     """
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = values
+    def __init__(self, values: Mapping[str, Any], variables: Collection[str] | None = None) -> None:
+        self._values, self._variables = values, variables
 
     def __getattr__(self, name: str) -> Any:
-        return self._values.get(name)
+        if name.startswith("_") and name not in vars(self).get("_values", ()):
+            raise AttributeError(name)
+        return self._values[name] if name in self else None
 
     def __contains__(self, name: str) -> bool:
+        if name not in self._values and self._variables is not None and name not in self._variables:
+            raise AttributeError(f"the pattern has no variable {name!r}; it has: {', '.join(sorted(self._variables))}")
         return name in self._values
 
     def __iter__(self) -> Iterator[str]:

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from rewriter.engine.edit import ORIGIN, copy_of, erase_unused
-from rewriter.engine.effects import is_pure, storages, written_by
+from rewriter.engine.effects import is_pure, storages, writes
 from rewriter.engine.kernel import PLAIN
 from rewriter.engine.log import Rewritten
 from rewriter.engine.manager import Pass, Stage
@@ -26,7 +26,7 @@ def passes() -> list[Pass]:
             copy.meta[ORIGIN] = name
 
     def restore(unit: Unit) -> None:
-        if not any(map(written_by, unit.graph.nodes)):  # or else the code might read its operands too late
+        if not writes(unit.graph):  # or else the code might read its operands too late
             for site in unit.log.of(Rewritten):
                 if site.kernel == PLAIN and site.declined and site.nodes:
                     _restore(unit, originals[site.nodes[-1]])
