@@ -115,20 +115,20 @@ class WrittenAttention(Rule):
 def _without_masked_nans(query: Tensor, key: Tensor, keep: Tensor) -> tuple[Tensor, Tensor | None]:
     """A fill replaces a score that is NaN or infinite, where SDPA's mask is added to it and leaves NaN.
 
-    So keys that no query keeps, and keys that are not finite, become zero. Also returns the queries that keep one of
-    the latter, if there can be any.
+    So keys that no query keeps become zero, and the others finite. Also returns the queries that keep a key with a NaN,
+    if there can be any.
     """
     is_kept = (keep if same_size(keep.size(-2), 1) else keep.any(-2, keepdim=True)).mT
     if broadcasts_to(is_kept, key):
         key = key.masked_fill(~is_kept, 0)
         if same_size(keep.size(-2), 1):
             return key, None
-    is_bad = ~key.isfinite().all(-1, keepdim=True)
-    counts = is_bad.to(key.dtype)
+    counts = key.isnan().any(-1, keepdim=True).to(key.dtype)
     if key.dim() > 2 and not broadcasts_to(key[..., :1, :1], query[..., :1, :1]):  # heads that are shared
         counts = counts.repeat_interleave(query.size(-3) // key.size(-3), -3)
     kept = keep.expand(*keep.shape[:-1], key.size(-2)).to(key.dtype)
-    return key.masked_fill(is_bad, 0), torch.einsum("...qk,...kn->...qn", kept, counts) > 0
+    huge = min(torch.finfo(key.dtype).max, 1e25)  # its products must not overflow
+    return key.nan_to_num(0, huge, -huge), torch.einsum("...qk,...kn->...qn", kept, counts) > 0
 
 
 def _with_fill(query: Tensor, keep: Tensor, bias: Tensor | None, fill: float) -> tuple[Tensor, Tensor]:

@@ -44,7 +44,8 @@ def _inputs(term: Any) -> list[Node]:
 
 def _path(term: Node, source: Node) -> set[Node] | None:
     """The nodes that make `term` out of `source` alone."""
-    path, pending = set(), [term]
+    path: set[Node] = set()
+    pending = [term]
     while pending:
         if (node := pending.pop()) is not source and node not in path:
             if node < source or len(path) == _MOST_NODES or not (inputs := _inputs(node)):

@@ -32,6 +32,7 @@ class MatrixRope(Rule):
     def check(self, m: Match) -> None:
         pin(m.pairs, m.a, m.b, m.joined)
         source = m.pairs if "pairs" in m else m.a
+        require(m.x.is_floating_point(), "the input is not a real floating-point tensor")
         require(
             same_shape(m.turned.shape[:-1], source.value.shape[: source.rank + 1]), "the matrices enlarge the input"
         )

@@ -8,14 +8,15 @@ import torch
 from torch import nn
 
 from rewriter.backends import CompileFunction
-from rewriter.capture.session import Session
+from rewriter.capture.hook_chain import stand_ins
+from rewriter.capture.region import Region
+from rewriter.capture.session import SESSION, Session
 from rewriter.engine.rule import Rule
 from rewriter.options import AUTO, Options
 from rewriter.review.report import Report, build_report
-from rewriter.trial import leaving_no_trace
+from rewriter.trial import copied, leaving_no_trace
 
 _Model = TypeVar("_Model")
-_SESSION = "_rewriter_session"
 
 
 def optimize(
@@ -28,6 +29,7 @@ def optimize(
     rules: Sequence[Rule] = (),
     chip: str | None = None,
     strict: bool = False,
+    check: bool | None = None,
 ) -> _Model:
     """Rewrites a module, or a diffusers pipeline's transformer, in place. Compiling happens at the first call.
 
@@ -39,13 +41,14 @@ def optimize(
         kernels: the kernel to use for an op, as in `{"attention": "plain"}`.
         rules: your own rules, for this model alone.
         chip: the chip to choose kernels for, instead of the one that is detected.
-        strict: raise RewriteError, instead of warning, when a region cannot be captured or compiled.
+        strict: raise RewriteError, instead of warning, when a region cannot be captured or compiled, or is wrong.
+        check: compare each graph's first call with the original's. It is on unless $REWRITER_CHECK is 0.
     """
     module = module_of(model)
-    options = Options(platform, backend, disable, dict(kernels or {}), rules, chip, strict)
+    options = Options(platform, backend, disable, dict(kernels or {}), rules, chip, strict, check)
     options.platform_for(module.parameters()).set_up(options.target)
     restore(module)
-    session = vars(module)[_SESSION] = Session(module, options)
+    session = vars(module)[SESSION] = Session(module, options)
     session.install()
     return model
 
@@ -53,14 +56,17 @@ def optimize(
 def restore(model: _Model) -> _Model:
     """Undoes `optimize` and frees its graphs. Does nothing to a model that is not optimized."""
     for module in module_of(model).modules():
-        if session := vars(module).pop(_SESSION, None):
+        if session := vars(module).pop(SESSION, None):
             session.uninstall()
+        for stand_in in stand_ins(module):  # those of a block that was copied without its model
+            if isinstance(stand_in, Region) and stand_in.session is None:
+                stand_in.uninstall()
     return model
 
 
 def report(model: Any) -> Report:
     """What the calls of an optimized model have rewritten so far, and what they have not."""
-    session = vars(module_of(model)).get(_SESSION)
+    session = vars(module_of(model)).get(SESSION)
     if session is None:
         raise ValueError("this model is not optimized: call rewriter.optimize(model), or use find_matches")
     return build_report(session)
@@ -74,7 +80,7 @@ def find_matches(
     platform: str = AUTO,
     **options: Any,
 ) -> Report:
-    """What `optimize` would do with these options. Calls the model once, and leaves it as it was.
+    """What `optimize` would do with these options. Calls the model once, and leaves it and its inputs as they were.
 
     The model may be on the meta device, and the platform's packages need not be installed.
     """
@@ -86,7 +92,8 @@ def try_out(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, o
     if isinstance(args, torch.Tensor | Mapping):
         raise TypeError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}")
     with watching(module, options) as session, leaving_no_trace(module):
-        module(*args, **(kwargs or {}))
+        own_args, own_kwargs = copied((args, kwargs or {}))
+        module(*own_args, **own_kwargs)
     return session
 
 

@@ -1,20 +1,24 @@
 """A user's choices, checked when they are made and resolved when a graph is compiled."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from rewriter.backends import Backend, CompileFunction, find_backend
+from rewriter.backends import EAGER, Backend, CompileFunction, find_backend
 from rewriter.engine.fuse import fusing
 from rewriter.engine.kernel import PLAIN, Kernel
+from rewriter.engine.log import GraphLog, Lowered, Rewritten
 from rewriter.engine.lower import lowering
-from rewriter.engine.manager import Pass
+from rewriter.engine.manager import Pass, Stage
+from rewriter.engine.refusal import Missing, Refusal
 from rewriter.engine.rewrite import rule_passes
-from rewriter.engine.rule import Fusion, Rule
+from rewriter.engine.rule import Fusion, Rule, name_of
+from rewriter.engine.sdpa_choice import keeping_sdpa_choices
 from rewriter.errors import unknown
 from rewriter.platforms.platform import Platform, Target
 from rewriter.platforms.registry import detect_platform, find_platform, platforms
@@ -22,6 +26,16 @@ from rewriter.plugins import installed
 
 AUTO = "auto"
 _BUILT_IN = "rewriter.passes"
+
+
+class Culprit(NamedTuple):
+    """Something that can be left out of a compile."""
+
+    kind: str  # "pass", "rule", "kernel" or "backend"
+    name: str
+
+
+Faults = Mapping[Culprit, str]  # each with what it did
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,7 @@ class Options:
     rules: Sequence[Rule] = ()
     chip: str | None = None
     strict: bool = False
+    check: bool | None = None  # None leaves it to the environment
     preview: bool = False  # log what would be done, and run the original code
     keep_graphs: bool = False  # keep a copy of each graph at each stage
     intercept: Callable[..., Any] | None = None  # called instead of a compiled graph: (region, graph, inputs)
@@ -83,20 +98,44 @@ class Options:
         """A user's rules come first, so that they can claim what a built-in rule would."""
         return [*self.rules, *installed("rewriter.rules", Rule), *import_module(_BUILT_IN).RULES]
 
-    def passes_for(self, platform: Platform, failed_kernels: Mapping[str, str] = MappingProxyType({})) -> list[Pass]:
-        """A kernel that has failed to run declines every site, with the reason that is given for it."""
-        rules = [rule for rule in self._all_rules if rule.op.name not in self.disable]
+    @property
+    def checks(self) -> bool:
+        return os.environ.get("REWRITER_CHECK") != "0" if self.check is None else self.check
+
+    def passes_for(self, platform: Platform, faults: Faults = MappingProxyType({})) -> list[Pass]:
+        """Without those rules and passes that are at fault. Such a kernel declines, and says what it did."""
+        wanted = [rule for rule in self._all_rules if rule.op.name not in self.disable]
+        rules = [rule for rule in wanted if ("rule", name_of(rule)) not in faults]
         kernels = [
-            kernel.declining(failed_kernels[kernel.name]) if kernel.name in failed_kernels else kernel
+            kernel.declining(Refusal(fault)) if (fault := faults.get(Culprit("kernel", kernel.name))) else kernel
             for kernel in self.kernels_for(platform)
         ]
+
+        def sound(passes: Iterable[Pass]) -> list[Pass]:
+            return [step for step in passes if ("pass", step.name) not in faults]
+
         return [
             *rule_passes([rule for rule in rules if not isinstance(rule, Fusion)]),
-            *import_module(_BUILT_IN).PASSES,
+            *sound(import_module(_BUILT_IN).PASSES),
             fusing([rule for rule in rules if isinstance(rule, Fusion)], kernels, self.kernels),
             lowering(kernels),
-            *platform.passes(),
+            *sound(platform.passes()),
+            keeping_sdpa_choices,
         ]
+
+    def suspects(self, platform: Platform, log: GraphLog) -> list[Culprit]:
+        """What has had a hand in a graph, in the order in which it did. What could have had one comes last."""
+        passes = [*import_module(_BUILT_IN).PASSES, *platform.passes()]
+        early, middle, late = (
+            [Culprit("pass", step.name) for step in passes if step.stage in stages]
+            for stages in ([Stage.NORMALIZE], [Stage.RECOGNIZE, Stage.FUSE], [Stage.LOWER])
+        )
+        sites = [event for event in log.events if isinstance(event, Lowered)]
+        rules = [Culprit("rule", site.rule) for site in log.of(Rewritten) if site.rule]
+        kernels = [Culprit("kernel", site.kernel) for site in sites if site.kernel != PLAIN]
+        other_rules = [Culprit("rule", name_of(rule)) for rule in self._all_rules if not isinstance(rule, Fusion)]
+        other_kernels = [Culprit("kernel", kernel.name) for kernel in self.kernels_for(platform)]
+        return list(dict.fromkeys([*early, *rules, *middle, *kernels, *late, *other_rules, *other_kernels]))
 
     def platform_for(self, tensors: Iterable[torch.Tensor]) -> Platform:
         """Decided graph by graph, so that a model may move to another device after `optimize`."""
@@ -116,10 +155,11 @@ class Options:
         reason = f"it is disabled, or this {platform.name} device does not have it"
         for op in {rule.op for rule in self._all_rules}:
             if (name := self.kernels.get(op.name, PLAIN)) != PLAIN and all(k.op is not op for k in chosen):
-                yield Kernel(name, op, None).declining(reason)
+                yield Kernel(name, op, None).declining(Missing(reason))
 
-    def backend_for(self, platform: Platform) -> Backend:
-        return platform.backend() if self.backend == AUTO else self._chosen_backend()
+    def backend_for(self, platform: Platform, faults: Faults = MappingProxyType({})) -> Backend:
+        backend = platform.backend() if self.backend == AUTO else self._chosen_backend()
+        return EAGER if ("backend", backend.name) in faults else backend
 
     def _chosen_backend(self) -> Backend:
         return find_backend(self.backend, [backend for p in platforms() for backend in p.named_backends()])

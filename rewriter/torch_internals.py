@@ -1,17 +1,19 @@
 """Every use of a private torch name, so that a new torch release touches one file."""
 
+import dataclasses
 import logging
 import operator
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import CodeType
 from typing import Any
 
 import torch
 import torch._dynamo
 import torch.fx.experimental._config as shape_config
+import torch.nn.attention
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import TorchDynamoException, Unsupported, UserError
@@ -35,6 +37,8 @@ CaptureError = TorchDynamoException
 GRAPH_BREAKS = (Unsupported, UserError)
 
 MAX_LOOP_STEPS = 512
+MAX_NODES = 10_000
+GRAPH_TOO_LARGE = "the graph is too large to rewrite"
 LOOP_TOO_LONG = "the loop is too long to unroll"
 LOOP_NEEDS_FIXED_SIZES = "the loop is too long to unroll with symbolic sizes"
 _MAX_SYMBOLIC_STEPS = 16  # they make each step ten times as slow to trace
@@ -57,9 +61,9 @@ def capture_settings(*, in_pieces: bool) -> Iterator[None]:
         yield
 
 
-def limit_loops() -> None:
-    """Called in traced code, it ends the trace once one instruction has made nodes over MAX_LOOP_STEPS times."""
-    comptime(_count_steps)
+def prepare_trace(is_whole: bool) -> None:
+    """Called first in traced code. It ends the trace at a loop of over MAX_LOOP_STEPS steps, or past MAX_NODES."""
+    comptime(_prepare_trace)
 
 
 def when_traced(callback: Callable[[str], None], key: str) -> None:
@@ -71,24 +75,71 @@ def _call_back(context: Any) -> None:
     context.get_local("callback").as_python_constant()(context.get_local("key").as_python_constant())
 
 
-def _count_steps(context: Any) -> None:
-    # Dynamo unrolls loops and has no limit of its own. The graph object lives for this one trace.
+def _prepare_trace(context: Any) -> None:
     output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    _count_steps(output)
+    if context.get_local("is_whole").as_python_constant():
+        ignore_bases(output.fake_mode)
+
+
+def _count_steps(output: Any) -> None:
+    # Dynamo unrolls loops and has no limit of its own. The graph object lives for this one trace.
     can_restart = not (torch._dynamo.config.assume_static_by_default or torch._dynamo.config.suppress_errors)
     create_node, steps, frames = output.graph.create_node, Counter[Any](), dict[int, Any]()
 
     def counting(kind: str, target: Any, *args: Any, **kwargs: Any) -> Any:
-        if kind != "placeholder" and target is not operator.getitem:  # one instruction may unpack many items
+        if len(output.graph.nodes) > MAX_NODES:
+            raise TorchDynamoException(GRAPH_TOO_LARGE)
+        if kind != "placeholder":
             frame = frames[id(output.current_tx)] = output.current_tx  # kept alive, so that its id stays its own
             instruction = frame.instruction_pointer, str(target)
             steps.update([(frame.f_code, instruction), (id(frame), instruction)])
-            if steps[frame.f_code, instruction] > MAX_LOOP_STEPS:
+            taken = steps[frame.f_code, instruction]
+            is_item = target is operator.getitem  # one instruction may unpack many, as `zip(q, k, v, g)` does
+            if taken > MAX_LOOP_STEPS * (4 if is_item else 1) or (taken == 2 and _steps_ahead(frame) > MAX_LOOP_STEPS):
                 raise TorchDynamoException(LOOP_TOO_LONG)
-            if steps[id(frame), instruction] > _MAX_SYMBOLIC_STEPS and can_restart:
+            if steps[id(frame), instruction] > _MAX_SYMBOLIC_STEPS and can_restart and not is_item:
                 raise TorchDynamoException(LOOP_NEEDS_FIXED_SIZES)
         return create_node(kind, target, *args, **kwargs)
 
     output.graph.create_node = counting
+
+
+def stop_counting(captured: GraphModule) -> None:
+    """The count holds Dynamo's frames, and through them the model."""
+    vars(captured.graph).pop("create_node", None)
+
+
+def _steps_ahead(frame: Any) -> int:
+    """The most that any `for` loop has left, in this frame or in those that called it."""
+    callers = getattr(frame, "parent", None)
+    return max([0, *map(_items_left, frame.stack), _steps_ahead(callers) if callers else 0])
+
+
+def _items_left(variable: Any) -> int:
+    fields = getattr(variable, "__dict__", {})
+    if "iterables" in fields:  # zip, enumerate and map
+        lengths = (
+            len(x) - fields.get("index", 0) if isinstance(x, list) else _items_left(x) for x in fields["iterables"]
+        )
+        return min(filter(None, lengths), default=0)
+    if "index" in fields and isinstance(fields.get("items"), list):
+        return len(fields["items"]) - fields["index"]
+    return fields["len"] if isinstance(fields.get("len"), int) else 0
+
+
+def ignore_bases(mode: FakeTensorMode) -> None:
+    """Dynamo would guard on what each input is a view of, which differs between the first block and the rest."""
+    describer = mode.fake_tensor_converter.meta_converter.describer
+    describe = describer.describe_tensor
+
+    def describe_alone(x: torch.Tensor, **options: Any) -> Any:
+        described = describe(x, **options)
+        if type(x) is not torch.Tensor or not described.is_view or x.requires_grad or x.layout != torch.strided:
+            return described
+        return dataclasses.replace(described, is_view=False, base=None, view_func=None, creation_meta=None)
+
+    describer.describe_tensor = describe_alone  # type: ignore[method-assign, assignment]
 
 
 def guard_callable_objects_by_class() -> None:
@@ -117,6 +168,32 @@ def dispatch_modes() -> list[TorchDispatchMode]:
 push_dispatch_mode, pop_dispatch_mode = _push_mode, _pop_mode
 
 
+def is_transforming() -> bool:
+    """Whether forward-mode gradients, or one of torch.func's transforms such as vmap, are under way."""
+    return torch.autograd.forward_ad._current_level >= 0 or torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def is_transform(target: Any) -> bool:
+    """Whether a call in one of Dynamo's graphs starts one of those."""
+    return getattr(target, "__name__", "").endswith(("_increment_nesting", "enter_dual_level"))
+
+
+def sets_data(target: Any) -> bool:
+    """Whether a call in one of Dynamo's graphs is part of `x.data = y`."""
+    return "version_count" in getattr(target, "__name__", "")
+
+
+def has_function_override(x: Any) -> bool:
+    """Whether a tensor's class has a `__torch_function__` that Dynamo traces into, so that it must not run again."""
+    is_subclass = isinstance(x, torch.Tensor) and type(x) not in (torch.Tensor, torch.nn.Parameter)
+    return is_subclass and type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+without_function_overrides = torch._C.DisableTorchFunctionSubclass
+GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]  # Dynamo's `x.data`
+SET_SDPA_BACKENDS, sdpa_backends = torch.nn.attention._sdpa_kernel, torch.nn.attention._cur_sdpa_kernel_backends
+
+
 def has_function_mode() -> bool:
     return torch._C._len_torch_function_stack() > 0
 
@@ -136,6 +213,14 @@ def as_fakes(example_inputs: Sequence[Any]) -> list[Any]:
 def symbolically(fake: torch.Tensor) -> Iterator[None]:
     """For calls on fakes outside a trace. Without the Python dispatcher, some operators take only concrete sizes."""
     with fake_mode([fake]), enable_python_dispatcher():
+        yield
+
+
+@contextmanager
+def retracing(mode: FakeTensorMode) -> Iterator[None]:
+    """For more work on a graph's fakes once it has been compiled, when no guard can be added any more."""
+    shapes = mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
+    with shapes, torch.inference_mode(False), torch.no_grad():
         yield
 
 
@@ -206,10 +291,6 @@ def is_fake(x: Any) -> bool:
 def is_ordinary(fake: torch.Tensor) -> bool:
     """Whether a fake stands for a dense tensor of no special class, whose memory a kernel may read."""
     return type(fake) in (FakeTensor, torch.Tensor) and fake.layout == torch.strided
-
-
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._base is not None
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -300,6 +381,17 @@ def cpu_has_bf16_dot() -> bool:
 
 
 METADATA_ASSERTION = torch.ops.aten._assert_tensor_metadata.default  # torch.export puts one before each cast
+
+
+def hook_counts(module: torch.nn.Module) -> tuple[int, int]:
+    return len(module._forward_pre_hooks), len(module._forward_hooks)
+
+
+def calling_frame(frame: Any) -> Any:
+    """The frame of the module's call that a hook with this frame runs in."""
+    while frame.f_back and frame.f_code is not torch.nn.Module._call_impl.__code__:
+        frame = frame.f_back
+    return frame
 
 
 def module_call(frame: Any) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]] | None:

@@ -35,6 +35,11 @@ def copied(inputs: Any) -> Any:
     """A call may change its inputs, such as a key-value cache. The copies also work outside inference mode."""
     leaves = pytree.tree_leaves(inputs)
     with torch.inference_mode(False):
-        modules = {id(x): x for x in leaves if isinstance(x, nn.Module)}
-        tensors = {id(x): x.detach().clone() for x in leaves if isinstance(x, torch.Tensor)}
-        return copy.deepcopy(inputs, modules | tensors)
+        copies: dict[int, Any] = {id(x): x for x in leaves if isinstance(x, nn.Module)}
+        copies |= {id(x): x.detach().clone() for x in leaves if isinstance(x, torch.Tensor)}
+        for leaf in leaves:
+            try:
+                copy.deepcopy(leaf, copies)
+            except Exception:  # such as a lock or an open file, which the call then shares
+                copies[id(leaf)] = leaf
+        return copy.deepcopy(inputs, copies)

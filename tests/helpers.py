@@ -62,10 +62,13 @@ def assert_within_policy(actual, eager, exact=None):
         assert error(new, precise) <= max(1e-5, 1.5 * error(old, precise))
 
 
-def rewrite(function, *args, backend="eager", strict=True, after=None, **options):
-    """Checks that optimizing keeps the results and the effects on the arguments. Returns the report."""
+def rewrite(function, *args, backend="eager", strict=True, check=False, after=None, **options):
+    """Checks that optimizing keeps the results and the effects on the arguments. Returns the report.
+
+    The check of the first call is off, since it would hide a wrong rule.
+    """
     ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
-    model = rewriter.optimize(Function(function), backend=backend, strict=strict, **options)
+    model = rewriter.optimize(Function(function), backend=backend, strict=strict, check=check, **options)
     actual, eager = model(*ours), function(*theirs)
     is_half = any(x.dtype in (torch.float16, torch.bfloat16) for x in tree_leaves(eager))
     assert_within_policy(actual, eager, function(*in_fp32(args)) if is_half else None)

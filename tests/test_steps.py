@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import rewriter
 from rewriter import ops
 from rewriter.engine.prologue import once_per_step
+from rewriter.engine.step import Step
 from rewriter.extend import Kernel, Platform
 from rewriter.platforms import registry
 
@@ -42,6 +43,7 @@ class Sharing(Platform):
 @pytest.fixture(autouse=True)
 def platform(monkeypatch):
     monkeypatch.setattr(registry, "_registered", [Sharing()])
+    monkeypatch.setattr(Step, "has_met_compiled_code", False)
 
 
 class Block(nn.Module):
@@ -100,6 +102,8 @@ WRITES = {
     "through a view": lambda model, cos: cos.T[2].zero_(),
     "through data": lambda model, cos: cos.data.add_(1),
     "to data": lambda model, cos: setattr(cos, "data", cos * 2),
+    "through DLPack": lambda model, cos: torch.from_dlpack(cos[1:]).mul_(2),
+    "from a sparse weight": lambda model, cos: cos.add_(nn.Parameter(torch.eye(4, 8).to_sparse())),
     "as out": lambda model, cos: torch.sin(cos, out=cos),
     "in a list": lambda model, cos: torch._foreach_neg_([cos]),
     "by a batch norm": lambda model, cos: torch.batch_norm(cos + 1, None, None, cos[0], cos[1], True, 0.5, 0.1, False),
@@ -130,13 +134,46 @@ def test_blocks_that_are_called_by_hand_share_nothing():
     torch.testing.assert_close(model.blocks[1](x, cos, sin), Block.forward(model.blocks[1], x, cos, sin))
 
 
-def test_an_interrupted_step_leaves_nothing_behind():
-    def interrupt(model, cos):
-        raise KeyboardInterrupt
+def interrupt(*args):
+    raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
-        rewriter.optimize(Model(interrupt), "sharing")(torch.randn(2, 4, 8))
+
+def test_a_step_that_fails_or_is_interrupted_leaves_nothing_behind():
+    model, x = rewriter.optimize(Model(lambda model, cos: 1 / 0), "sharing"), torch.randn(2, 4, 8)
+    with pytest.raises(ZeroDivisionError):
+        model(x)
     assert _get_current_dispatch_mode_stack() == []
+    model.between = interrupt
+    with pytest.raises(KeyboardInterrupt):  # no hook hears of that, so the next call ends the step
+        model(x)
+    model.between = lambda model, cos: None
+    assert (tables_made(model, x), _get_current_dispatch_mode_stack()) == (2, [])
+
+
+def test_the_models_forward_stays_its_own():
+    model, x = rewriter.optimize(Model(), "sharing"), torch.randn(2, 4, 8)
+    assert model.forward.__func__ is Model.forward
+    other = copy.copy(model)
+    other.between = WRITES["in place"]
+    assert (tables_made(other, x), tables_made(model, x)) == (4, 2)
+    with pytest.warns(rewriter.RewriteWarning, match="another tool"):
+        torch.testing.assert_close(torch.export.export(model, (x,), strict=False).module()(x), model(x))
+    assert not rewriter.restore(model)._forward_hooks
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="Dynamo compiles nothing under a dispatch mode")
+def test_a_write_by_the_users_own_compiled_code_is_seen():
+    def bump(x):
+        x.add_(1)
+
+    def around_the_dispatcher(graph, example_inputs):
+        return lambda *inputs: (inputs[-1].numpy().__iadd__(1), ())[1]
+
+    compiled, x = torch.compile(bump, backend=around_the_dispatcher, dynamic=False), torch.randn(2, 4, 8)
+    reference = Model(lambda model, cos: compiled(cos))
+    model = rewriter.optimize(copy.deepcopy(reference), "sharing")
+    with torch.inference_mode():
+        torch.testing.assert_close(model(x), reference(x))
 
 
 def test_other_tools_work_between_the_blocks():
@@ -170,8 +207,10 @@ def test_each_thread_has_its_own_step():
 
 def test_a_model_that_was_saved_without_steps_gets_them():
     model = rewriter.optimize(Model(between=max), "sharing")
-    del model.forward, model._rewriter_session._glue  # as the first release saved it
+    while model._rewriter_session._hooks:  # as the first release saved it
+        model._rewriter_session._hooks.pop().remove()
     loaded = pickle.loads(pickle.dumps(model))
     loaded.between = lambda model, cos: None
+    loaded(torch.randn(2, 4, 8))
     assert tables_made(loaded, torch.randn(2, 4, 8)) == 2
-    assert "forward" not in vars(rewriter.restore(loaded))
+    assert not rewriter.restore(loaded)._forward_hooks

@@ -1,16 +1,28 @@
-"""What stands in for the `forward` of a module that calls blocks: it runs that code as it is, as one step."""
+"""Makes each call of a module that calls blocks one step. Its `forward` stays the user's own."""
 
+import sys
 from typing import Any
 
 import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
 
-from rewriter.capture.hook_chain import StandIn
-from rewriter.engine.step import in_a_step
+from rewriter.engine.step import begin_step, end_step
+from rewriter.torch_internals import calling_frame
 
 
-class Glue(StandIn):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return self.original(*args, **kwargs)
-        with in_a_step():
-            return self.original(*args, **kwargs)
+def mark_steps(module: nn.Module) -> list[RemovableHandle]:
+    return [module.register_forward_pre_hook(_begin), module.register_forward_hook(_end, always_call=True)]
+
+
+# Saved models name these two functions.
+
+
+def _begin(module: nn.Module, args: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        begin_step(calling_frame(sys._getframe()))
+
+
+def _end(module: nn.Module, args: Any, result: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        end_step(calling_frame(sys._getframe()))

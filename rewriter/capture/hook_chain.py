@@ -49,3 +49,8 @@ class StandIn:
                 holder[key] = self.wrapped or self.original
                 if self.wrapped is None and holder is vars(self.module) and key == "forward":
                     del holder[key]
+
+
+def stand_ins(module: nn.Module) -> list[StandIn]:
+    """Those that a call of the module is known to reach."""
+    return [holder[key] for holder, key in _slots(module) if isinstance(holder[key], StandIn)]

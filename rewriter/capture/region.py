@@ -1,25 +1,31 @@
 """What stands in for a region's `forward`: decides, call by call, what runs, and logs it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
 
-from rewriter.capture.compiler import NEEDS_GRADIENTS, KernelFailed
+from rewriter.capture.blame import Faulty
+from rewriter.capture.compiler import NEEDS_GRADIENTS, TRANSFORMED
 from rewriter.capture.hook_chain import StandIn
+from rewriter.capture.likeness import likeness
 from rewriter.capture.tracer import Call, Tracer, is_tracing
 from rewriter.engine.log import Fallback, RegionLog
 from rewriter.engine.step import is_intercepted
 from rewriter.errors import summary
 from rewriter.torch_internals import (
     GRAPH_BREAKS,
+    GRAPH_TOO_LARGE,
     LOOP_TOO_LONG,
     MAX_LOOP_STEPS,
+    MAX_NODES,
     CaptureError,
+    is_transforming,
     pytree,
     when_traced,
 )
@@ -33,10 +39,14 @@ _RECOMPILES = Fallback(
     f"it was compiled {MAX_COMPILES} times, probably for a Python value that changes on each call, "
     "and now runs as written",
 )
-_LONG_LOOP = (
-    f"a loop runs more than {MAX_LOOP_STEPS} steps, too many to trace, so the region runs as written; "
-    "if the loop is gated linear attention, call rewriter.ops.gated_linear_attention instead"
-)
+_MAX_TRIALS = 4  # compiles of a region that has shown no match so far
+_LIMITS = {
+    LOOP_TOO_LONG: (
+        f"a loop runs more than {MAX_LOOP_STEPS} steps, too many to trace, so the region runs as written; "
+        "if the loop is gated linear attention, call rewriter.ops.gated_linear_attention instead"
+    ),
+    GRAPH_TOO_LARGE: f"it makes more than {MAX_NODES:,} calls, too many to rewrite, so the region runs as written",
+}
 _OUTER_COMPILE = Fallback("traced", "torch.compile was applied on top, and compiles the original code instead")
 # Advice for breaks in libraries' code, by the function that holds them.
 _REMEDIES = {
@@ -62,52 +72,93 @@ def running_as_written() -> Iterator[None]:
 class Region(StandIn):
     def __init__(self, session: "Session", path: str, module: nn.Module, is_extra: bool) -> None:
         super().__init__(module)
-        self.session = session
+        self.session: Session | None = session  # None in a copy that was made without the model, until it is called
+        self.adopt = partial(type(session).of_lone, options=session.options)
         self.path = path
         self.is_extra = is_extra
-        self.on_trial = is_extra  # compiled only if its first call shows something to rewrite
-        self.matchless = False
+        self._start()
+
+    def _start(self) -> None:
+        self.on_trial = self.is_extra  # it is compiled only once a call shows something to rewrite
+        self.matchless = False  # it has been called, and is still on trial
         self.log = RegionLog()
         self.compiles = 0
-        self._register()
-
-    def _register(self) -> None:
+        self.is_exhausted = False  # it has used up its compiles
+        self._failures: list[Fallback] = []
+        self._unpromising: set[Hashable] = set()  # the likenesses of calls that had a failure and no match
         self.key = str(id(self))  # Dynamo would make an integer symbolic
         _regions[self.key] = self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "log": RegionLog(), "compiles": 0}
+        """Without the session, which holds the whole model. If that is copied too, it takes the region back."""
+        return {name: getattr(self, name) for name in ("module", "wrapped", "installed", "path", "is_extra", "adopt")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._register()
+        vars(self).update({"session": None, **vars(self), **state})
+        self._start()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             when_traced(_note_outer_compile, self.key)
             return self.original(*args, **kwargs)
-        if self.matchless or not self.installed or _as_written.get():
+        if not self.installed or _as_written.get():
             return self.original(*args, **kwargs)
-        tracer = self.session.tracer(self)
-        if obstacle := tracer.stopped or self._obstacle(args, kwargs):
-            self.session.fall_back(self, obstacle)
-            return self.original(*args, **kwargs)
-        if self.on_trial and not _tensors(args, kwargs):  # it makes tables from sizes, which would recompile
-            self.matchless = True
-            return self.original(*args, **kwargs)
-        is_repeated = not self.is_extra and bool(self.session.glue)
-        call = Call(self.path, self.module, self.original, args, kwargs, self.on_trial, is_repeated)
+        session, forward = self.session or self.adopt(self), self.original
+        tracer = session.tracer(self)
+        self._note_call(forward)
+        if self._is_not_worth_trying(forward, args, kwargs):
+            return forward(*args, **kwargs)
+        is_repeated = not self.is_extra and bool(session.glue)
+        call = Call(self.path, self.module, forward, args, kwargs, self.on_trial, is_repeated)
+        known = self._known_failure(tracer, call)
+        if obstacle := self._obstacle(tracer, args, kwargs) or (known if known and known.kind == "capture" else None):
+            self.log.ran_as_written = True
+            if not self.matchless:
+                session.fall_back(self, obstacle)
+            return forward(*args, **kwargs)
         try:
-            result, failure = self._run(tracer, call)
-        except KernelFailed:
-            self.session.start_afresh(self)
+            result, failure = (tracer.run(call, in_pieces=True), known) if known else self._run(tracer, call)
+        except Faulty:
+            session.start_afresh(self)
             return self(*args, **kwargs)
         if call.is_outdated:
-            self.session.start_afresh(self)
-        self._record(tracer, call, failure)
+            session.start_afresh(self)
+        for fallback in self._record(tracer, call, failure):
+            session.fall_back(self, fallback)
         return result
 
-    def _obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fallback | None:
+    def _note_call(self, forward: Callable[..., Any]) -> None:
+        log, code = self.log, getattr(forward, "__code__", None)
+        if code is not log.code:  # the class has been given another `forward`
+            log.runs.clear()
+        log.code, log.caller = code, vars(self.module).get("forward")
+
+    def _is_not_worth_trying(self, forward: Any, args: Any, kwargs: Any) -> bool:
+        """A call with no match does not settle it for the next, which may take another branch."""
+        if not self.on_trial:
+            return False
+        if not _tensors(args, kwargs):  # it makes tables from sizes, which would compile again for each
+            self.matchless = True
+            return True
+        if self.matchless and self.compiles >= _MAX_TRIALS:
+            self.log.remark = f"it showed none in {_MAX_TRIALS} compiles, and is no longer searched"
+            return True
+        return bool(self._unpromising) and likeness(self.module, forward, args, kwargs) in self._unpromising
+
+    def _known_failure(self, tracer: Tracer, call: Call) -> Fallback | None:
+        if len(self._failures) >= MAX_COMPILES:
+            return self._failures[-1]
+        if not tracer.failures:
+            return None
+        alike = likeness(call.module, call.forward, call.args, call.kwargs)
+        return tracer.failures.get(alike) or tracer.failures.get((alike, _sizes(call)))
+
+    def _obstacle(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fallback | None:
+        # One region that keeps compiling says nothing of the others. Two do, and sixty would take a thousand compiles.
+        if self.is_exhausted or tracer.exhausted > 1:
+            return _RECOMPILES
+        if is_transforming():
+            return TRANSFORMED
         if torch.is_grad_enabled():
             tensors = (*_tensors(args, kwargs), *self.module.parameters())
             if any(x.requires_grad for x in tensors):
@@ -117,44 +168,50 @@ class Region(StandIn):
         return None
 
     def _run(self, tracer: Tracer, call: Call) -> tuple[Any, Fallback | None]:
-        if tracer.graph_break:
-            return tracer.run(call, in_pieces=True), tracer.graph_break
         try:
             return tracer.run(call, in_pieces=False), None
         except GRAPH_BREAKS as error:
             failure = Fallback("graph break", f"{_describe(error)}; no rewrite spans the break{_remedy(error)}")
         except CaptureError as error:
-            reason = _LONG_LOOP if LOOP_TOO_LONG in str(error) else f"{_describe(error)}; it runs as written"
-            failure = Fallback("capture", reason)
+            limits = (reason for sign, reason in _LIMITS.items() if sign in str(error))
+            failure = Fallback("capture", next(limits, f"{_describe(error)}; it runs as written"))
+        alike = likeness(call.module, call.forward, call.args, call.kwargs)
+        key = (alike, _sizes(call)) if failure.reason in _LIMITS.values() else alike  # a shorter input may be within
         # If the arguments are wrong, the second try raises the model's own error, and nothing is remembered.
         if failure.kind == "capture":
             result = call.forward(*call.args, **call.kwargs)
-            tracer.stopped = failure
         else:
             result = tracer.run(call, in_pieces=True)
-            tracer.graph_break = failure
+        tracer.failures[key] = failure
+        self._failures.append(failure)
         return result, failure
 
-    def _record(self, tracer: Tracer, call: Call, failure: Fallback | None) -> None:
+    def _record(self, tracer: Tracer, call: Call, failure: Fallback | None) -> list[Fallback]:
+        """Returns what the user is to be warned of."""
+        self.log.ran_as_written = failure is not None and failure.kind == "capture"
+        self.log.runs.pop(tuple(call.graphs), None)
         self.log.runs[tuple(call.graphs)] = None
         self.compiles += call.compiled
         if self.compiles >= MAX_COMPILES:
-            tracer.stopped = _RECOMPILES
+            self.is_exhausted = True
+            tracer.exhausted += 1
         fallbacks = [fallback for graph in call.graphs for fallback in graph.of(Fallback)]
-        if self.on_trial and not fallbacks and not tracer.stopped:
-            self.on_trial = False
-            self.matchless = not any(graph.changed for graph in call.graphs)
-        if failure and self.matchless:
-            self.log.remark = failure.reason  # worth a line in the report, but no warning
-        elif failure:
-            fallbacks.append(failure)
-        for fallback in fallbacks:
-            self.session.fall_back(self, fallback)
+        if self.on_trial and not fallbacks and not self.log.ran_as_written:
+            self.on_trial = self.matchless = not any(graph.changed for graph in call.graphs)
+            if failure and self.matchless:
+                self.log.remark = failure.reason  # worth a line in the report, but no warning
+                self._unpromising.add(likeness(call.module, call.forward, call.args, call.kwargs))
+                return []
+        return [*fallbacks, *filter(None, [failure])]
+
+
+def _sizes(call: Call) -> Hashable:
+    return tuple(x.shape for x in _tensors(call.args, call.kwargs))
 
 
 def _note_outer_compile(key: str) -> None:
     region = _regions[key]
-    if region.installed and not region.matchless and not is_tracing():
+    if region.session and region.installed and not region.matchless and not is_tracing():
         region.session.fall_back(region, _OUTER_COMPILE)
 
 

@@ -6,11 +6,24 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule, Interpreter, traceback
+from torch.fx import GraphModule, Interpreter, Node, traceback
 
-from rewriter.engine.edit import IN_AUTOCAST, trace
+from rewriter.engine.edit import IN_AUTOCAST, SDPA_CHOICE, trace
+from rewriter.engine.nodes import aten
+from rewriter.engine.sdpa_choice import Choice
 from rewriter.errors import RewriteError
-from rewriter.torch_internals import ENTER_AUTOCAST, EXIT_AUTOCAST, as_fakes, inner_tensor_paths, is_fake
+from rewriter.torch_internals import (
+    ENTER_AUTOCAST,
+    EXIT_AUTOCAST,
+    GET_DATA,
+    SET_SDPA_BACKENDS,
+    as_fakes,
+    inner_tensor_paths,
+    is_fake,
+    sdpa_backends,
+)
+
+_KEPT = "custom"  # what a node has under this key in its `meta` passes to the nodes that are traced from it
 
 
 class InnerTensor(NamedTuple):
@@ -29,11 +42,12 @@ def to_aten(
     """The graph takes the captured inputs, and then the inner tensors that it reads, which must not be baked in."""
     if any(hasattr(x, "device_mesh") for x in example_inputs):
         raise RewriteError("it holds DTensors, as under tensor parallelism, and the rules cannot follow their sharding")
+    _note_sdpa_choices(captured)
     fakes = as_fakes(example_inputs)
     inner = [InnerTensor(position, path) for position, x in enumerate(fakes) for path in inner_tensor_paths(x)]
     with traceback.preserve_node_meta():  # keeps each node's source line and module
         module = trace(
-            lambda *given: _WithAutocast(captured).run(*given[: len(fakes)]), [*fakes, *(x.of(fakes) for x in inner)]
+            lambda *given: _Faithfully(captured).run(*given[: len(fakes)]), [*fakes, *(x.of(fakes) for x in inner)]
         )
     inputs = module.graph.find_nodes(op="placeholder")
     for node, x in zip(inputs, [*example_inputs, *(example_inputs[x.position] for x in inner)], strict=True):
@@ -48,7 +62,23 @@ def to_aten(
     if any(is_fake(getattr(module, node.target)) for node in module.graph.find_nodes(op="get_attr")):
         raise RewriteError("the code reads a tensor that is not among its inputs")
     mark_autocast(module)
+    for node in module.graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+        node.meta[SDPA_CHOICE] = node.meta.get(_KEPT, {}).get(SDPA_CHOICE)
     return module, read
+
+
+def _note_sdpa_choices(captured: GraphModule) -> None:
+    """Dynamo leaves a call at each end of an `sdpa_kernel` block, and the second puts back what held before."""
+    scopes = [Choice(tuple(backend.name for backend in sdpa_backends()), False)]
+    for node in captured.graph.nodes:
+        if node.target is SET_SDPA_BACKENDS:
+            names = tuple(str(x.args[0]) if isinstance(x, Node) else x.name for x in node.args[0])
+            if len(scopes) > 1 and set(names) == set(scopes[-2].backends):
+                scopes.pop()
+            else:
+                scopes.append(Choice(names, any(node.args[1:])))
+        elif len(scopes) > 1:
+            node.meta[_KEPT] = {**node.meta.get(_KEPT, {}), SDPA_CHOICE: scopes[-1]}
 
 
 def mark_autocast(module: GraphModule) -> None:
@@ -58,14 +88,17 @@ def mark_autocast(module: GraphModule) -> None:
         node.meta[IN_AUTOCAST] = depth > 0
 
 
-class _WithAutocast(Interpreter):
-    """The tracer records Dynamo's autocast nodes without running them, which would give the fakes wrong dtypes."""
+class _Faithfully(Interpreter):
+    """Runs those of Dynamo's nodes that the tracer gets wrong. It would record autocast without entering it, say."""
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as self._open:  # closes what an error leaves open
+            self._open.callback(SET_SDPA_BACKENDS, sdpa_backends())
             return super().run(*args, **kwargs)
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if target is GET_DATA:  # the tracer would lose sight of it
+            return args[0].detach()
         if target is EXIT_AUTOCAST:
             return args[0].close()
         if target is not ENTER_AUTOCAST:

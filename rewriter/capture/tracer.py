@@ -2,10 +2,11 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -14,20 +15,28 @@ from torch import nn
 from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
-from rewriter.capture.compiler import KernelFailed, Origin, compile_graph
+from rewriter.capture.blame import Faulty
+from rewriter.capture.compiled import Compiled
+from rewriter.capture.compiler import Origin, compile_graph
 from rewriter.engine.log import Fallback, GraphLog
 from rewriter.engine.step import Step, unwatched
-from rewriter.options import Options
+from rewriter.errors import RewriteError
+from rewriter.options import Culprit, Options
 from rewriter.platforms.registry import platforms
 from rewriter.torch_internals import (
     LOOP_NEEDS_FIXED_SIZES,
     CaptureError,
     capture_settings,
+    fake_mode,
     forget_compiled,
     guard_callable_objects_by_class,
     has_function_mode,
-    is_view,
-    limit_loops,
+    has_function_override,
+    ignore_bases,
+    prepare_trace,
+    sets_data,
+    stop_counting,
+    without_function_overrides,
 )
 
 
@@ -44,7 +53,7 @@ class Call:
     is_repeated: bool  # other blocks are likely to get some of the same arguments
     step: Step | None = None
     in_pieces: bool = False
-    is_outdated: bool = False  # one of its pieces holds a kernel that has failed
+    is_outdated: bool = False  # one of its pieces has to be compiled again
     graphs: list[GraphLog] = field(default_factory=list)  # those that ran, in order
     compiled: bool = False
 
@@ -64,8 +73,8 @@ _current: ContextVar[Call] = ContextVar("current_call")
 _serial = itertools.count()
 
 
-def _enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    limit_loops()
+def _enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], is_whole: bool) -> Any:
+    prepare_trace(is_whole)
     return forward(*args, **kwargs)
 
 
@@ -79,14 +88,14 @@ def forward_source(module: nn.Module) -> str:
 
 
 class Tracer:
-    def __init__(self, options: Options, failed_kernels: dict[str, str]) -> None:
-        self._backend = _backend(options, failed_kernels)
+    def __init__(self, options: Options, faults: dict[Culprit, str]) -> None:
+        self._backend = _backend(options, faults)
         self._platforms = platforms()
         self._codes: list[CodeType] = []
         self._whole = self._entry(dynamic=True, fullgraph=True)
         self._in_pieces = self._entry(dynamic=True)
-        self.graph_break: Fallback | None = None
-        self.stopped: Fallback | None = None
+        self.failures: dict[Hashable, Fallback] = {}  # to capture in one piece, by the `likeness` of the call
+        self.exhausted = 0  # regions that have used up their compiles
 
     def _entry(self, **settings: Any) -> Callable[..., Any]:
         # Dynamo files what it learns under a code object, so each entry point gets one of its own.
@@ -104,8 +113,6 @@ class Tracer:
 
     def run(self, call: Call, *, in_pieces: bool) -> Any:
         """In one piece, a failure to capture raises before any of the region has run."""
-        if not in_pieces:
-            call.args, call.kwargs = _without_bases(call.args, call.kwargs)
         forward, args, kwargs = call.forward, call.args, call.kwargs
         if inspect.ismethod(forward):  # with the module as an argument, one graph serves every like block
             args, forward = (forward.__self__, *args), forward.__func__
@@ -119,7 +126,7 @@ class Tracer:
                 settings.enter_context(platform.while_tracing())
             if has_function_mode():
                 settings.enter_context(_TraceableUnflatten())
-            return (self._in_pieces if in_pieces else self._run_whole)(forward, args, kwargs)
+            return (self._in_pieces if in_pieces else self._run_whole)(forward, args, kwargs, not in_pieces)
 
     def close(self) -> None:
         for code in self._codes:
@@ -133,46 +140,46 @@ class _TraceableUnflatten(TorchFunctionMode):
         return (torch.unflatten if func is torch.Tensor.unflatten else func)(*args, **(kwargs or {}))
 
 
-def _without_bases(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Dynamo guards on what a tensor is a view of, which differs between the first block and the rest."""
-    detached: dict[int, torch.Tensor] = {}
-
-    def alone(x: Any) -> Any:
-        if type(x) is tuple:  # lists and dicts must stay the caller's own, as the region may change them
-            return tuple(map(alone, x))
-        if type(x) is torch.Tensor and is_view(x) and not x.requires_grad and not vars(x):
-            return detached.setdefault(id(x), x.detach())
-        return x
-
-    return alone(args), {name: alone(x) for name, x in kwargs.items()}
-
-
-def _backend(options: Options, failed_kernels: dict[str, str]) -> Callable[..., Any]:
+def _backend(options: Options, faults: dict[Culprit, str]) -> Callable[..., Any]:
     # Dynamo keeps backends for the life of the process, so this one must not hold the model.
     def rewriter(captured: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         call = _current.get()
         call.compiled = True
+        stop_counting(captured)
+        if any(sets_data(node.target) for node in captured.graph.nodes):
+            raise RewriteError("it assigns to a tensor's `data`, which a graph cannot do for every tensor")
         guard_callable_objects_by_class()
+        if not call.in_pieces:
+            ignore_bases(fake_mode([]))
         is_repeated = call.is_repeated and not call.in_pieces
         origin = Origin(call.names(), forward_source(call.module), call.on_trial, is_repeated)
-        graph = compile_graph(captured, example_inputs, options, origin, failed_kernels)
+        graph = compile_graph(captured, example_inputs, options, origin, faults)
 
-        def run(*inputs: Any) -> Any:
-            running = _current.get()
-            running.graphs.append(graph.log)
-            if running.step and graph.written_inputs != []:
-                running.step.forget()
-            try:
-                if options.intercept:
-                    return options.intercept(running.path, graph, graph.all_inputs(inputs))
-                return graph(graph.all_inputs(inputs), running.step)
-            except KernelFailed as failure:
-                failed_kernels[failure.kernel] = failure.reason
-                if not running.in_pieces:
-                    raise
-            running.is_outdated = True  # the pieces before this one have run, so the call cannot start again
-            return graph.captured(*inputs)
-
-        return run
+        run = partial(_run_graph, graph, options, faults)
+        if any(map(has_function_override, example_inputs)):
+            run = partial(_without_overrides, run)
+        return lambda *inputs: run(*inputs)
 
     return rewriter
+
+
+def _without_overrides(run: Callable[..., Any], *inputs: Any) -> Any:
+    with without_function_overrides():
+        return run(*inputs)
+
+
+def _run_graph(graph: Compiled, options: Options, faults: dict[Culprit, str], *inputs: Any) -> Any:
+    call = _current.get()
+    call.graphs.append(graph.log)
+    if call.step and (graph.effects is None or graph.effects.written):
+        call.step.forget()
+    try:
+        if options.intercept:
+            return options.intercept(call.path, graph, graph.all_inputs(inputs))
+        return graph(graph.all_inputs(inputs), call.step)
+    except Faulty as faulty:
+        faults[faulty.culprit] = faulty.fault
+        if not call.in_pieces:
+            raise
+    call.is_outdated = True  # the pieces before this one have run, so the call cannot start again
+    return graph.captured(*inputs)

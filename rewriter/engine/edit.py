@@ -13,12 +13,13 @@ from torch.fx.node import map_arg
 from rewriter.engine.effects import is_pure, storages
 from rewriter.engine.nodes import aten, dtype_name, same_shape, same_size, source_of, value
 from rewriter.engine.refusal import require
-from rewriter.torch_internals import OpOverload, fake_mode
+from rewriter.torch_internals import OpOverload, fake_mode, pytree, symbolically
 
 ORIGIN = "origin"  # in a node's `meta`: the name of the normalized graph's node whose value it has
 IN_AUTOCAST = "in_autocast"  # in `meta`: the graph itself has changed the autocast state around this node
 KERNEL = "kernel"  # in `meta`: the name of the kernel that this node is a part of
-_PROVENANCE = ("stack_trace", "nn_module_stack", KERNEL)
+SDPA_CHOICE = "sdpa_choice"  # in `meta`: the kernels that the model allows this attention
+_PROVENANCE = ("stack_trace", "nn_module_stack", KERNEL, SDPA_CHOICE)
 
 
 def trace(function: Callable[..., Any], fakes: Sequence[Any]) -> GraphModule:
@@ -74,12 +75,26 @@ def replace_all(olds: Sequence[Node], before: Node, function: Callable[..., Any]
     inputs = {arg for old in olds for arg in old.all_input_nodes} - set(olds)
     for old, new in zip(olds, results, strict=True):
         old.replace_all_uses_with(new)
+        _follow_aliases(new, storages(old))
         if new in added and ORIGIN in old.meta:
             new.meta[ORIGIN] = old.meta[ORIGIN]
     for old in sorted(olds, reverse=True):
         old.graph.erase_node(old)
     erase_unused(inputs)
     return added
+
+
+def _follow_aliases(new: Node, stale: set[int]) -> None:
+    """Views of a replaced value, and writes to it, still have fakes in its old memory, which would hide the writes."""
+    aliases, pending = set(), list(new.users)
+    while pending:
+        if (node := pending.pop()) not in aliases and node.op == "call_function" and storages(node) & stale:
+            aliases.add(node)
+            pending += node.users
+    for node in sorted(aliases):
+        with symbolically(value(new)):
+            args, kwargs = pytree.tree_map_only(Tensor, Tensor.detach, value((node.args, node.kwargs)))
+            node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from rewriter.engine.edit import as_kernel, origins, replace_all
 from rewriter.engine.guards import guard
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.log import Fused
-from rewriter.engine.lower import reason_for, sites_of
+from rewriter.engine.lower import sites_of
 from rewriter.engine.manager import Pass, Stage
 from rewriter.engine.nodes import is_tensor, is_widening, value
 from rewriter.engine.op import Op
@@ -65,7 +65,7 @@ class _Fuser:
                     _apply(fusion, kernel, results, found)
             except Exception as error:  # nothing has been changed yet
                 for site in sites:
-                    site.declined.setdefault(kernel.name, reason_for(error))
+                    site.note_refusal(kernel.name, error)
                 continue
             for site in (event, *sites):
                 site.kernel, site.approximation = kernel.name, kernel.approximation

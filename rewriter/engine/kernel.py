@@ -10,7 +10,7 @@ from torch.fx import Node
 from rewriter.engine.edit import replace
 from rewriter.engine.nodes import arguments, value
 from rewriter.engine.op import Op
-from rewriter.engine.refusal import require
+from rewriter.engine.refusal import Refusal
 from rewriter.torch_internals import OpOverload
 
 PLAIN = "plain"
@@ -53,8 +53,11 @@ class Kernel:
     def chosen(self) -> "Kernel":
         return dataclasses.replace(self, worthwhile=_always)
 
-    def declining(self, reason: str) -> "Kernel":
-        return _Declining(self.name, self.op, None, lambda *args: require(False, reason), original=self)
+    def declining(self, refusal: Refusal) -> "Kernel":
+        def decline(*args: Any) -> None:
+            raise type(refusal)(refusal.reason)
+
+        return _Declining(self.name, self.op, None, decline, original=self)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,10 @@ from typing import TypeVar
 from torch.fx import GraphModule
 
 from rewriter.engine.kernel import PLAIN
+from rewriter.engine.refusal import Missing, Refusal
+from rewriter.errors import summary
+
+BROKEN = "it failed"
 
 
 @dataclass(frozen=True)
@@ -27,11 +31,19 @@ class Lowered:
     anchor: Place | None = None  # tells sites apart across compiles, if `place` does not
     nodes: Sequence[str] = ()  # what it replaced in the normalized graph; the last one is its result
     declined: dict[str, str] = field(default_factory=dict)
+    unusable: set[str] = field(default_factory=set)  # those of `declined` that are missing or broken, not unsuited
+
+    def note_refusal(self, kernel: str, error: Exception) -> None:
+        self.declined.setdefault(kernel, error.reason if isinstance(error, Refusal) else f"{BROKEN}: {summary(error)}")
+        if isinstance(error, Missing) or not isinstance(error, Refusal):
+            self.unusable.add(kernel)
 
 
 @dataclass
 class Rewritten(Lowered):
     """A rule matched. Lowering fills in the kernel."""
+
+    rule: str = ""  # empty where the model calls the op itself
 
 
 @dataclass
@@ -67,7 +79,14 @@ class Fallback:
     reason: str
 
 
-Event = Lowered | Refused | PassRan | Fallback
+@dataclass(frozen=True)
+class Unchecked:
+    """Why a graph's first call was not compared with the original's."""
+
+    reason: str
+
+
+Event = Unchecked | Lowered | Refused | PassRan | Fallback
 _E = TypeVar("_E")
 
 
@@ -77,6 +96,7 @@ class GraphLog:
 
     platform: str = ""
     backend: str = ""
+    has_given_up: bool = False  # the captured graph runs instead
     events: list[Event] = field(default_factory=list)
     operators: dict[str, Counter[str]] = field(default_factory=dict)  # by snapshot
     graphs: dict[str, GraphModule] | None = None  # by snapshot, if they are kept
@@ -93,6 +113,15 @@ class GraphLog:
 class RegionLog:
     """The distinct sequences of graphs that calls of a region have run, and why it ever ran as written."""
 
-    runs: dict[tuple[GraphLog, ...], None] = field(default_factory=dict)
+    runs: dict[tuple[GraphLog, ...], None] = field(default_factory=dict)  # the latest comes last
     fallbacks: dict[Fallback, None] = field(default_factory=dict)
     remark: str = ""
+    ran_as_written: bool = False  # on its latest call
+    code: object = None  # that of the `forward` that the runs are of
+    caller: object = None  # what stood in the module's `forward` on the latest call
+
+    @property
+    def current(self) -> list[tuple[GraphLog, ...]]:
+        """The runs that say what a call does now."""
+        runs = [] if self.ran_as_written else list(self.runs)
+        return runs[-1:] if runs and any(graph.has_given_up for graph in runs[-1]) else runs

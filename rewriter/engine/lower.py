@@ -5,7 +5,7 @@ from functools import partial
 
 from torch.fx import Node
 
-from rewriter.engine.edit import IN_AUTOCAST, as_kernel, origins, replace
+from rewriter.engine.edit import IN_AUTOCAST, SDPA_CHOICE, as_kernel, origins, replace
 from rewriter.engine.kernel import PLAIN, Kernel
 from rewriter.engine.log import Lowered, Rewritten
 from rewriter.engine.manager import Pass, Stage
@@ -14,9 +14,6 @@ from rewriter.engine.op import Op
 from rewriter.engine.prologue import HOIST, once_per_step
 from rewriter.engine.refusal import Refusal
 from rewriter.engine.unit import Unit
-from rewriter.errors import summary
-
-BROKEN = "it failed"
 
 
 def lowering(kernels: Sequence[Kernel]) -> Pass:
@@ -37,8 +34,9 @@ def _choose_kernels(kernels: Sequence[Kernel], unit: Unit) -> None:
         if not node.users or not (candidates or Op.of(node)) or Op.of(node) is once_per_step:
             continue
         sites = sites_of(unit, node) or _note(unit, node, Lowered, candidates[0].op_name)
-        kernel, declined = _choose(node, candidates)
-        sites[0].declined |= declined
+        if choice := node.meta.get(SDPA_CHOICE):
+            candidates = [kernel.declining(Refusal(choice.reason)) for kernel in candidates]
+        kernel = _choose(node, candidates, sites[0])
         for site in sites:
             site.kernel, site.approximation = (kernel.name, kernel.approximation) if kernel else (PLAIN, "")
             site.declined.pop(site.kernel, None)  # it may have declined a group that the site is in
@@ -56,20 +54,16 @@ def _note(unit: Unit, node: Node, kind: type[Lowered], name: str) -> list[Lowere
     return [site]
 
 
-def reason_for(error: Exception) -> str:
-    return error.reason if isinstance(error, Refusal) else f"{BROKEN}: {summary(error)}"
-
-
-def _choose(node: Node, candidates: Sequence[Kernel]) -> tuple[Kernel | None, dict[str, str]]:
-    declined = {}
+def _choose(node: Node, candidates: Sequence[Kernel], site: Lowered) -> Kernel | None:
     for kernel in candidates:
         try:
             with as_kernel(kernel.name, node):
                 kernel.apply(node)
         except Exception as error:  # nothing has been changed yet, so the next kernel can have its turn
-            declined[kernel.name] = reason_for(error)
+            site.declined.pop(kernel.name, None)  # its reason for a group that the site is in
+            site.note_refusal(kernel.name, error)
         else:
-            return kernel, declined
+            return kernel
     if (op := Op.of(node)) and not node.meta.get(IN_AUTOCAST):  # there the backend expands it
         replace(node, op.plain, *arguments(node).values())
-    return None, declined
+    return None

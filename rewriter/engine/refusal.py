@@ -12,6 +12,10 @@ class Refusal(Exception):
         self.node = node
 
 
+class Missing(Refusal):
+    """A kernel cannot be had on this machine at all."""
+
+
 def require(condition: object, reason: str, node: Node | None = None) -> None:
     if not condition:
         raise Refusal(reason, node)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from rewriter.engine.edit import origins, replace_all
+from rewriter.engine.edit import SDPA_CHOICE, origins, replace_all
 from rewriter.engine.guards import guard
 from rewriter.engine.log import Refused, Rewritten
 from rewriter.engine.manager import Pass
@@ -17,7 +17,7 @@ from rewriter.engine.nodes import holds, is_cast, is_reshape, is_tensor, is_wide
 from rewriter.engine.op import Op
 from rewriter.engine.pattern import Found, variables
 from rewriter.engine.refusal import Refusal, require
-from rewriter.engine.rule import Match, Rule
+from rewriter.engine.rule import Match, Rule, name_of
 from rewriter.engine.unit import Unit
 
 
@@ -82,9 +82,11 @@ def _rewrite(
     site = Rewritten(
         rule.op.name, unit.place(max(core), core), nodes=nodes, anchor=unit.place(anchor) if anchor else None
     )
+    site.rule = name_of(rule)
+    choice = next(filter(None, (node.meta.get(SDPA_CHOICE) for node in core)), None)
     for node in replace_all(results, root, replacement, dict(found.bound)):
         if Op.of(node) is rule.op:
-            node.meta["sites"] = [site, *merged]
+            node.meta.update({"sites": [site, *merged], SDPA_CHOICE: choice})
     unit.log.events.append(site)
 
 

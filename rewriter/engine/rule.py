@@ -76,3 +76,7 @@ class Fusion(Rule):
 
     def result(self, m: Match) -> Tensor | Sequence[Tensor]:
         return self.op(*self.arguments(m))
+
+
+def name_of(rule: Rule) -> str:
+    return f"{type(rule).__name__} for {rule.op.name}"

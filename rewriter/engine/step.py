@@ -4,9 +4,12 @@ A tensor's own count of writes cannot show that it is unchanged: under `inferenc
 `.data` pass it by. So once something is shared, the step watches the operators that run between the regions.
 """
 
+import threading
+import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +24,6 @@ from rewriter.torch_internals import (
     push_dispatch_mode,
     pytree,
     schema,
-    storage_id,
     version,
 )
 
@@ -30,30 +32,36 @@ Work = Callable[..., Sequence[Tensor]]
 
 class _Shared(NamedTuple):
     inputs: Hashable
-    memory: dict[int, torch.UntypedStorage]  # the inputs', kept alive so that their addresses stay theirs
+    memory: Sequence[torch.UntypedStorage]  # the inputs', kept alive so that their addresses stay theirs
     results: Sequence[Tensor]
 
 
 class Step(TorchDispatchMode):
     supports_higher_order_operators = True
+    has_met_compiled_code = False  # in this process. Its writes pass by the dispatcher.
 
-    def __init__(self) -> None:
+    def __init__(self, frame: FrameType) -> None:
         super().__init__()
+        self.frame = frame  # that of the model's call
+        self.thread = threading.get_ident()
         self._shared: dict[Work, _Shared] = {}
         self._is_watching = False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        return True  # or else torch.compile would pass over whatever is called between the regions
+        """Dynamo asks before it compiles something under this mode. If not, it would pass over the user's function."""
+        cls.has_met_compiled_code = True
+        return True
 
     def once(self, work: Work, inputs: Sequence[Any]) -> Sequence[Tensor]:
         tensors = [x for x in inputs if isinstance(x, Tensor)]
-        if not all(map(is_ordinary, tensors)):
+        if not all(map(is_ordinary, tensors)) or (
+            self.has_met_compiled_code and any(map(Tensor.is_inference, tensors))
+        ):
             return work(*inputs)
         identity, known = tuple(map(_identity, inputs)), self._shared.get(work)
         if known is None or known.inputs != identity:
-            memory = {storage_id(x): x.untyped_storage() for x in tensors}
-            known = self._shared[work] = _Shared(identity, memory, work(*inputs))
+            known = self._shared[work] = _Shared(identity, [x.untyped_storage() for x in tensors], work(*inputs))
         return known.results
 
     def forget(self) -> None:
@@ -62,60 +70,75 @@ class Step(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not isinstance(func, OpOverload):  # control flow, whose body is not seen
             self.forget()
-        elif _may_write(func):
+        elif self._shared and _may_write(func):
             self._forget_readers([x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)])
         return func(*args, **(kwargs or {}))
 
     def _forget_readers(self, tensors: Sequence[Tensor]) -> None:
-        if not all(type(x) is torch.nn.Parameter or is_ordinary(x) for x in tensors):
+        if not all(type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided for x in tensors):
             return self.forget()
-        written = {storage_id(x) for x in tensors}
-        self._shared = {work: known for work, known in self._shared.items() if written.isdisjoint(known.memory)}
+        written = [x.untyped_storage() for x in tensors]
+        for work, known in list(self._shared.items()):
+            if any(_overlap(a, b) for a in written for b in known.memory):
+                del self._shared[work]
 
-    def _watch(self) -> None:
+    def watch(self) -> None:
         self._is_watching = True
         push_dispatch_mode(self)
 
-    def _stop_watching(self) -> None:
+    def stop_watching(self) -> None:
+        """A mode that the model has entered meanwhile stays where it is."""
         self._is_watching = False
-        pop_dispatch_mode()
+        if self in (modes := dispatch_modes()):
+            above = [pop_dispatch_mode() for _ in modes[modes.index(self) :]][:-1]
+            for mode in reversed(above):
+                push_dispatch_mode(mode)
 
 
 _current: ContextVar[Step | None] = ContextVar("step", default=None)
 
 
-@contextmanager
-def in_a_step() -> Iterator[None]:
-    if _current.get() is not None:
-        yield
-        return
-    token = _current.set(step := Step())
-    try:
-        yield
-    finally:
-        _current.reset(token)
-        if step in dispatch_modes():
-            step._stop_watching()
+def _this_threads() -> Step | None:
+    step = _current.get()
+    return step if step and step.thread == threading.get_ident() else None
+
+
+def begin_step(frame: FrameType) -> None:
+    """Does nothing inside a step. One whose call is over was interrupted before it could end."""
+    if step := _this_threads():
+        if any(caller is step.frame for caller, _ in traceback.walk_stack(frame)):
+            return
+        end_step(step.frame)
+    _current.set(Step(frame))
+
+
+def end_step(frame: FrameType) -> None:
+    if (step := _this_threads()) and step.frame is frame:
+        _current.set(None)
+        step.stop_watching()
 
 
 @contextmanager
 def unwatched() -> Iterator[Step | None]:
     """For a compiled region, which has to tell the step if it may have written to anything. None outside a step."""
-    step = _current.get()
+    step = _this_threads()
     if step is None or dispatch_modes() != [step] * step._is_watching:  # something else has taken it off the stack
-        yield None
         if step:
             step.forget()
+        yield None
         return
-    if step._is_watching:
-        step._stop_watching()
-    token = _current.set(None)
+    step.stop_watching()
+    _current.set(None)
     try:
         yield step
-    finally:
-        _current.reset(token)
-        if step._shared:
-            step._watch()
+    except Exception:
+        step.forget()
+        _current.set(step)
+        raise
+    # After an interrupt, which no hook hears of, this is not reached, and so the step has ended.
+    _current.set(step)
+    if step._shared:
+        step.watch()
 
 
 def is_intercepted() -> bool:
@@ -126,6 +149,11 @@ def is_intercepted() -> bool:
 def _may_write(op: OpOverload) -> bool:
     """The schemas of collectives and of batch norms hide their writes."""
     return op.namespace != "aten" or schema(op).is_mutable or "_norm" in op.name()
+
+
+def _overlap(a: torch.UntypedStorage, b: torch.UntypedStorage) -> bool:
+    """By address, since two storages may lie over the same memory, as DLPack's do."""
+    return a.data_ptr() < b.data_ptr() + b.nbytes() and b.data_ptr() < a.data_ptr() + a.nbytes()
 
 
 def _identity(x: Any) -> Hashable:

@@ -1,6 +1,7 @@
 """The error policy: against higher precision, a rewrite may have 1.5 times the original's error."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,12 +30,16 @@ def _error(actual: Tensor, exact: Tensor, original: Tensor) -> float:
         return math.inf
     difference = size = 0.0
     # In slices and on the CPU: fp64 copies are large, and some devices have no fp64.
-    for a, b, c in zip(*(x.flatten().split(1 << 20) for x in (actual, exact, original)), strict=True):
-        a, b = (x.cpu().to(torch.promote_types(x.dtype, torch.float64)) for x in (a, b))
-        known = b.isfinite() & c.cpu().isfinite()
+    for a, b, c in zip(*map(_slices, (actual, exact, original)), strict=True):
+        a, b, c = (x.cpu().to(torch.complex128 if x.is_complex() else torch.float64) for x in (a, b, c))
+        known = b.isfinite() & c.isfinite()
         difference += float(torch.where(known, a - b, 0).norm()) ** 2
         size += float(torch.where(known, b, 0).norm()) ** 2
     return math.inf if math.isnan(difference) else math.sqrt(difference / (size or 1))
+
+
+def _slices(x: Tensor) -> Sequence[Tensor]:
+    return (x if x.layout == torch.strided else x.to_dense()).detach().flatten().split(1 << 18)
 
 
 def is_within_policy(new_error: float, old_error: float) -> bool:

@@ -14,8 +14,8 @@ from rich.console import RenderableType
 
 from rewriter.engine.edit import trace
 from rewriter.engine.kernel import Kernel
-from rewriter.engine.log import GraphLog, Lowered
-from rewriter.engine.lower import BROKEN, lowering
+from rewriter.engine.log import BROKEN, GraphLog, Lowered
+from rewriter.engine.lower import lowering
 from rewriter.engine.manager import run_passes
 from rewriter.engine.nodes import dtype_name
 from rewriter.engine.unit import Unit
@@ -37,7 +37,7 @@ class Check:
     kernel: str
     dtype: str
     case: str
-    verdict: str  # "ok", "approximate", "declined" or "FAILED"
+    verdict: str  # "ok", "approximate", "declined", "FAILED", or "UNTESTED" for want of a sample
     detail: str = ""
     error: float | None = None
     plain_error: float | None = None
@@ -65,7 +65,7 @@ class Diagnosis:
 
     @property
     def ok(self) -> bool:
-        return all(check.verdict != "FAILED" for checks in self.checks.values() for check in checks)
+        return all(check.verdict not in ("FAILED", "UNTESTED") for checks in self.checks.values() for check in checks)
 
     def to_dict(self) -> dict[str, Any]:
         platforms = {name: [c._asdict() for c in capabilities] for name, capabilities in self.platforms.items()}
@@ -101,12 +101,17 @@ def examine(name: str | None, *, check: bool) -> Diagnosis:
 def _check_kernels(platform: Platform, device: torch.device) -> Iterator[Check]:
     """Each kernel beside its op's plain form, against fp64 on the CPU."""
     kernels = [kernel.chosen() for kernel in platform.kernels(Target())]
+    untested = dict(enumerate(kernels))
     for dtype in _DTYPES if kernels else ():
         for sample in samples(dtype, device):
             with torch.no_grad(), platform.while_tracing():
                 nodes = _unit(platform, sample).graph.nodes
-                checks = [_check(platform, k, sample, dtype) for k in kernels if any(map(k.concerns, nodes))]
+                concerned = {i: kernel for i, kernel in enumerate(kernels) if any(map(kernel.concerns, nodes))}
+                checks = [_check(platform, kernel, sample, dtype) for kernel in concerned.values()]
+            untested = {i: kernel for i, kernel in untested.items() if i not in concerned}
             yield from checks
+    for kernel in untested.values():
+        yield Check(kernel.op_name, kernel.name, "", "", "UNTESTED", "there is no sample call for it; try `verify`")
 
 
 def _unit(platform: Platform, sample: Sample) -> Unit:

@@ -71,7 +71,7 @@ def _compare_group(group: Fused, original: "_Walker", lowered: "_Walker", refere
     return max(errors, key=lambda pair: (not is_within_policy(pair[1], pair[0]), pair[1]))
 
 
-def private_inputs(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
+def _private_inputs(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
     """Copies of the inputs that the graph writes to, so that it can be run more than once."""
     written = written_inputs(module.graph)
     return [x.clone() if i in written else x for i, x in enumerate(inputs)]
@@ -80,7 +80,7 @@ def private_inputs(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
 class _Walker(Interpreter):
     def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
         super().__init__(module)
-        self.args_iter = iter(private_inputs(module, inputs))
+        self.args_iter = iter(_private_inputs(module, inputs))
         self._nodes = {node.name: node for node in self.graph.nodes}
         self._pending = iter(self._nodes.values())
         self._last_use = {arg: node for node in self.graph.nodes for arg in node.all_input_nodes}

@@ -9,13 +9,15 @@ import torch
 from rich.console import RenderableType
 
 from rewriter import plugins
+from rewriter.capture.hook_chain import stand_ins
 from rewriter.capture.region import Region
+from rewriter.capture.regions import BLOCK, GLUE, Part, split
 from rewriter.capture.session import Session
 from rewriter.engine.kernel import PLAIN
-from rewriter.engine.log import Fused, GraphLog, Lowered, Refused, Rewritten
+from rewriter.engine.log import Fused, GraphLog, Lowered, Refused, Rewritten, Unchecked
 from rewriter.platforms.platform import Platform
 from rewriter.platforms.registry import platform_named
-from rewriter.review.table import as_text, printable, short, table
+from rewriter.review.table import as_text, fold, printable, short, table
 
 _COUNTED = {"before": "captured", "after": "fused", "lowered": "lowered"}
 _Event = TypeVar("_Event", Lowered, Rewritten, Refused)
@@ -60,6 +62,8 @@ class Report:
     chip: str = ""
     versions: Mapping[str, str] = field(default_factory=dict)  # of torch, rewriter and the platform's packages
     assumptions: Sequence[str] = ()  # what a preview took for granted
+    unchecked: Sequence[Note] = ()  # graphs whose first call could not be compared with the original's
+    as_written: Sequence[str] = ()  # regions that were to be rewritten, and run as written now
 
     @property
     def counts(self) -> Counter[str]:
@@ -76,7 +80,9 @@ class Report:
     def parts(self) -> Iterator[RenderableType]:
         """What a terminal shows."""
         counts = ", ".join(f"{count} {op}" for op, count in self.counts.items()) or "no matches"
-        yield printable(f"On {self.platform}{f' with {self.backend}' if self.backend else ''}: {counts}")
+        backend = f" with {self.backend}" if self.backend else ""
+        rest = f"; running as written: {', '.join(fold(self.as_written))}" if self.as_written else ""
+        yield printable(f"On {self.platform}{backend}: {counts}{rest}")
         versions = ", ".join(f"{package} {version}" for package, version in self.versions.items())
         yield printable(f"Chip: {self.chip}, with {versions}" if self.chip else f"With {versions}")
         yield from (printable(f"Assumed: {assumption}") for assumption in self.assumptions)
@@ -97,6 +103,7 @@ class Report:
         for title, column, notes in [
             ("Declined kernels", "kernel", declined),
             ("Graph breaks and fallbacks", "kind", self.fallbacks),
+            ("Not checked", "kind", self.unchecked),
             ("Runs as written", "kind", self.untouched),
         ]:
             yield from table(title, [column, "reason"], notes, lambda note: (note.kind, note.reason))
@@ -110,8 +117,10 @@ def _with_kernel(site: Site) -> tuple[str, ...]:
 
 
 def build_report(session: Session) -> Report:
-    regions = session.regions
-    graphs = [graph for region in regions for run in region.log.runs for graph in run]
+    present = {id(module) for module in session.model.modules()}
+    regions = [region for region in session.regions if id(region.module) in present and _is_reached(region)]
+    strays = list(_strays(session, regions))
+    graphs = [graph for region in regions for run in region.log.current for graph in run]
     platform = _platform(session, graphs)
     machine = platform.machine(session.options.target)
     backends = [graph.backend for graph in graphs if graph.backend]
@@ -120,6 +129,7 @@ def build_report(session: Session) -> Report:
         events = (found for region in regions for found in _distinct(region, kind))
         return [Site(e.op, module, e.place.source, e.kernel, dict(e.declined), e.approximation) for module, e in events]
 
+    lost_blocks = [note for note, is_block in strays if is_block]
     misses = (found for region in regions for found in _distinct(region, Refused))
     return Report(
         platform=platform.name,
@@ -127,14 +137,45 @@ def build_report(session: Session) -> Report:
         matches=sites(Rewritten),
         near_misses=[NearMiss(e.op, module, e.place.source, e.reason) for module, e in misses],
         tuned=sites(Lowered),
-        fallbacks=[Note(r.path, f.kind, f.reason) for r in regions for f in r.log.fallbacks],
-        untouched=list(_untouched(session)),
+        fallbacks=[*(Note(r.path, f.kind, f.reason) for r in regions for f in r.log.fallbacks), *lost_blocks],
+        untouched=[*_untouched(session, regions), *(note for note, is_block in strays if not is_block)],
         operators={name: _operators(regions, snapshot) for name, snapshot in _COUNTED.items()},
         fusions=sites(Fused),
         chip=machine.chip,
         versions={**plugins.versions("rewriter"), "torch": str(torch.__version__), **machine.versions},
         assumptions=list(machine.assumptions),
+        unchecked=list(dict.fromkeys(note for region in regions for note in _unchecked(region))),
+        as_written=[*(r.path for r in regions if _has_fallen_back(r)), *(note.module for note in lost_blocks)],
     )
+
+
+def _is_reached(region: Region) -> bool:
+    """Whether a call of its module gets to it. Something else in its `forward` counts once it has passed a call on."""
+    wrapper = vars(region.module).get("forward")
+    has_passed_on = wrapper is not None and wrapper is region.log.caller
+    return not region.installed or region in stand_ins(region.module) or has_passed_on
+
+
+def _strays(session: Session, regions: Sequence[Region]) -> Iterator[tuple[Note, bool]]:
+    """Each part of the model that no region runs any more, or yet, and whether it is a block."""
+    known = {id(region.module) for region in session.regions}
+    reached = {id(region.module) for region in regions}
+    for path, module, role in split(session.model) if session.glue else [Part("", session.model, BLOCK)]:
+        if role != GLUE and not any(id(inner) in reached for inner in module.modules()):
+            change = "its `forward` was replaced" if id(module) in known else "it was put into the model"
+            reason = f"{change} after `optimize`, so it runs as written; call `optimize` again"
+            yield Note(path, "replaced", reason), role == BLOCK
+
+
+def _has_fallen_back(region: Region) -> bool:
+    latest = region.log.current[-1] if region.log.current else ()
+    has_given_up = bool(latest) and all(graph.has_given_up for graph in latest)
+    return not region.matchless and (region.log.ran_as_written or has_given_up)
+
+
+def _unchecked(region: Region) -> Iterator[Note]:
+    for graph in (graph for run in region.log.current for graph in run):
+        yield from (Note(region.path, "check", event.reason) for event in graph.of(Unchecked))
 
 
 def _platform(session: Session, graphs: Sequence[GraphLog]) -> Platform:
@@ -146,7 +187,7 @@ def _platform(session: Session, graphs: Sequence[GraphLog]) -> Platform:
 def _distinct(region: Region, kind: type[_Event]) -> list[tuple[str, _Event]]:
     """Each site once, however many variants of the region were compiled, as its latest variant has it."""
     latest = {}
-    for run in list(region.log.runs):
+    for run in region.log.current:
         seen: Counter[Any] = Counter()
         for event in (event for graph in run for event in reversed(graph.of(kind))):
             key = event.op, getattr(event, "anchor", None) or event.place
@@ -158,15 +199,15 @@ def _distinct(region: Region, kind: type[_Event]) -> list[tuple[str, _Event]]:
 def _operators(regions: Sequence[Region], snapshot: str) -> dict[str, int]:
     total: Counter[str] = Counter()
     for region in regions:
-        for graph in next(reversed(region.log.runs), ()):
+        for graph in next(reversed(region.log.current), ()):
             total.update(graph.operators.get(snapshot, {}))
     return dict(total.most_common())
 
 
-def _untouched(session: Session) -> Iterator[Note]:
+def _untouched(session: Session, regions: Sequence[Region]) -> Iterator[Note]:
     for path in session.glue:
         yield Note(path, "glue", "its own code, between the blocks, stays Python and is not searched")
-    for region in session.regions:
+    for region in regions:
         if region.matchless:
             yield Note(region.path, "no match", "; ".join(filter(None, ["it holds no match", region.log.remark])))
         elif not region.log.runs and not region.log.fallbacks:

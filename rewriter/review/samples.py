@@ -19,6 +19,14 @@ def _residual_norm(x: Tensor, choice: Tensor, a: Tensor, b: Tensor, y: Tensor) -
     return torch.cat(fused_ops.residual_norm(x, choice, [a, b], y, [b, a], [a], None, None, 1e-6, False))
 
 
+def _chosen_norm(x: Tensor, choice: Tensor, a: Tensor, b: Tensor, y: Tensor) -> Tensor:
+    return fused_ops.chosen_norm(x, choice, [a, b], [b, a], None, None, 1e-6, False)
+
+
+def _chosen_residual(x: Tensor, choice: Tensor, a: Tensor, b: Tensor, y: Tensor) -> Tensor:
+    return fused_ops.chosen_residual(x, choice, [a, b], y)
+
+
 def _norm_rope(q: Tensor, short: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     return fused_ops.norm_rope([short, q], [None, weight], [None, cos], [None, sin], 1e-6, 1, interleaved, -3)
 
@@ -58,7 +66,7 @@ def samples(dtype: torch.dtype, device: torch.device) -> Iterator[Sample]:
 
         yield sample(shape, ops.gated_residual, (x, random(batch, 1, width), x.flip(1)))
         operands = (x, x[..., :1] > 0, random(batch, 1, width), random(1, 1, width), x.flip(1))
-        yield Sample(shape, _residual_norm, operands)
+        yield from (Sample(shape, function, operands) for function in (_residual_norm, _chosen_norm, _chosen_residual))
         yield Sample(shape, lambda both: ops.swiglu(*both.chunk(2, -1), "silu"), (x,))
 
         q, k, v = random(3, batch, tokens, heads, size)

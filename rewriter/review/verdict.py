@@ -35,25 +35,25 @@ class GraphCheck:
 
 @dataclass(frozen=True)
 class Fault:
-    blame: str  # "rule", "kernel", "backend", or "accumulation" when only the whole model is outside the policy
+    blame: str  # "pass", "rule", "kernel", "backend", or "accumulation" when only the whole model is outside the policy
     name: str
     op: str
     module: str
     source: str
     original_error: float
     error: float
-    option: str  # the argument of `optimize` that turns it off
+    option: str  # the argument of `optimize` that turns it off, if there is one
 
     def __str__(self) -> str:
         errors = f"an error of {self.error:.2e}, where the original has {self.original_error:.2e}"
         if self.blame == "accumulation":
-            return f"No single site or graph is at fault, but together they give {errors}. Try {self.option}."
+            advice = self.option and f" Try {self.option}."
+            return f"No single site or graph is at fault, but together they give {errors}.{advice}"
         where = " ".join(filter(None, [self.op, "in", self.module or "the model", self.source and f"({self.source})"]))
-        flag = "--backend eager" if self.blame == "backend" else f"--disable {self.name}"
-        return (
-            f"First fault: {where} has {errors}. The {self.blame} {self.name} is to blame. "
-            f"Turn it off with {self.option}, or {flag}."
-        )
+        flag = "--backend eager" if self.blame == "backend" else f"--disable {self.name.rpartition(' ')[2]}"
+        by_itself = "`optimize` leaves it out if it fails the check of the first call. Please report it."
+        advice = f"Turn it off with {self.option}, or {flag}." if self.option else by_itself
+        return f"First fault: {where} has {errors}. The {self.blame} {self.name} is to blame. {advice}"
 
 
 @dataclass(frozen=True, repr=False)

@@ -4,15 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from rewriter.api import module_of, watching
-from rewriter.capture.compiler import Compiled
+from rewriter.capture.compiled import Compiled
 from rewriter.capture.region import running_as_written
+from rewriter.engine.kernel import PLAIN
 from rewriter.errors import RewriteError
-from rewriter.options import AUTO, Options
-from rewriter.review.accuracy import error, is_within_policy
-from rewriter.review.lockstep import compare_sites, private_inputs
+from rewriter.options import AUTO, Culprit, Options
+from rewriter.review.accuracy import FLOOR, error, is_within_policy
+from rewriter.review.comparison import Reference, agree
+from rewriter.review.lockstep import compare_sites
 from rewriter.review.precision import HigherPrecision
 from rewriter.review.report import build_report
 from rewriter.review.verdict import Fault, GraphCheck, SiteCheck, Verification
@@ -32,7 +32,7 @@ def verify(
     if any(x.is_meta for x in module.parameters()):
         raise RewriteError("verify needs real weights, and this model is on the meta device")
     checker = _Checker()
-    settings = Options(platform, keep_graphs=True, intercept=checker.run_graph, **options)
+    settings = Options(platform, keep_graphs=True, intercept=checker.run_graph, **{**options, "check": False})
     settings.platform_for(module.parameters()).set_up(settings.target)
 
     def call() -> Any:
@@ -51,7 +51,7 @@ def verify(
         rewritten = call()
     errors = error(original, exact, original), error(rewritten, exact, original)
     if not is_within_policy(errors[1], errors[0]):
-        checker.faults.append(Fault("accumulation", "", "", "", "", *errors, 'backend="eager"'))
+        checker.faults.append(Fault("accumulation", "", "", "", "", *errors, checker.advice()))
     return Verification(
         checker.sites, checker.graphs, *errors, next(iter(checker.faults), None), build_report(session).fallbacks
     )
@@ -65,10 +65,11 @@ class _Checker:
     faults: list[Fault] = field(default_factory=list)
 
     def run_graph(self, region: str, graph: Compiled, inputs: Sequence[Any]) -> Any:
-        if not self.is_checking or graph.rewritten is None:
+        if not self.is_checking or graph.rewrite is None:
             return graph(inputs)
+        before = len(self.faults)
         self._check_sites(region, graph, inputs)
-        return self._check_backend(region, graph, inputs)
+        return self._check_graph(region, graph, inputs, has_faulty_site=len(self.faults) > before)
 
     def _check_sites(self, region: str, graph: Compiled, inputs: Sequence[Any]) -> None:
         for site, errors in compare_sites(graph.log, inputs):
@@ -81,22 +82,34 @@ class _Checker:
                 where = site.op, module, site.place.source
                 self.faults.append(Fault(blame, name, *where, errors.original, errors.kernel, f'disable=["{name}"]'))
 
-    def _check_backend(self, region: str, graph: Compiled, inputs: Sequence[Any]) -> Any:
-        assert graph.log.graphs is not None
-        captured, lowered = graph.log.graphs["captured"], graph.log.graphs["lowered"]
+    def _check_graph(self, region: str, graph: Compiled, inputs: Sequence[Any], has_faulty_site: bool) -> Any:
+        assert graph.rewrite
+        replay, recipe = graph.replay(inputs), graph.rewrite.recipe
+        reference = Reference(replay, graph.captured)
+        forms: list[Callable[..., Any]] = [graph.rewrite.lowered, lambda *given: graph(given)]
+        outcomes = [replay.run(form) for form in forms]
+        lowered, compiled = map(reference.judge, outcomes)
+        backend, errors = graph.log.backend or "eager", (compiled.original_error, compiled.error)
+        is_right = lowered.is_right and compiled.is_right
+        self.graphs.append(
+            GraphCheck(region, backend, compiled.original_error, lowered.error, compiled.error, is_right)
+        )
+        if not lowered.is_right and not has_faulty_site and (culprit := recipe.first_at_fault(replay, reference)):
+            self.faults.append(Fault(*culprit, "", region, "", lowered.original_error, lowered.error, _option(culprit)))
+        elif not compiled.is_right and not agree(outcomes[1], outcomes[0], 1) and compiled.error > lowered.error:
+            self.faults.append(Fault("backend", backend, "", region, "", *errors, 'backend="eager"'))
+        elif not is_right and not has_faulty_site:
+            self.faults.append(Fault("accumulation", "", "", region, "", *errors, self.advice()))
+        return replay.settle_on(reference.outcome)
 
-        def run(function: Callable[..., Any]) -> Any:
-            with torch.random.fork_rng(devices=[]):
-                return function(*private_inputs(captured, inputs))
+    def advice(self) -> str:
+        """What to turn off first, when nothing in particular is at fault."""
+        if any(graph.backend != "eager" for graph in self.graphs):
+            return 'backend="eager"'
+        worst = max(self.sites, key=lambda site: site.kernel_error / max(site.original_error, FLOOR), default=None)
+        return f'disable=["{worst.op if worst.kernel == PLAIN else worst.kernel}"]' if worst else ""
 
-        original = run(graph.captured)
-        with HigherPrecision(original):
-            exact = run(captured)
-        forms: list[Callable[..., Any]] = [lowered, lambda *given: graph(given)]
-        errors = [error(original, exact, original), *(error(run(form), exact, original) for form in forms)]
-        is_right = is_within_policy(errors[2], max(errors[:2]))
-        backend = graph.log.backend or "eager"
-        self.graphs.append(GraphCheck(region, backend, errors[0], errors[1], errors[2], is_right))
-        if not is_right:
-            self.faults.append(Fault("backend", backend, "", region, "", errors[0], errors[2], 'backend="eager"'))
-        return graph.captured(*inputs)  # for its writes to the real inputs, too
+
+def _option(culprit: Culprit) -> str:
+    """A pass has no option of its own."""
+    return "" if culprit.kind == "pass" else f'disable=["{culprit.name.rpartition(" ")[2]}"]'

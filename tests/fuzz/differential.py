@@ -66,7 +66,7 @@ def observed(function, arguments):
 
 def through_optimize(function, arguments):
     module = type("Program", (nn.Module,), {"forward": lambda self, *args: function(*args)})()
-    rewriter.optimize(module, backend="eager")  # CHECK
+    rewriter.optimize(module, backend="eager", check=False)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", rewriter.RewriteWarning)
         results = observed(module, arguments)

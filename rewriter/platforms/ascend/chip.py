@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rewriter.engine.nodes import dtype_name, same_size
-from rewriter.engine.refusal import require
+from rewriter.engine.refusal import Missing, require
 from rewriter.platforms.ascend import vendor
 from rewriter.platforms.ascend.backends import TORCHAIR
 from rewriter.platforms.platform import Capability, Target
@@ -45,8 +45,8 @@ class Chip:
             require(not any(same_size(size, 0) for size in x.shape), "it takes no empty tensors")
 
     def require_package(self, probe: Callable[[], Capability]) -> None:
-        if not self.on_paper:
-            require(probe().available, probe().detail)
+        if not self.on_paper and not probe().available:
+            raise Missing(probe().detail)
 
     def require_operator(self, name: str) -> None:
         self.require_package(partial(vendor.operator, name))

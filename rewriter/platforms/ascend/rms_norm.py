@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from rewriter import ops
-from rewriter.engine.edit import replace_all
+from rewriter.engine.edit import origins, replace_all
 from rewriter.engine.effects import Memory, between, is_opaque
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.nodes import aten, is_tensor, same_shape, source_of, value
@@ -69,6 +69,8 @@ class _AddThenNorm(Kernel):
         require(is_steady, "an addend may change before the norm")
         if self.run:
             replace_all([node, add], node, self.run, *args)
+        for site in node.meta.get("sites", ()):  # the sum is not rounded on its way into the norm
+            site.nodes = [*origins([add]), *site.nodes] if site.nodes else site.nodes
 
 
 def kernels(chip: Chip) -> list[Kernel]:

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
@@ -17,6 +17,7 @@ from rewriter.torch_internals import (
     WEIGHT_NORM,
     OpOverload,
     call_at,
+    has_kernel,
     is_fake,
     outside_tracing,
     pytree,
@@ -56,11 +57,51 @@ def _has_heads(*tensors: Tensor) -> bool:
     return all(x.dim() > 2 for x in tensors)
 
 
-# torch_npu runs these above the fake tensors. They read concrete sizes, which fixes them, or try to launch.
+@torch.library.custom_op("rewriter::npu_one_hot", mutates_args=())
+def _whole_one_hot(x: Tensor, num_classes: int) -> Tensor:
+    return F.one_hot(x, num_classes)
+
+
+@_whole_one_hot.register_fake
+def _(x: Tensor, num_classes: int) -> Tensor:
+    return x.new_empty(*x.shape, num_classes)
+
+
+def _one_hot(x: Tensor, num_classes: int = -1) -> Tensor:
+    return aten.one_hot.default.decompose(x) if num_classes == -1 else _whole_one_hot(x, num_classes)
+
+
+@torch.library.custom_op("rewriter::npu_upsample", mutates_args=())
+def _whole_upsample(
+    name: str, x: Tensor, size: Sequence[int] | None, corners: Sequence[bool], scales: Sequence[float] | None
+) -> Tensor:
+    return getattr(aten, name).vec(x, size, *corners, scales).contiguous()
+
+
+@_whole_upsample.register_fake
+def _(name: str, x: Tensor, size: Sequence[int] | None, corners: Any, scales: Sequence[float] | None) -> Tensor:
+    pairs = zip(x.shape[2:], scales or (), strict=False)
+    scaled = (n * int(scale) if scale % 1 == 0 else torch.sym_int(n * scale) for n, scale in pairs)
+    return x.new_empty(*x.shape[:2], *(size or scaled))
+
+
+def _upsample(name: str, x: Tensor, size: Any, *rest: Any) -> Tensor:
+    return _whole_upsample(name, x, size, rest[:-1], rest[-1])
+
+
+_UPSAMPLES = [
+    *(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
+    *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")),
+]
+
+# torch_npu runs the first four above the fake tensors, where they read concrete sizes, which fixes them, or try to
+# launch. A tracer takes an upsampling apart, into many launches.
 _KEY = torch.DispatchKey.AutogradPrivateUse1
 _TRACEABLE: dict[OpOverload, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _whole_sdpa,
-    **{op: op.decompose for op in (aten.one_hot.default, aten.fill_diagonal_.default, WEIGHT_NORM)},
+    aten.one_hot.default: _one_hot,
+    **{op: op.decompose for op in (aten.fill_diagonal_.default, WEIGHT_NORM)},
+    **{getattr(aten, name).vec: partial(_upsample, name) for name in _UPSAMPLES},
 }
 
 _is_ours = ContextVar("is_ours", default=False)
@@ -68,7 +109,9 @@ _is_ours = ContextVar("is_ours", default=False)
 
 def _only_for_us(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Another thread may be tracing meanwhile."""
-    return _TRACEABLE[op](*args, **kwargs) if _is_ours.get() else call_at(_KEY, op, *args, **kwargs)
+    if _is_ours.get():
+        return _TRACEABLE[op](*args, **kwargs)
+    return call_at(_KEY, op, *args, **kwargs) if has_kernel(op, _KEY.name) else op.decompose(*args, **kwargs)
 
 
 class _Kernels:

@@ -51,6 +51,7 @@ def _check(*args: Any) -> None:
 
 
 def _is_faster(query: Tensor, *args: object) -> None:
+    require(torch.backends.cuda.flash_sdp_enabled(), "flash attention is turned off for SDPA")
     require_win(NAME, timings(_runners, query.dtype, int(query.size(-1))), "on this CPU")
 
 

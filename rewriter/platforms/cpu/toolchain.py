@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from rewriter.cache import cached_file, digest
-from rewriter.engine.refusal import Refusal
+from rewriter.engine.refusal import Missing
 from rewriter.platforms.platform import Capability
 from rewriter.torch_internals import cpu_has_bf16_dot
 
@@ -75,7 +75,7 @@ def library(dtype: torch.dtype) -> ctypes.CDLL:
     """Refuses, with the reason, on a machine where the kernels cannot be had."""
     loaded = _load(_command(), dtype)
     if isinstance(loaded, str):
-        raise Refusal(loaded)
+        raise Missing(loaded)
     return loaded
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rewriter import ops
 from rewriter.engine.edit import same_strides
-from rewriter.engine.refusal import require
+from rewriter.engine.refusal import Missing
 from rewriter.errors import summary
 from rewriter.torch_internals import gpu_sdpa
 
@@ -37,7 +37,7 @@ def _package(name: str) -> Any:
 
 def require_installed(name: str) -> None:
     if name in _PACKAGES and isinstance(reason := _package(name), str):
-        require(False, reason)
+        raise Missing(reason)
 
 
 def installed() -> dict[str, str]:

@@ -48,12 +48,14 @@ FUNCTIONS = {
     "elementwise": lambda x: swapped(F.silu(swapped(x))).reshape(x.size(0), -1),
     "the vendor's norm": lambda x: torch_npu.npu_rms_norm(swapped(x), x[0, 0, 0])[0],
     "group norm": lambda x: F.group_norm(x.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1).flatten(1),
+    "one_hot": lambda x: F.one_hot(x.argmax(-1), 8).float(),
+    "nearest upsampling": lambda x: F.interpolate(x.permute(0, 2, 1, 3), scale_factor=1.5),
+    "bilinear upsampling": lambda x: F.interpolate(x, (x.size(1), 4), mode="bilinear", align_corners=True),
     "a write to a copy": writes_to_a_copy,
     "gated attention": lambda x: swapped(sdpa(*[swapped(x)] * 3)) * x,
 }
 MAY_LAUNCH_MORE = {
     "a write after an undone copy": writes_after_an_undone_copy,
-    "one_hot": lambda x: F.one_hot(x.argmax(-1), 8).float(),
     "fill_diagonal_": lambda x: (x[0, 0, :2, :2] + 1).fill_diagonal_(0),
     "weight norm": lambda x: torch._weight_norm(x, x[:, :1, :1, :1]),
 }
@@ -105,3 +107,12 @@ def test_other_compiles_are_left_alone_even_meanwhile():
     graphs_of_torch_compile()
     assert seen == [2, 2, 2]  # torch_npu's SDPA fixes the length
     assert not torch.ops.aten.scaled_dot_product_attention.default.py_kernels
+
+
+def test_results_that_were_apart_stay_apart():
+    def twice(x):
+        y = x + 1
+        return [swapped(swapped(y).contiguous()).reshape(2, -1)[None] for _ in range(2)]
+
+    first, second = rewriter.optimize(Function(twice), strict=True)(on_npu(torch.randn(2, 5, 3, 8)))
+    assert first.data_ptr() != second.data_ptr()
