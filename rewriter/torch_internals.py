@@ -21,6 +21,7 @@ from torch._guards import TracingContext, detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, GraphModule
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -118,7 +119,9 @@ def _steps_ahead(frame: Any) -> int:
 
 def _items_left(variable: Any) -> int:
     fields = getattr(variable, "__dict__", {})
-    if "iterables" in fields:  # zip, enumerate and map
+    if generator := fields.get("inline_tracer"):  # such as Dynamo's own enumerate
+        return max(map(_items_left, generator.stack), default=0)
+    if "iterables" in fields:  # zip and map
         lengths = (
             len(x) - fields.get("index", 0) if isinstance(x, list) else _items_left(x) for x in fields["iterables"]
         )
@@ -140,6 +143,29 @@ def ignore_bases(mode: FakeTensorMode) -> None:
         return dataclasses.replace(described, is_view=False, base=None, view_func=None, creation_meta=None)
 
     describer.describe_tensor = describe_alone  # type: ignore[method-assign, assignment]
+
+
+def drop_guards_on_bases(mode: FakeTensorMode) -> None:
+    """Called in a backend. Dynamo tracks the sizes of a view's base, even of one that `ignore_bases` has hidden."""
+    shapes: Any = mode.shape_env
+    if not shapes or not shapes.tracked_fakes:
+        return
+    # An input may be such a base too. The backend finds its symbols only through the context that made them.
+    contexts, first = TracingContext.get().tensor_to_context, dict[int, Any]()
+    made_by = {id(x.symbolic_context): first.setdefault(id(x.fake), x.symbolic_context) for x in shapes.tracked_fakes}
+    for real, context in list(contexts.items()):
+        contexts[real] = made_by.get(id(context), context)
+    alone = [x.source for x in shapes.tracked_fakes if isinstance(x.fake, FakeTensor) and not x.fake._is_view()]
+    bases = [x for x in shapes.tracked_fakes if getattr(x.source, "member", "") == "_base" and x.source.base in alone]
+    in_use = {symbol for guard in shapes.guards for symbol in guard.expr.free_symbols} | set(shapes.replacements)
+    idle = {id(x) for x in bases if in_use.isdisjoint(free_symbols(x.fake))}
+    shapes.tracked_fakes[:] = [x for x in shapes.tracked_fakes if id(x) not in idle]
+
+
+def has_branched_on_sizes(mode: FakeTensorMode) -> bool:
+    """Whether the traced code itself has asked about a size or an integer, and not just an operator that it called."""
+    guards = mode.shape_env.guards if mode.shape_env else []
+    return any("_dynamo" in str(guard.sloc.framework_loc) for guard in guards)
 
 
 def guard_callable_objects_by_class() -> None:

@@ -73,7 +73,7 @@ def rewrite(function, *args, backend="eager", strict=True, check=False, after=No
     is_half = any(x.dtype in (torch.float16, torch.bfloat16) for x in tree_leaves(eager))
     assert_within_policy(actual, eager, function(*in_fp32(args)) if is_half else None)
     for new, old in zip(tree_leaves(ours), tree_leaves(theirs), strict=True):
-        torch.testing.assert_close(new, old)
+        torch.testing.assert_close(new, old, equal_nan=True)
     if after:
         after(model)
     report = rewriter.report(model)

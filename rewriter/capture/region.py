@@ -85,7 +85,8 @@ class Region(StandIn):
         self.compiles = 0
         self.is_exhausted = False  # it has used up its compiles
         self._failures: list[Fallback] = []
-        self._unpromising: set[Hashable] = set()  # the likenesses of calls that had a failure and no match
+        # The likeness of each call with no match, and its sizes: at those, Dynamo's guards tell a change for free.
+        self._unpromising: dict[Hashable, Hashable] = {}
         self.key = str(id(self))  # Dynamo would make an integer symbolic
         _regions[self.key] = self
 
@@ -143,7 +144,9 @@ class Region(StandIn):
         if self.matchless and self.compiles >= _MAX_TRIALS:
             self.log.remark = f"it showed none in {_MAX_TRIALS} compiles, and is no longer searched"
             return True
-        return bool(self._unpromising) and likeness(self.module, forward, args, kwargs) in self._unpromising
+        if not self._unpromising or (alike := likeness(self.module, forward, args, kwargs)) not in self._unpromising:
+            return False
+        return self._unpromising[alike] != _sizes(args, kwargs)
 
     def _known_failure(self, tracer: Tracer, call: Call) -> Fallback | None:
         if len(self._failures) >= MAX_COMPILES:
@@ -151,7 +154,7 @@ class Region(StandIn):
         if not tracer.failures:
             return None
         alike = likeness(call.module, call.forward, call.args, call.kwargs)
-        return tracer.failures.get(alike) or tracer.failures.get((alike, _sizes(call)))
+        return tracer.failures.get(alike) or tracer.failures.get((alike, _sizes(call.args, call.kwargs)))
 
     def _obstacle(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fallback | None:
         # One region that keeps compiling says nothing of the others. Two do, and sixty would take a thousand compiles.
@@ -176,7 +179,9 @@ class Region(StandIn):
             limits = (reason for sign, reason in _LIMITS.items() if sign in str(error))
             failure = Fallback("capture", next(limits, f"{_describe(error)}; it runs as written"))
         alike = likeness(call.module, call.forward, call.args, call.kwargs)
-        key = (alike, _sizes(call)) if failure.reason in _LIMITS.values() else alike  # a shorter input may be within
+        key = (
+            (alike, _sizes(call.args, call.kwargs)) if failure.reason in _LIMITS.values() else alike
+        )  # a shorter input may be within
         # If the arguments are wrong, the second try raises the model's own error, and nothing is remembered.
         if failure.kind == "capture":
             result = call.forward(*call.args, **call.kwargs)
@@ -198,15 +203,17 @@ class Region(StandIn):
         fallbacks = [fallback for graph in call.graphs for fallback in graph.of(Fallback)]
         if self.on_trial and not fallbacks and not self.log.ran_as_written:
             self.on_trial = self.matchless = not any(graph.changed for graph in call.graphs)
-            if failure and self.matchless:
-                self.log.remark = failure.reason  # worth a line in the report, but no warning
-                self._unpromising.add(likeness(call.module, call.forward, call.args, call.kwargs))
+            if self.matchless:
+                self.log.remark = failure.reason if failure else ""  # worth a line in the report, but no warning
+                if failure or not any(graph.branches_on_sizes for graph in call.graphs):
+                    alike = likeness(call.module, call.forward, call.args, call.kwargs)
+                    self._unpromising[alike] = None if failure else _sizes(call.args, call.kwargs)
                 return []
         return [*fallbacks, *filter(None, [failure])]
 
 
-def _sizes(call: Call) -> Hashable:
-    return tuple(x.shape for x in _tensors(call.args, call.kwargs))
+def _sizes(*values: Any) -> Hashable:
+    return tuple(x.shape for x in _tensors(*values))
 
 
 def _note_outer_compile(key: str) -> None:

@@ -27,9 +27,11 @@ from rewriter.torch_internals import (
     LOOP_NEEDS_FIXED_SIZES,
     CaptureError,
     capture_settings,
+    drop_guards_on_bases,
     fake_mode,
     forget_compiled,
     guard_callable_objects_by_class,
+    has_branched_on_sizes,
     has_function_mode,
     has_function_override,
     ignore_bases,
@@ -144,17 +146,20 @@ def _backend(options: Options, faults: dict[Culprit, str]) -> Callable[..., Any]
     # Dynamo keeps backends for the life of the process, so this one must not hold the model.
     def rewriter(captured: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         call = _current.get()
-        call.compiled = True
+        call.compiled, mode = True, fake_mode([])
+        depends_on_sizes = has_branched_on_sizes(mode)
         stop_counting(captured)
         if any(sets_data(node.target) for node in captured.graph.nodes):
             raise RewriteError("it assigns to a tensor's `data`, which a graph cannot do for every tensor")
         guard_callable_objects_by_class()
         if not call.in_pieces:
-            ignore_bases(fake_mode([]))
+            ignore_bases(mode)
+            drop_guards_on_bases(mode)
         is_repeated = call.is_repeated and not call.in_pieces
         origin = Origin(call.names(), forward_source(call.module), call.on_trial, is_repeated)
         graph = compile_graph(captured, example_inputs, options, origin, faults)
 
+        graph.log.branches_on_sizes = depends_on_sizes
         run = partial(_run_graph, graph, options, faults)
         if any(map(has_function_override, example_inputs)):
             run = partial(_without_overrides, run)

@@ -96,6 +96,7 @@ class GraphLog:
 
     platform: str = ""
     backend: str = ""
+    branches_on_sizes: bool = False  # other sizes may take the code another way
     has_given_up: bool = False  # the captured graph runs instead
     events: list[Event] = field(default_factory=list)
     operators: dict[str, Counter[str]] = field(default_factory=dict)  # by snapshot
