@@ -31,7 +31,7 @@ _FACTORS = ("on_query", "on_key", "on_key_late", "on_scores", "on_scores_again",
 query, key = scaled(Exact("query"), "on_query"), scaled(Shared(Exact("key"), axis=1).named("all_keys"), "on_key")
 keys = scaled(Transposed(key).named("transposed"), "on_key_late") | scaled(Exact("key"), "on_key")
 product = Contraction(query, keys, "first", leader="result")
-bias = scaled(Exact("bias"), "on_bias")
+bias = Exact("bias") | Exact("bias") * Number("on_bias")  # a product that the graph holds stays as the model made it
 scores = scaled(scaled(product, "on_scores"), "on_scores_again")
 logits = scaled(scores + bias + Exact("more_bias") | scores + bias, "on_logits") | scores
 
@@ -84,9 +84,6 @@ class WrittenAttention(Rule):
         for mask in (m.bias, m.more_bias, m.late_bias, m.drop, m.more_drop, m.keep):
             require(mask is None or broadcasts_to(mask, scores), "a mask broadcasts the scores to a larger shape")
         biases = [x for x in (m.bias, m.more_bias, m.late_bias) if x is not None]
-        require(
-            "on_bias" not in m or m.bias.is_floating_point() or m.bias.itemsize > 2, "a scaled bias may wrap around"
-        )
         if biases and (rounded := autocast_dtype(m.query.device)):
             require(all(x.dtype == rounded for x in biases), "under autocast, SDPA would round the bias")
             require(
@@ -128,7 +125,7 @@ def _without_masked_nans(query: Tensor, key: Tensor, keep: Tensor) -> tuple[Tens
         counts = counts.repeat_interleave(query.size(-3) // key.size(-3), -3)
     kept = keep.expand(*keep.shape[:-1], key.size(-2)).to(key.dtype)
     huge = min(torch.finfo(key.dtype).max, 1e25)  # its products must not overflow
-    return key.nan_to_num(0, huge, -huge), torch.einsum("...qk,...kn->...qn", kept, counts) > 0
+    return key.nan_to_num(0).clamp(-huge, huge), torch.einsum("...qk,...kn->...qn", kept, counts) > 0
 
 
 def _with_fill(query: Tensor, keep: Tensor, bias: Tensor | None, fill: float) -> tuple[Tensor, Tensor]:

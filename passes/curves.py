@@ -106,7 +106,12 @@ class Curve:
 
     def _is_everywhere(self, function: Callable[[Tensor], Tensor], tolerance: float) -> bool:
         """Where the model's own form gives NaN, as `exp(x) / (1 + exp(x))` does far out, any value will do."""
-        x = _points(max(value(self.source).dtype, value(self.node).dtype, key=_range))
+        dtype = max(value(self.source).dtype, value(self.node).dtype, key=_range)
+        x = _near().to(dtype)  # some steps are there for their rounding, as in `(x + 2**23) - 2**23`
+        rounding = tolerance + 4 * torch.finfo(dtype).eps * (1 + x.abs())
+        if ((self._values(x)[self.node] - function(x.double())).abs() > rounding).any():
+            return False
+        x = _points(dtype)
         for _ in range(_LOOKS):
             values, expected = self._values(x), function(x)
             if ((values[self.node] - expected).abs() > tolerance * (expected.abs() + x.abs().clamp(max=1))).any():

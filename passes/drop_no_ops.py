@@ -25,7 +25,8 @@ def _returns_its_input(node: Node) -> bool:
         return not arguments(node)["train"] or arguments(node)["p"] == 0
     if node.target == aten.slice.Tensor:
         _, _, start, end, step = arguments(node).values()
-        return start in (None, 0) and end in (None, sys.maxsize) and step == 1
+        is_returned = any(user.op == "output" for user in node.users)  # the caller could tell by `is`
+        return not is_returned and start in (None, 0) and end in (None, sys.maxsize) and step == 1
     return False
 
 

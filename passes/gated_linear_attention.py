@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch import Tensor, float32, promote_types
+from torch import Tensor, promote_types
 from torch.fx import Node
 
 from rewriter import ops
@@ -37,7 +37,7 @@ outer = (
     | call(aten.outer.default, Shaped(k, "K"), Shaped(v, "V"))
     | Einsum("...k,...v->...kv", [Shaped(k, "K"), Shaped(v, "V")])
 )
-update = Shaped(g | call(aten.exp.default, reshaped(g)).named("exponential"), "K1") * Exact("previous") + outer
+update = Shaped(g | call(aten.exp.default, reshaped(g).named("exponent")), "K1") * Exact("previous") + outer
 read_out = (
     call(aten.matmul.default, Shaped(q, "1K") | Shaped(q, "K").named("bare_query"), state)
     | call(aten.bmm.default, Shaped(q, "1K"), state)
@@ -45,7 +45,7 @@ read_out = (
     | Einsum("...k,...kv->...v", [Shaped(q, "K"), state])
 )
 output = reshaped(scaled(reshaped(read_out), "on_output"))
-_PER_STEP = ("shape", "t", "state", "previous", "bare_query", "bare_value", "exponential")
+_PER_STEP = ("shape", "t", "state", "previous", "bare_query", "bare_value", "exponent")
 
 
 class Loop(Pattern):
@@ -108,7 +108,7 @@ class GatedLinearAttention(Rule):
     def result(self, m: Match) -> Sequence[Tensor]:
         scale = math.prod(float(factor) for factor in (m.on_query, m.on_output) if factor is not None)
         query, key, values, decay = _sequences(m)
-        decay = decay.to(promote_types(decay.dtype, float32)).exp() if "exponential" in m else decay
+        decay = decay.to(m.exponent.dtype).exp() if "exponent" in m else decay
         values = values.to(promote_types(values.dtype, m.out.dtype))
         first = m.previous.to(promote_types(m.previous.dtype, m.final.dtype))
         out, final = ops.gated_linear_attention(query, key, values, decay, first, scale)

@@ -1,7 +1,7 @@
 """Turns `x.mul_(y)` and its like into `x * y` where nothing else can see the write."""
 
 from collections.abc import Hashable
-from typing import Any
+from functools import cache
 
 import torch
 from torch.fx import Node
@@ -20,14 +20,22 @@ from rewriter.extend import (
     value,
     written_by,
 )
-from rewriter.torch_internals import OpOverload, symbolically
+from rewriter.torch_internals import OpOverload, schema, symbolically
 
 
-def _twin(node: Node) -> Any:
-    name, _, overload = node.target.__name__.partition(".")  # type: ignore[union-attr]
-    twin = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
-    is_elementwise = torch.Tag.pointwise in getattr(twin, "tags", ()) or name == "masked_fill_"
-    return twin if name.endswith("_") and is_elementwise else None
+@cache
+def _twin(target: OpOverload) -> OpOverload | None:
+    """The overload that takes the same arguments. Its name may differ: `pow_.Scalar` is `pow.Tensor_Scalar`."""
+    name = target.__name__.partition(".")[0]
+    packet = getattr(aten, name.removesuffix("_"), None) if name.endswith("_") and target.namespace == "aten" else None
+    for twin in (getattr(packet, overload) for overload in packet.overloads()) if packet else ():
+        if (torch.Tag.pointwise in twin.tags or name == "masked_fill_") and _signature(twin) == _signature(target):
+            return twin
+    return None
+
+
+def _signature(op: OpOverload) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in schema(op).arguments]
 
 
 def _skip_copy(node: Node, memory: Memory) -> None:
@@ -59,7 +67,7 @@ def _out_of_place(unit: Unit) -> None:
             and not node.meta.get(IN_AUTOCAST)
             and isinstance(node.target, OpOverload)
             and written_by(node)
-            and (twin := _twin(node))
+            and (twin := _twin(node.target))
         ):
             old = value(source_of(node))
             with symbolically(old):

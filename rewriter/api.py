@@ -14,6 +14,7 @@ from rewriter.capture.session import SESSION, Session
 from rewriter.engine.rule import Rule
 from rewriter.options import AUTO, Options
 from rewriter.review.report import Report, build_report
+from rewriter.torch_internals import pytree
 from rewriter.trial import copied, leaving_no_trace
 
 _Model = TypeVar("_Model")
@@ -91,7 +92,8 @@ def try_out(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, o
     module = module_of(model)
     if isinstance(args, torch.Tensor | Mapping):
         raise TypeError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}")
-    with watching(module, options) as session, leaving_no_trace(module):
+    modules = nn.ModuleList([module, *(x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, nn.Module))])
+    with watching(module, options) as session, leaving_no_trace(modules):
         own_args, own_kwargs = copied((args, kwargs or {}))
         module(*own_args, **own_kwargs)
     return session

@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from rewriter.engine.nodes import holds, is_cast, is_tensor, is_widening, value
+from rewriter.engine.nodes import holds, is_cast, is_tensor, is_widening, tests_values, value
 from rewriter.errors import unknown
 from rewriter.torch_internals import inductor, named_backend
 
 CompileFunction = Callable[[GraphModule, list[Any]], Callable[..., Any]]
-
-_LIMITERS = {"nan_to_num", "clamp", "clamp_max", "clamp_min", "clip", "hardtanh", "maximum", "minimum", "fmax", "fmin"}
 
 
 @dataclass(frozen=True)
@@ -37,13 +35,7 @@ def _inductor(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., An
 def _guards_against_overflow(graph: GraphModule) -> bool:
     """Whether code looks for float16's infinities. Inductor would show it float32 values, which have not overflowed."""
     tensors = [node for node in graph.graph.nodes if is_tensor(node)]
-    return any(value(node).dtype == torch.float16 for node in tensors) and any(map(_tests_values, tensors))
-
-
-def _tests_values(node: Node) -> bool:
-    name = getattr(node.target, "__name__", "").partition(".")[0].removesuffix("_")
-    has_floats = any(is_tensor(arg) and value(arg).is_floating_point() for arg in node.all_input_nodes)
-    return has_floats and (name in _LIMITERS or value(node).dtype == torch.bool)
+    return any(value(node).dtype == torch.float16 for node in tensors) and any(map(tests_values, tensors))
 
 
 EAGER = Backend("eager", _as_it_is)

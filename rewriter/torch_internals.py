@@ -204,6 +204,10 @@ def is_transform(target: Any) -> bool:
     return getattr(target, "__name__", "").endswith(("_increment_nesting", "enter_dual_level"))
 
 
+def enables_gradients(node: Any) -> bool:
+    return node.target is torch._C._set_grad_enabled and bool(node.args[0])
+
+
 def sets_data(target: Any) -> bool:
     """Whether a call in one of Dynamo's graphs is part of `x.data = y`."""
     return "version_count" in getattr(target, "__name__", "")

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -38,8 +38,22 @@ def copied(inputs: Any) -> Any:
         copies: dict[int, Any] = {id(x): x for x in leaves if isinstance(x, nn.Module)}
         copies |= {id(x): x.detach().clone() for x in leaves if isinstance(x, torch.Tensor)}
         for leaf in leaves:
-            try:
-                copy.deepcopy(leaf, copies)
-            except Exception:  # such as a lock or an open file, which the call then shares
-                copies[id(leaf)] = leaf
+            _share_what_cannot_be_copied(leaf, copies)
         return copy.deepcopy(inputs, copies)
+
+
+def _share_what_cannot_be_copied(thing: Any, copies: dict[int, Any], depth: int = 4) -> None:
+    """Such as a lock, an open file or a tensor in an autograd graph, but not the object that holds it."""
+    try:
+        copy.deepcopy(thing, dict(copies))
+    except Exception:
+        members = pytree.tree_leaves(getattr(thing, "__dict__", {})) if depth else []
+        if isinstance(thing, torch.Tensor) or not members:
+            copies[id(thing)] = thing.detach().clone() if isinstance(thing, torch.Tensor) else thing
+            return
+        copies[id(thing)] = thing  # meanwhile, for members that refer back to it, and for good if it still fails
+        for member in members:
+            _share_what_cannot_be_copied(member, copies, depth - 1)
+        with suppress(Exception):
+            others = {key: copied for key, copied in copies.items() if key != id(thing)}
+            copies[id(thing)] = copy.deepcopy(thing, others)

@@ -247,3 +247,42 @@ def test_a_misspelt_variable_raises(read):
 
     with pytest.raises(RewriteError, match="no variable 'ex'; it has: other, x"):
         rewriter.optimize(Function(block), rules=[Misspelt], strict=True)(torch.randn(4, 16))
+
+
+@pytest.mark.parametrize("fill", [-torch.inf, -1e9])
+def test_a_fill_hides_no_error(fill):
+    model = rewriter.optimize(Function(lambda x: x.sin().masked_fill(keep, fill)), rules=[Skewed], backend="eager")
+    x, keep = torch.randn(8, 16), torch.eye(8, 16).bool()
+    with pytest.warns(RewriteWarning, match="Skewed"):
+        assert_close(model(x), x.sin().masked_fill(keep, fill))
+
+
+def test_an_infinity_that_is_lost_is_an_error():
+    def finite_backend(graph, example_inputs):
+        return lambda *inputs: [x.nan_to_num(neginf=0) for x in graph(*inputs)]
+
+    with pytest.raises(RewriteError, match="finite_backend"):
+        rewriter.optimize(Function(lambda x: x.relu().log()), backend=finite_backend, strict=True)(torch.randn(4, 16))
+
+
+def test_a_custom_operator_that_draws_without_saying_so():
+    @torch.library.custom_op("test_check::noisy", mutates_args=())
+    def noisy(x: torch.Tensor) -> torch.Tensor:
+        return x + torch.randn_like(x)
+
+    def run(function):
+        torch.manual_seed(1)
+        return function(x), torch.rand(2)
+
+    noisy.register_fake(torch.empty_like)
+    function, x = Function(lambda x: noisy(block(x))), torch.randn(8, 16)
+    with pytest.warns(RewriteWarning, match="Skewed"):
+        assert_close(run(rewriter.optimize(copy.copy(function), rules=[Skewed], backend="eager")), run(function))
+
+
+def test_a_near_tie_that_falls_the_other_way_is_no_fault():
+    def tipping(graph, example_inputs):
+        return lambda *inputs: [x.index_add(0, torch.tensor([3]), torch.tensor([1])) for x in graph(*inputs)]
+
+    model = rewriter.optimize(Function(lambda x: block(x).argmax(-1)), backend=tipping, strict=True)
+    assert (model(x := torch.randn(64, 16)) != block(x).argmax(-1)).sum() == 1

@@ -201,6 +201,7 @@ def gelu(x):
         lambda x: gelu(x) * (1 - torch.exp(-((x - 777.7) ** 2))),
         lambda x: gelu(x) + torch.exp(-1e8 * (x * x - 10.02 * x + 25.1001)),
         lambda x: gelu(x) + 1e-6,
+        lambda x: gelu((x + 12582912.0) - 12582912.0) + 0 * x,
         lambda x: gelu(x) * ((x + 50) ** 2) ** 0.5 / (x + 50),
     ],
 )
@@ -239,6 +240,24 @@ def test_a_guard_sees_float16_overflow_under_inductor(guard):
 
     arguments = (torch.rand(2, 8, 32) * 600).half()
     assert error(rewriter.optimize(Function(function), strict=True)(*arguments), function(*arguments)) < 1e-3
+
+
+@pytest.mark.parametrize("guard", [torch.nan_to_num, torch.isinf, lambda y: y.float().clamp(-65504, 65504)])
+def test_a_guard_sees_the_overflow_of_a_step_inside_a_site(guard):
+    def function(x, gate, y):
+        return guard(x + gate * y)
+
+    arguments = [torch.full((2, 8), value, dtype=torch.float16) for value in (-6e4, 300, 300)]
+    model = rewriter.optimize(Function(function), backend="eager")
+    assert torch.equal(model(*arguments), function(*arguments))
+    assert ["guards the result" in site.declined["any"] for site in rewriter.report(model).matches] == [True]
+
+
+def test_a_guard_sees_the_nan_of_a_row_without_keys():
+    def function(*args):
+        return attention(lambda s, keep: s.masked_fill(~keep, -math.inf))(*args).nan_to_num(1.0)
+
+    assert_matches("attention", function, *torch.randn(3, 12, 16), KEEP[:, None] & KEEP)
 
 
 # Tensor subclasses.
@@ -350,6 +369,18 @@ def test_gradients_inside_a_forward(function):
     assert_close(ours, theirs)
     if x.requires_grad:
         assert_close(torch.autograd.grad(ours, x), torch.autograd.grad(theirs, x))
+
+
+def test_a_write_to_a_part_of_a_weight():
+    layer = nn.Linear(8, 8)
+    model = rewriter.optimize(Function(lambda x: norm(x) * layer.weight[0].mul_(0.5)), backend="eager", strict=True)
+    x, expected = torch.randn(4, 8), layer.weight[0] / 2
+    assert_close(model(x), norm(x) * expected)
+
+
+@pytest.mark.parametrize("write", [lambda y: y.pow_(2), lambda y: y.polygamma_(1), lambda y: y.pow_(y)])
+def test_writes_whose_plain_form_has_another_signature(write):
+    assert_matches("rms_norm", lambda x: norm(write(x.abs() + 1)), torch.randn(4, 8))
 
 
 def test_weight_data():

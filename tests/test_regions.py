@@ -111,8 +111,33 @@ def test_the_counts_follow_a_new_forward_of_the_class(monkeypatch):
     model = rewriter.optimize(Stack(), backend="eager")
     model(X)
     monkeypatch.setattr(Block, "forward", lambda self, x: self.norm(x))
+    assert rewriter.report(model).counts == {"rms_norm": 1}
     model(X)
     assert rewriter.report(model).counts == {"rms_norm": 4}
+    model.blocks[0].norm = nn.Identity()
+    model(X)
+    assert rewriter.report(model).counts == {"rms_norm": 3}
+
+
+class Looping(Block):
+    def __init__(self, width):
+        super().__init__(width)
+        self._settings = {"steps": 1}
+
+    def forward(self, x, more=0):
+        for _ in range(self._settings["steps"] + more):
+            x = x.sin()
+        return super().forward(x)
+
+
+def test_a_failure_that_follows_from_a_private_setting_or_a_number():
+    model = rewriter.optimize(Stack(block=Looping), backend="eager")
+    model.blocks[0]._settings["steps"] = 2000
+    with pytest.warns(RewriteWarning, match="loop"):
+        model.blocks[1](X, 2000)
+    model(X)
+    model.blocks[1](X, 2)
+    assert rewriter.report(model).as_written == ["blocks.0"]
 
 
 @pytest.mark.parametrize("backend", ["eager", "auto"])
@@ -136,13 +161,14 @@ def test_a_copy_of_one_block_is_one_block(duplicate):
 
 
 def test_find_matches_leaves_its_inputs_alone():
-    def function(x, cache, lock):
-        cache.append(x.mul_(2))
+    def function(x, cache, counter):
+        cache.items.append(x.mul_(2))
+        counter.running_mean.add_(1)
         return F.rms_norm(x, [16])
 
-    x, cache = X.clone(), []
-    assert rewriter.find_matches(Function(function), (x, cache, threading.Lock())).counts == {"rms_norm": 1}
-    assert (torch.equal(x, X), cache) == (True, [])
+    x, cache, counter = X.clone(), types.SimpleNamespace(items=[], lock=threading.Lock()), nn.BatchNorm1d(2)
+    assert rewriter.find_matches(Function(function), (x, cache, counter)).counts == {"rms_norm": 1}
+    assert (torch.equal(x, X), cache.items, counter.running_mean.tolist()) == (True, [], [0, 0])
 
 
 def by_range(x):

@@ -52,7 +52,11 @@ class Compiled:
 
     def replay(self, inputs: Sequence[Any]) -> Replay:
         assert self.effects
-        return Replay(inputs, self.effects.written, self.effects.is_random)
+        return Replay(inputs, self.effects.written, self.effects.may_draw)
+
+    def reference(self, replay: Replay) -> Reference:
+        assert self.effects
+        return Reference(replay, self.captured, self.effects.decides)
 
     def __call__(self, inputs: Sequence[Any], step: Step | None = None) -> Any:
         if (rewrite := self.rewrite) is None or (effects := self.effects) is None:
@@ -68,7 +72,7 @@ class Compiled:
         assert self.effects
         # An operator that the machine lacks fails on the first call, so only that one pays for copies of the inputs.
         replay = None if rewrite.has_run or self.effects.unrepeatable else self.replay(inputs)
-        reference = self._reference(replay, inputs) if rewrite.needs_check and not rewrite.has_run else None
+        reference = self._reference_if_possible(replay, inputs) if rewrite.needs_check and not rewrite.has_run else None
         try:
             outcome = replay.run(run) if replay else Outcome(run(*inputs), [], [])
         except Exception as error:
@@ -83,13 +87,13 @@ class Compiled:
             return outcome.returned
         return self._recover(rewrite, failure, replay or self.replay(inputs))
 
-    def _reference(self, replay: Replay | None, inputs: Sequence[Any]) -> Reference | None:
+    def _reference_if_possible(self, replay: Replay | None, inputs: Sequence[Any]) -> Reference | None:
         assert self.effects
         tensors = [x for x in inputs if isinstance(x, Tensor)]
         reason = "its tensors hold no values" if any(x.is_meta for x in tensors) else self.effects.unrepeatable
         if replay and not reason:
             try:
-                return Reference(replay, self.captured)  # if the inputs are at fault, this raises the model's own error
+                return self.reference(replay)  # if the inputs are at fault, this raises the model's own error
             except torch.OutOfMemoryError:
                 reason = "the original needs more memory than there is"
         self.log.events.append(Unchecked(reason))
@@ -102,7 +106,8 @@ class Compiled:
             if reference.accepts(outcome):
                 return outcome
             if not reference.is_repeatable():
-                self.log.events.append(Unchecked("the original gives another result each time"))
+                reason = "its result differs from the original's, which is another each time, so it runs as captured"
+                self.give_up(Fallback("check", reason))
                 return reference.outcome
             if recipe.approximations:
                 is_sound = is_accepted(partial(recipe.without, recipe.approximations), replay, reference)

@@ -20,7 +20,7 @@ from rewriter.engine.unit import Unit
 from rewriter.errors import summary
 from rewriter.options import AUTO, Faults, Options
 from rewriter.platforms.platform import Platform
-from rewriter.torch_internals import adjust_fake_results, fake_mode, is_transform, pytree
+from rewriter.torch_internals import adjust_fake_results, enables_gradients, fake_mode, is_transform, pytree
 
 NEEDS_GRADIENTS = Fallback(
     "gradients", "gradients are needed, so the original code runs; call the model under torch.no_grad()"
@@ -83,6 +83,8 @@ def _need_for_gradients(captured: GraphModule, tensors: Sequence[torch.Tensor]) 
         return NEEDS_GRADIENTS
     if any(is_transform(node.target) for node in captured.graph.nodes):
         return TRANSFORMED
+    if not (torch.is_grad_enabled() or any(map(enables_gradients, captured.graph.nodes))):
+        return None
     values = {node: pytree.tree_leaves(node.meta.get("example_value")) for node in captured.graph.nodes}
     given = {id(x) for node in captured.graph.find_nodes(op="placeholder") for x in values[node]}
     made = (x for leaves in values.values() for x in leaves if isinstance(x, torch.Tensor) and id(x) not in given)

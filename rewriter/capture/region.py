@@ -1,6 +1,6 @@
 """What stands in for a region's `forward`: decides, call by call, what runs, and logs it."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -106,7 +106,7 @@ class Region(StandIn):
             return self.original(*args, **kwargs)
         session, forward = self.session or self.adopt(self), self.original
         tracer = session.tracer(self)
-        self._note_call(forward)
+        self.log.caller = vars(self.module).get("forward")
         if self._is_not_worth_trying(forward, args, kwargs):
             return forward(*args, **kwargs)
         is_repeated = not self.is_extra and bool(session.glue)
@@ -128,11 +128,12 @@ class Region(StandIn):
             session.fall_back(self, fallback)
         return result
 
-    def _note_call(self, forward: Callable[..., Any]) -> None:
-        log, code = self.log, getattr(forward, "__code__", None)
-        if code is not log.code:  # the class has been given another `forward`
-            log.runs.clear()
-        log.code, log.caller = code, vars(self.module).get("forward")
+    def drop_outdated_runs(self) -> None:
+        """Those from before the class was given another `forward`, or the module other parts, cannot happen again."""
+        build = getattr(self.original, "__code__", None), [type(part) for part in self.module.modules()]
+        if build != self.log.build:
+            self.log.runs.clear()
+        self.log.build = build
 
     def _is_not_worth_trying(self, forward: Any, args: Any, kwargs: Any) -> bool:
         """A call with no match does not settle it for the next, which may take another branch."""
@@ -154,7 +155,7 @@ class Region(StandIn):
         if not tracer.failures:
             return None
         alike = likeness(call.module, call.forward, call.args, call.kwargs)
-        return tracer.failures.get(alike) or tracer.failures.get((alike, _sizes(call.args, call.kwargs)))
+        return tracer.failures.get(alike) or tracer.failures.get((alike, _extent(call)))
 
     def _obstacle(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fallback | None:
         # One region that keeps compiling says nothing of the others. Two do, and sixty would take a thousand compiles.
@@ -179,9 +180,7 @@ class Region(StandIn):
             limits = (reason for sign, reason in _LIMITS.items() if sign in str(error))
             failure = Fallback("capture", next(limits, f"{_describe(error)}; it runs as written"))
         alike = likeness(call.module, call.forward, call.args, call.kwargs)
-        key = (
-            (alike, _sizes(call.args, call.kwargs)) if failure.reason in _LIMITS.values() else alike
-        )  # a shorter input may be within
+        key = (alike, _extent(call)) if failure.reason in _LIMITS.values() else alike  # a shorter input may be within
         # If the arguments are wrong, the second try raises the model's own error, and nothing is remembered.
         if failure.kind == "capture":
             result = call.forward(*call.args, **call.kwargs)
@@ -194,6 +193,8 @@ class Region(StandIn):
     def _record(self, tracer: Tracer, call: Call, failure: Fallback | None) -> list[Fallback]:
         """Returns what the user is to be warned of."""
         self.log.ran_as_written = failure is not None and failure.kind == "capture"
+        if tuple(call.graphs) not in self.log.runs:
+            self.drop_outdated_runs()
         self.log.runs.pop(tuple(call.graphs), None)
         self.log.runs[tuple(call.graphs)] = None
         self.compiles += call.compiled
@@ -210,6 +211,12 @@ class Region(StandIn):
                     self._unpromising[alike] = None if failure else _sizes(call.args, call.kwargs)
                 return []
         return [*fallbacks, *filter(None, [failure])]
+
+
+def _extent(call: Call) -> Hashable:
+    """All that the length of a loop is likely to follow from."""
+    numbers = (x for x in pytree.tree_leaves((call.args, call.kwargs)) if isinstance(x, int))
+    return _sizes(call.args, call.kwargs), tuple(numbers)
 
 
 def _sizes(*values: Any) -> Hashable:

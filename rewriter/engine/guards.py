@@ -3,11 +3,24 @@
 import operator
 from collections.abc import Collection
 
+import torch
 from torch.fx import Node
 
 from rewriter.engine.effects import Memory, between, is_opaque, storages
-from rewriter.engine.nodes import dtype_name, holds, is_cast, is_widening, value
+from rewriter.engine.nodes import (
+    aten,
+    dtype_name,
+    holds,
+    is_cast,
+    is_reshape,
+    is_tensor,
+    is_widening,
+    tests_values,
+    value,
+)
 from rewriter.engine.refusal import Refusal, require
+
+_GROWING = ("add", "addcmul", "mul", "pow", "square", "sub")
 
 
 def guard(root: Node, covered: Collection[Node], also_replaced: Collection[Node] = ()) -> None:
@@ -60,6 +73,22 @@ def _no_rounding_lost(root: Node, covered: Collection[Node]) -> None:
             rounded = value(node).dtype
             reason = f"a step is rounded to {dtype_name(rounded)} although the result is {dtype_name(result)}"
             require(holds(rounded, result), reason, node)
+
+
+def guarded_overflow(root: Node, core: Collection[Node]) -> str:
+    """Why the match keeps its own steps, if the model looks for an infinity or a NaN that the op would not give."""
+    last = max(core, default=root)
+    is_half = (is_tensor(node) and value(node).dtype == torch.float16 and node is not last for node in core)
+    can_overflow = any(half and _name(node) in _GROWING for half, node in zip(is_half, core, strict=True))
+    if not (can_overflow or any(node.target == aten.softmax.int for node in core)):  # a softmax of nothing is NaN
+        return ""
+    users = list(root.users)
+    for user in users:
+        if tests_values(user):
+            return f"`{_name(user)}` guards the result, so each step must overflow or give NaN as it does in eager"
+        if is_cast(user) or is_reshape(user) or storages(user) & storages(user.all_input_nodes):
+            users += user.users
+    return ""
 
 
 def _name(node: Node) -> str:

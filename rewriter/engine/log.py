@@ -118,7 +118,7 @@ class RegionLog:
     fallbacks: dict[Fallback, None] = field(default_factory=dict)
     remark: str = ""
     ran_as_written: bool = False  # on its latest call
-    code: object = None  # that of the `forward` that the runs are of
+    build: object = None  # the `forward` and the kinds of submodules that the runs are of
     caller: object = None  # what stood in the module's `forward` on the latest call
 
     @property

@@ -17,6 +17,7 @@ aten = torch.ops.aten
 
 _CASTS = {aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other, aten.type_as.default}
 _WORKING_DTYPES = {torch.float16, torch.bfloat16, torch.float32}
+_LIMITERS = {"nan_to_num", "clamp", "clamp_max", "clamp_min", "clip", "hardtanh", "maximum", "minimum", "fmax", "fmin"}
 _RESHAPES = {
     aten.flatten.using_ints,
     aten.reshape.default,
@@ -82,6 +83,13 @@ def is_widening(arg: Any) -> bool:
 def is_reshape(arg: Any) -> bool:
     """Whether `arg` has its source's elements in the same order."""
     return isinstance(arg, Node) and arg.target in _RESHAPES
+
+
+def tests_values(node: Node) -> bool:
+    """Whether a call limits floating-point values or asks about them, as a guard against overflow does."""
+    name = getattr(node.target, "__name__", "").partition(".")[0].removesuffix("_")
+    has_floats = any(is_tensor(arg) and value(arg).is_floating_point() for arg in node.all_input_nodes)
+    return has_floats and is_tensor(node) and (name in _LIMITERS or value(node).dtype == torch.bool)
 
 
 def axis_order(term: Any) -> list[int]:

@@ -10,7 +10,8 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from rewriter.engine.edit import SDPA_CHOICE, origins, replace_all
-from rewriter.engine.guards import guard
+from rewriter.engine.guards import guard, guarded_overflow
+from rewriter.engine.kernel import PLAIN
 from rewriter.engine.log import Refused, Rewritten
 from rewriter.engine.manager import Pass
 from rewriter.engine.nodes import holds, is_cast, is_reshape, is_tensor, is_widening, value
@@ -41,7 +42,7 @@ def _apply(rules: Sequence[Rule], unit: Unit) -> None:
             core = {node for node in found.covered if not is_cast(node) and not is_reshape(node)}
             try:
                 if _try(unit, rule, root, found, core):
-                    rewritten |= {node for node in core if not node.users}
+                    rewritten |= {node for node in core if not node.users or root.users}
                     break
             except Refusal as refusal:
                 place = unit.place(refusal.node or max(core), core)
@@ -83,6 +84,10 @@ def _rewrite(
         rule.op.name, unit.place(max(core), core), nodes=nodes, anchor=unit.place(anchor) if anchor else None
     )
     site.rule = name_of(rule)
+    if reason := guarded_overflow(root, core):
+        site.kernel, site.declined = PLAIN, {"any": reason}
+        unit.log.events.append(site)
+        return
     choice = next(filter(None, (node.meta.get(SDPA_CHOICE) for node in core)), None)
     for node in replace_all(results, root, replacement, dict(found.bound)):
         if Op.of(node) is rule.op:

@@ -18,7 +18,10 @@ def _tensors(values: Any) -> list[Tensor]:
 
 
 def error(actual: Any, exact: Any, original: Any = None) -> float:
-    """The largest relative L2 error of any tensor, wherever `exact` and `original` are finite."""
+    """The largest relative L2 error of any tensor, wherever `exact` and `original` are finite.
+
+    It is infinite if they agree on an infinity that `actual` lacks.
+    """
     trees = [_tensors(actual), _tensors(exact), _tensors(exact if original is None else original)]
     if len({len(tree) for tree in trees}) > 1:
         return math.inf
@@ -32,10 +35,20 @@ def _error(actual: Tensor, exact: Tensor, original: Tensor) -> float:
     # In slices and on the CPU: fp64 copies are large, and some devices have no fp64.
     for a, b, c in zip(*map(_slices, (actual, exact, original)), strict=True):
         a, b, c = (x.cpu().to(torch.complex128 if x.is_complex() else torch.float64) for x in (a, b, c))
+        if (b.isinf() & (b == c) & (a != b)).any():  # an infinity that is meant, as in masked scores
+            return math.inf
         known = b.isfinite() & c.isfinite()
+        known &= ~(_is_fill(torch.where(known, c, 0)) & ((a - b).abs() <= 0.01 * b.abs()))
         difference += float(torch.where(known, a - b, 0).norm()) ** 2
         size += float(torch.where(known, b, 0).norm()) ** 2
     return math.inf if math.isnan(difference) else math.sqrt(difference / (size or 1))
+
+
+def _is_fill(x: Tensor) -> Tensor:
+    """A huge value that is repeated, such as -1e9, would drown the error of everything else."""
+    sizes = x.abs()
+    is_largest = sizes == sizes.max().clamp(min=1e4) if len(x) else sizes > 0
+    return is_largest & (is_largest.sum() > 1)
 
 
 def _slices(x: Tensor) -> Sequence[Tensor]:

@@ -12,6 +12,7 @@ from rewriter.review.accuracy import ALLOWED_RATIO, FLOOR, error
 from rewriter.review.precision import HigherPrecision
 from rewriter.torch_internals import pytree
 
+_FLIPPED_ROWS = 0.05
 _ROUGHLY = 8  # roundings that two results may differ by, where nothing more exact can be had
 
 
@@ -26,16 +27,18 @@ class Outcome(NamedTuple):
 class Replay:
     """Each run starts from the inputs' values and the random state that held when this was made."""
 
-    def __init__(self, inputs: Sequence[Any], written: Sequence[int], is_random: bool) -> None:
-        self.is_random = is_random
+    def __init__(self, inputs: Sequence[Any], written: Sequence[int], may_draw: bool) -> None:
         self._inputs, self._written = inputs, [inputs[i] for i in written]
         devices = {x.device for x in inputs if isinstance(x, Tensor) and x.device.type not in ("cpu", "meta")}
-        self._devices = [torch.device("cpu"), *devices] if is_random else []
+        self._devices = [torch.device("cpu"), *devices] if may_draw else []
         self._start = self._outcome(())
 
     def run(self, function: Callable[..., Any]) -> Outcome:
         self.rewind()
         return self._outcome(function(*self._inputs))
+
+    def has_drawn(self, outcome: Outcome) -> bool:
+        return not all(map(torch.equal, outcome.random_states, self._start.random_states))
 
     def rewind(self) -> None:
         self.settle_on(self._start)
@@ -80,14 +83,15 @@ class Judgement(NamedTuple):
 
 
 class Reference:
-    def __init__(self, replay: Replay, original: Callable[..., Any]) -> None:
-        self._replay, self._original = replay, original
+    def __init__(self, replay: Replay, original: Callable[..., Any], decides: bool) -> None:
+        """If the graph `decides`, as a router does, a near tie may fall the other way in a few rows."""
+        self._replay, self._original, self._decides = replay, original, decides
         self.outcome = replay.run(original)
 
     @cached_property
     def _exact(self) -> list[Any] | None:
         """None if it cannot be had: random numbers differ in a wider dtype, and some code does not run in one."""
-        if self._replay.is_random:
+        if self._replay.has_drawn(self.outcome):
             return None
 
         def widely(*inputs: Any) -> Any:
@@ -112,7 +116,8 @@ class Reference:
         if self._exact is None:
             return Judgement(agree(outcome, self.outcome, _ROUGHLY), error(outcome.seen, originals), 0.0)
         results = zip(outcome.seen, originals, self._exact, strict=True)
-        judgements = [_judge(*result) for result in results if isinstance(result[1], Tensor)]
+        tensors = [result for result in results if isinstance(result[1], Tensor)]
+        judgements = [_judge(*(_without_worst_rows(*result) if self._decides else result)) for result in tensors]
         return max(judgements, key=lambda j: (not j.is_right, j.error), default=Judgement(True, 0.0, 0.0))
 
     def is_repeatable(self) -> bool:
@@ -131,6 +136,16 @@ def _judge(new: Tensor, old: Tensor, exact: Tensor) -> Judgement:
     by_chance = 1 + 8 / math.sqrt(max(old.numel(), 1))  # the errors of a few numbers are no steady measure
     is_right = new_error <= max(FLOOR, ALLOWED_RATIO * by_chance * old_error) or error(new, old) <= _rounding(old.dtype)
     return Judgement(is_right, new_error, old_error)
+
+
+def _without_worst_rows(*results: Tensor) -> list[Tensor]:
+    width = results[0].size(-1) if results[0].dim() > 1 else 1
+    if results[0].numel() < 2 * width or not width:
+        return list(results)
+    rows = [x.cpu().reshape(-1, width) for x in results]
+    errors = (rows[0].to(torch.complex64) - rows[2].to(torch.complex64)).abs().nan_to_num(0).sum(1)
+    kept = errors.argsort()[: -math.ceil(_FLIPPED_ROWS * len(errors))]
+    return [x[kept] for x in rows]
 
 
 def _rounding(dtype: torch.dtype) -> float:

@@ -119,6 +119,8 @@ def _with_kernel(site: Site) -> tuple[str, ...]:
 def build_report(session: Session) -> Report:
     present = {id(module) for module in session.model.modules()}
     regions = [region for region in session.regions if id(region.module) in present and _is_reached(region)]
+    for region in regions:
+        region.drop_outdated_runs()
     strays = list(_strays(session, regions))
     graphs = [graph for region in regions for run in region.log.current for graph in run]
     platform = _platform(session, graphs)
@@ -161,7 +163,11 @@ def _strays(session: Session, regions: Sequence[Region]) -> Iterator[tuple[Note,
     known = {id(region.module) for region in session.regions}
     reached = {id(region.module) for region in regions}
     for path, module, role in split(session.model) if session.glue else [Part("", session.model, BLOCK)]:
-        if role != GLUE and not any(id(inner) in reached for inner in module.modules()):
+        if role == GLUE or any(id(inner) in reached for inner in module.modules()):
+            continue
+        if id(module) not in known and stand_ins(module):
+            yield Note(path, "separate", "it is optimized on its own, and has its own report"), False
+        else:
             change = "its `forward` was replaced" if id(module) in known else "it was put into the model"
             reason = f"{change} after `optimize`, so it runs as written; call `optimize` again"
             yield Note(path, "replaced", reason), role == BLOCK
@@ -211,6 +217,6 @@ def _untouched(session: Session, regions: Sequence[Region]) -> Iterator[Note]:
         if region.matchless:
             yield Note(region.path, "no match", "; ".join(filter(None, ["it holds no match", region.log.remark])))
         elif not region.log.runs and not region.log.fallbacks:
-            yield Note(region.path, "not called", "it has not been called")
+            yield Note(region.path, "not called", "it has not been called as it is now")
         elif not any(region.log.runs) and not region.log.fallbacks:
             yield Note(region.path, "no graph", "Dynamo captured nothing in it, or is turned off")

@@ -11,7 +11,7 @@ from rewriter.engine.kernel import PLAIN
 from rewriter.errors import RewriteError
 from rewriter.options import AUTO, Culprit, Options
 from rewriter.review.accuracy import FLOOR, error, is_within_policy
-from rewriter.review.comparison import Reference, agree
+from rewriter.review.comparison import agree
 from rewriter.review.lockstep import compare_sites
 from rewriter.review.precision import HigherPrecision
 from rewriter.review.report import build_report
@@ -85,7 +85,7 @@ class _Checker:
     def _check_graph(self, region: str, graph: Compiled, inputs: Sequence[Any], has_faulty_site: bool) -> Any:
         assert graph.rewrite
         replay, recipe = graph.replay(inputs), graph.rewrite.recipe
-        reference = Reference(replay, graph.captured)
+        reference = graph.reference(replay)
         forms: list[Callable[..., Any]] = [graph.rewrite.lowered, lambda *given: graph(given)]
         outcomes = [replay.run(form) for form in forms]
         lowered, compiled = map(reference.judge, outcomes)
