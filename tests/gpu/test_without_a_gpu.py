@@ -23,6 +23,7 @@ from rewriter.platforms.gpu import race as gpu_race
 from rewriter.platforms.registry import find_platform
 from rewriter.torch_internals import gpu_sdpa
 
+ON_THE_CPU = pytest.mark.filterwarnings("ignore:.*the platform cuda was asked for")
 TIMINGS = {"plain": 1, "cudnn": 0.9, "flash": 0.8, "efficient": 2}
 
 
@@ -123,6 +124,7 @@ def test_norm_and_rope_leave_no_opaque_call():
     assert all(node.meta["val"].is_cuda and not str(node.target).startswith("rewriter") for node in calls)
 
 
+@ON_THE_CPU
 def test_qwen_image_edit_as_lowered_for_a_gpu(timings):
     spy, inputs = Spy(), qwen.inputs("edit", torch.bfloat16, valid=[3, 9])
     model = qwen.tiny("edit", torch.bfloat16)
@@ -132,6 +134,7 @@ def test_qwen_image_edit_as_lowered_for_a_gpu(timings):
     assert not spy.operators & {"aten.argsort", "aten.stack"}  # they are done once a step, for all the blocks
 
 
+@ON_THE_CPU
 @pytest.mark.parametrize("kept", [[9, 9, 9], [0, 4, 9], [1]])
 def test_leaving_padding_out(timings, kept):
     mask = (torch.randperm(9) < torch.tensor(kept)[:, None])[:, None, None]

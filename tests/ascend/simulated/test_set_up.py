@@ -88,7 +88,7 @@ def test_an_operator_that_fails_to_run_costs_its_own_sites(function):
     with pytest.warns(rewriter.RewriteWarning) as warned:
         for ours, theirs in [(x.clone(), x.clone()) for _ in range(2)]:
             assert_within_policy([model(ours), ours], [function(theirs), theirs])
-    assert any("sites of adaln run without it" in str(warning.message) for warning in warned)
+    assert any("the kernel adaln is left out, because" in str(warning.message) for warning in warned)
     report = rewriter.report(model)
     assert {site.kernel for site in report.matches} == {"addcmul", "attention_forward"}
     assert any("aclnnAdaLayerNorm" in site.declined.get("adaln", "") for site in report.matches)
