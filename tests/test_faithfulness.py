@@ -274,6 +274,7 @@ class Packed(nn.Parameter):
 
 
 @pytest.mark.parametrize("function", [lambda x, w: norm(x) * w.sin(), lambda x, w: x * w.sin()], ids=["match", "none"])
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="this Dynamo cannot trace the override")
 def test_a_subclasss_override_runs_once(function):
     model = nn.Sequential(*(nn.Sequential(Function(torch.cos)) for _ in range(2)), Function(None))
     weight, x = Packed(torch.randn(8), requires_grad=False), torch.randn(4, 8)
