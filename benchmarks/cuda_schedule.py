@@ -21,7 +21,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map_only
 
-from rewriter.api import try_out
+from rewriter.capture.session import watching
 from rewriter.engine.prologue import split_prologue
 from rewriter.options import Options
 
@@ -73,9 +73,15 @@ def main() -> None:
     models.add_arguments(parser)
     args = parser.parse_args()
     model, inputs = models.build(args, torch.device("meta"))
-    session = try_out(model, (), inputs, Options("cuda", preview=True, keep_graphs=True))
-    block = next(region for region in session.regions if not region.is_extra)
-    graphs = next(iter(block.log.runs))[0].graphs
+    snapshots = {}
+
+    def keep(region: str, graph: Any, given: Any) -> Any:
+        snapshots.setdefault(region, graph.snapshots)
+        return graph(given)
+
+    with watching(model, Options("cuda", preview=True, keep_graphs=True, intercept=keep)) as session:
+        model(**inputs)
+    graphs = snapshots[next(region.path for region in session.regions if region.is_block)]
     split_prologue(graphs["lowered"])
     with (
         mock.patch.multiple(torch.cuda, get_device_properties=lambda *_: H100, current_device=lambda: 0),

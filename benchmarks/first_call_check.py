@@ -8,10 +8,10 @@ import harness
 import models
 import torch
 
-from rewriter.api import watching
-from rewriter.capture.compiled import Compiled
+from rewriter.capture.session import watching
+from rewriter.measure.check import Compiled
 from rewriter.options import Options
-from rewriter.review.report import build_report
+from rewriter.reports.report import build_report
 
 
 def main() -> None:
@@ -36,7 +36,7 @@ def main() -> None:
     with torch.no_grad(), watching(model, Options(strict=True, check=True, intercept=run_graph)) as session:
         model(**inputs)
         results = harness.interleave(runs, args.device, args.rounds)
-        assert not build_report(session).unchecked
+        assert not build_report(session.plan()).unchecked
     print(f"{args.model}, {args.dtype}, {args.blocks} blocks, {args.tokens} tokens: {harness.hardware(args.device)}")
     for name, result in results.items():
         print(f"{name}: {result.median:.2f} s, {result.working_bytes / 1e6:.0f} MB added")

@@ -36,10 +36,8 @@ def start(way: str, args: argparse.Namespace) -> None:
             model(image, prompt, timestep=torch.rand(1, device=args.device), img_shapes=[[(1, *grid)]])[0].cpu()
     seconds = time.perf_counter() - began
     if way == "rewriter":
-        from rewriter.engine.log import PassRan
-
-        (graph,) = next(iter(model.transformer_blocks[0].forward.log.runs))
-        passes = sum(event.seconds for event in graph.of(PassRan))
+        (graph,) = next(iter(model.transformer_blocks[0].forward.history.runs))
+        passes = sum(step.seconds for step in graph.passes)
     print(seconds, passes)
 
 

@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Any
 from rewriter.errors import RewriteError, RewriteWarning
 
 if TYPE_CHECKING:
-    from rewriter.api import find_matches, optimize, report, restore
-    from rewriter.exports import export
+    from rewriter.api import export, find_matches, optimize, report, restore, verify
+    from rewriter.cli.sources import load_model
     from rewriter.platforms.registry import register_platform
-    from rewriter.review.report import Report
-    from rewriter.review.verify import verify
-    from rewriter.sources import load_model
+    from rewriter.reports.report import Report
 
+__version__ = "0.1.0"
 __all__ = [
     "Report",
     "RewriteError",
@@ -29,12 +28,11 @@ __all__ = [
 
 # Loaded at first use, because torch's compiler stack takes seconds to import.
 _HOMES = {
-    **dict.fromkeys(["find_matches", "optimize", "report", "restore"], "api"),
-    "Report": "review.report",
-    "export": "exports",
-    "load_model": "sources",
+    **dict.fromkeys(["export", "find_matches", "optimize", "report", "restore", "verify"], "api"),
+    "Report": "reports.report",
+    "load_model": "cli.sources",
     "register_platform": "platforms.registry",
-    "verify": "review.verify",
+    "_revive": "plan.pickles",  # saved models name it
 }
 
 

@@ -1,21 +1,31 @@
 """The functions that users call."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from rewriter.backends import CompileFunction
+from rewriter.capture.dry_run import copied, leaving_no_trace
 from rewriter.capture.hook_chain import stand_ins
-from rewriter.capture.region import Region
-from rewriter.capture.session import SESSION, Session
+from rewriter.capture.region import Region, running_as_written
+from rewriter.capture.session import SESSION, Session, watching
+from rewriter.capture.survey import survey
+from rewriter.engine.kernel import Kernel
 from rewriter.engine.rule import Rule
+from rewriter.errors import RewriteError
+from rewriter.measure.accuracy import error
+from rewriter.measure.precision import HigherPrecision
+from rewriter.measure.verdict import Verification
+from rewriter.measure.verify import Checker
 from rewriter.options import AUTO, Options
-from rewriter.review.report import Report, build_report
+from rewriter.plan.model import ModelPlan
+from rewriter.platforms.backends import CompileFunction
+from rewriter.reports.files import as_text, check_destination, drafting
+from rewriter.reports.report import Report, build_report
 from rewriter.torch_internals import pytree
-from rewriter.trial import copied, leaving_no_trace
 
 _Model = TypeVar("_Model")
 
@@ -26,7 +36,7 @@ def optimize(
     *,
     backend: str | CompileFunction = AUTO,
     disable: Iterable[str] = (),
-    kernels: Mapping[str, str] | None = None,
+    kernels: Mapping[str, str | Kernel] | None = None,
     rules: Sequence[Rule] = (),
     chip: str | None = None,
     strict: bool = False,
@@ -38,15 +48,15 @@ def optimize(
         platform: a platform's name, or "auto" for that of the device on which the model is called.
         backend: "auto" (the platform's), "eager" (run the rewritten graph as it is), the name of a
             platform's or torch.compile's backend, or a callable like one.
-        disable: names of rules and kernels to leave out.
-        kernels: the kernel to use for an op, as in `{"attention": "plain"}`.
+        disable: names of ops, fusions, kernels, rules and passes to leave out.
+        kernels: the kernel to try first for an op: a name, as in `{"attention": "plain"}`, or your own Kernel.
         rules: your own rules, for this model alone.
         chip: the chip to choose kernels for, instead of the one that is detected.
         strict: raise RewriteError, instead of warning, when a region cannot be captured or compiled, or is wrong.
         check: compare each graph's first call with the original's. It is on unless $REWRITER_CHECK is 0.
     """
     module = module_of(model)
-    options = Options(platform, backend, disable, dict(kernels or {}), rules, chip, strict, check)
+    options = Options(platform, backend, disable, kernels or {}, rules, chip, strict, check)
     options.platform_for(module.parameters()).set_up(options.target)
     restore(module)
     session = vars(module)[SESSION] = Session(module, options)
@@ -59,18 +69,20 @@ def restore(model: _Model) -> _Model:
     for module in module_of(model).modules():
         if session := vars(module).pop(SESSION, None):
             session.uninstall()
-        for stand_in in stand_ins(module):  # those of a block that was copied without its model
-            if isinstance(stand_in, Region) and stand_in.session is None:
-                stand_in.uninstall()
+        for region in _lone_regions(module):
+            region.uninstall()
+            region.compiler.close()
     return model
 
 
 def report(model: Any) -> Report:
     """What the calls of an optimized model have rewritten so far, and what they have not."""
-    session = vars(module_of(model)).get(SESSION)
-    if session is None:
-        raise ValueError("this model is not optimized: call rewriter.optimize(model), or use find_matches")
-    return build_report(session)
+    module = module_of(model)
+    if session := vars(module).get(SESSION):
+        return build_report(session.plan())
+    if lone := _lone_regions(module):
+        return build_report(survey(module, lone[0].compiler.options, lone))
+    raise ValueError("this model is not optimized: call rewriter.optimize(model), or use find_matches")
 
 
 def find_matches(
@@ -85,10 +97,69 @@ def find_matches(
 
     The model may be on the meta device, and the platform's packages need not be installed.
     """
-    return build_report(try_out(model, args, kwargs, Options(platform, preview=True, **options)))
+    return build_report(preview(model, args, kwargs, Options(platform, preview=True, **options)))
 
 
-def try_out(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, options: Options) -> Session:
+def export(
+    model: Any,
+    path: str | PathLike[str],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    platform: str = AUTO,
+    stage: str = "fused",
+    **options: Any,
+) -> list[str]:
+    """Exports the graphs as they are after `stage`. Returns remarks for the user, such as which sizes are fixed.
+
+    The model stays as it was. If the export fails, so does any file at `path`.
+    """
+    check_destination(path := Path(path), stage)
+    settings, ending = Options(platform, preview=True, keep_graphs=True, **options), path.suffix.lower()
+    with drafting(path) as draft:
+        if ending == ".onnx":
+            from rewriter.onnx.export import write_onnx
+
+            return write_onnx(module_of(model), args, kwargs or {}, settings, stage, draft)
+        draft.write_text(as_text(ending, preview(model, args, kwargs, settings), stage), encoding="utf-8")
+    return []
+
+
+def verify(
+    model: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    platform: str = AUTO,
+    **options: Any,
+) -> Verification:
+    """Runs the model as `optimize` would with these options, and measures each error. The model stays as it was."""
+    module = module_of(model)
+    if any(x.is_meta for x in module.parameters()):
+        raise RewriteError("verify needs real weights, and this model is on the meta device")
+    checker = Checker()
+    settings = Options(platform, keep_graphs=True, intercept=checker.run_graph, **{**options, "check": False})
+    settings.platform_for(module.parameters()).set_up(settings.target)
+
+    def call() -> Any:
+        """From the same inputs, buffers and random state each time."""
+        own_args, own_kwargs = copied((args, kwargs or {}))
+        with leaving_no_trace(module):
+            return module(*own_args, **own_kwargs)
+
+    with running_as_written():
+        original = call()
+        with HigherPrecision(original):
+            exact = call()
+    with watching(module, settings) as session:
+        call()
+        checker.is_checking = False
+        rewritten = call()
+    errors = error(original, exact, original), error(rewritten, exact, original)
+    return checker.verdict(*errors, build_report(session.plan()).fallbacks)
+
+
+def preview(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, options: Options) -> ModelPlan:
     module = module_of(model)
     if isinstance(args, torch.Tensor | Mapping):
         raise TypeError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}")
@@ -96,17 +167,11 @@ def try_out(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, o
     with watching(module, options) as session, leaving_no_trace(modules):
         own_args, own_kwargs = copied((args, kwargs or {}))
         module(*own_args, **own_kwargs)
-    return session
+    return session.plan()
 
 
-@contextmanager
-def watching(module: nn.Module, options: Options) -> Iterator[Session]:
-    session = Session(module, options)
-    try:
-        session.install()
-        yield session
-    finally:
-        session.uninstall()
+def _lone_regions(module: nn.Module) -> list[Region]:
+    return [region for region in stand_ins(module) if isinstance(region, Region) and region.is_lone]
 
 
 def module_of(model: Any) -> nn.Module:

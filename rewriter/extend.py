@@ -1,10 +1,8 @@
 """What passes, rules, kernels and platforms are written against."""
 
-from rewriter.backends import Backend
 from rewriter.engine.edit import IN_AUTOCAST, erase_unused, replace, replace_all, same_strides
 from rewriter.engine.effects import Memory, is_pure, reshapes_in_place, same_value, storages, written_by
 from rewriter.engine.kernel import Kernel
-from rewriter.engine.manager import Pass, Stage
 from rewriter.engine.nodes import (
     arguments,
     aten,
@@ -19,7 +17,6 @@ from rewriter.engine.nodes import (
     source_of,
     value,
 )
-from rewriter.engine.op import Op
 from rewriter.engine.pattern import (
     Anything,
     Exact,
@@ -36,9 +33,12 @@ from rewriter.engine.prologue import HOIST
 from rewriter.engine.refusal import Refusal, require
 from rewriter.engine.rule import Fusion, Match, Rule
 from rewriter.engine.spellings import number, read
+from rewriter.engine.stages import Pass, Stage
 from rewriter.engine.unit import Unit
+from rewriter.ops.op import Op
+from rewriter.platforms.backends import Backend
 from rewriter.platforms.platform import Capability, Platform, Target
-from rewriter.torch_internals import size_hint
+from rewriter.torch_internals.tensors import size_hint
 
 __all__ = [
     "HOIST",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from rewriter.cache import cached_file
+from rewriter.plan.cache import cached_file
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_a_folder_that_cannot_be_made(folder):
 def test_concurrent_processes_agree(folder):
     code = """
 import os, time
-from rewriter.cache import cached_file
+from rewriter.plan.cache import cached_file
 print(cached_file("entry", "key", lambda: time.sleep(0.3) or str(os.getpid()).encode()).read_text())
 """
     processes = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(4)]

@@ -14,8 +14,8 @@ from toys import COUNTS, Stack
 import rewriter
 from rewriter import RewriteError, RewriteWarning, ops
 from rewriter.extend import Kernel, Op, Operand, Pass, Platform, Rule, Stage, aten, call
+from rewriter.measure.precision import HigherPrecision
 from rewriter.platforms import registry
-from rewriter.review.precision import HigherPrecision
 
 
 @Op
@@ -228,7 +228,7 @@ def test_verify_blames_a_pass_and_fails_its_graph(on):
 
 
 def test_the_doctor_does_not_pass_a_kernel_that_it_has_no_sample_for(on, monkeypatch):
-    from rewriter.review.doctor import examine
+    from rewriter.cli.doctor import examine
 
     on(kernels=[Kernel("unseen", skewed, torch.sin)])
     monkeypatch.setattr(Odd, "device", lambda self: torch.device("cpu"))

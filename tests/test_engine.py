@@ -3,23 +3,24 @@ import torch
 
 from rewriter import RewriteError
 from rewriter.engine.edit import replace, trace
-from rewriter.engine.log import GraphLog, PassRan
-from rewriter.engine.manager import Pass, Stage, run_passes
 from rewriter.engine.refusal import Refusal
+from rewriter.engine.stages import Pass, Stage
 from rewriter.engine.unit import Unit
+from rewriter.pipeline import run_passes
+from rewriter.plan.graph import Plan
 
 
 @pytest.fixture
 def unit():
     with torch._subclasses.FakeTensorMode():
         x = torch.empty(3, 4)
-    return Unit(trace(lambda x: x.sin().cos(), [x]), GraphLog(), {}, "nowhere:0")
+    return Unit(trace(lambda x: x.sin().cos(), [x]), Plan(), {}, "nowhere:0")
 
 
 def test_passes_run_by_stage_and_then_in_order(unit):
     stages = {"d": Stage.LOWER, "b": Stage.RECOGNIZE, "a": Stage.NORMALIZE, "c": Stage.RECOGNIZE}
     run_passes(unit, [Pass(name, stage, lambda unit: None) for name, stage in stages.items()])
-    assert [event.name for event in unit.log.of(PassRan)] == ["a", "b", "c", "d"]
+    assert [event.name for event in unit.plan.passes] == ["a", "b", "c", "d"]
 
 
 def test_a_pass_that_breaks_the_graph_is_named(unit):

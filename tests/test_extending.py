@@ -11,8 +11,7 @@ from own_platform import Acme
 from own_rule import Head, SoftCap
 
 import rewriter
-from rewriter import plugins
-from rewriter.platforms import registry
+from rewriter.platforms import plugins, registry
 
 ROOT = Path(__file__).parent.parent
 

@@ -221,10 +221,10 @@ def test_deep_chains_that_share_their_steps_are_searched_at_once(step):
         return x * w + y * w.T
 
     with pytest.MonkeyPatch.context() as patch:
-        from rewriter.passes import channels, curves
+        from rewriter.passes.patterns import activations, channels
 
         steps = []
-        for module in (curves, channels):
+        for module in (activations, channels):
             patch.setattr(module, "_inputs", lambda term, inputs=module._inputs: steps.append(1) or inputs(term))
         rewrite(function, *torch.rand(2, 8, 8))
     assert len(steps) < 2**15

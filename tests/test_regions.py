@@ -16,7 +16,8 @@ from torch.testing import assert_close
 from toys import COUNTS, Block, Stack
 
 import rewriter
-from rewriter import RewriteWarning, torch_internals
+from rewriter import RewriteWarning
+from rewriter.torch_internals import limits
 
 X = torch.linspace(-1, 1, 64).view(4, 16)
 
@@ -196,7 +197,7 @@ def test_a_long_loop_is_refused_at_its_start_and_a_short_one_is_still_taken(func
 
 
 def test_a_graph_past_the_limit_runs_as_written(monkeypatch):
-    monkeypatch.setattr(torch_internals, "MAX_NODES", 5)
+    monkeypatch.setattr(limits, "MAX_NODES", 5)
     model = rewriter.optimize(Block(), backend="eager")
     with pytest.warns(RewriteWarning, match="too many to rewrite"):
         assert_close(model(X), Block.forward(model, X))

@@ -270,7 +270,7 @@ def run(title):
 
 
 if __name__ == "__main__":
-    columns = [name for name in ops.__all__ if name != "gated_linear_attention"]
+    columns = [name for name in ops.__all__ if name not in ("gated_linear_attention", "linear")]
     print(f"| model | {' | '.join(columns)} | near misses | graph breaks | error |\n{'| --- ' * (len(columns) + 4)}|")
     for title in sys.argv[1:] or MODELS:
         report, distance = run(title)

@@ -1,1 +1,1 @@
-"""Finds a model's regions, and runs each through Dynamo and the engine."""
+"""Finds a model's regions, captures their graphs with Dynamo, and gives those to the pipeline."""

@@ -1,129 +1,59 @@
-"""From one Dynamo graph to something that runs: trace to ATen, run the passes, call the backend."""
+"""What the regions of one model share: the options, a tracer for each class of region, and the warnings given."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+import warnings
+import weakref
+from collections.abc import Callable
 
-import torch
-from torch.fx import GraphModule
+from torch import nn
 
-from rewriter.backends import EAGER, Backend
-from rewriter.capture.blame import Recipe
-from rewriter.capture.compiled import Compiled, Rewrite, left_out
-from rewriter.capture.effects import effects_of
-from rewriter.capture.to_aten import to_aten
-from rewriter.engine.edit import copy_of
-from rewriter.engine.log import Fallback, GraphLog, Lowered, Rewritten
-from rewriter.engine.manager import run_passes
-from rewriter.engine.prologue import split_prologue
-from rewriter.engine.unit import Unit
-from rewriter.errors import summary
-from rewriter.options import AUTO, Faults, Options
-from rewriter.platforms.platform import Platform
-from rewriter.torch_internals import adjust_fake_results, enables_gradients, fake_mode, is_transform, pytree
+from rewriter.capture.tracer import Tracer
+from rewriter.errors import RewriteError, RewriteWarning
+from rewriter.measure.blame import Culprit
+from rewriter.options import Options
+from rewriter.plan.graph import Fallback
 
-NEEDS_GRADIENTS = Fallback(
-    "gradients", "gradients are needed, so the original code runs; call the model under torch.no_grad()"
-)
-TRANSFORMED = Fallback("gradients", "forward-mode gradients or a transform such as vmap need the original code")
-_OWN_GRADIENTS = Fallback("gradients", "the code turns gradients on itself, so the original code runs")
+# These say what the user's call or machine rules out, not that something has gone wrong.
+_NEVER_RAISED = ("gradients", "traced", "choice", "aliases")
 
 
-class Origin(NamedTuple):
-    """What is known of the region that a graph was captured in."""
+class Compiler:
+    def __init__(self, options: Options, has_steps: bool = False, prepare: Callable[[], None] | None = None) -> None:
+        self.options = options
+        self.has_steps = has_steps  # some module calls the blocks, and may give them the same arguments
+        self.prepare = prepare  # the session's, called before a trace; a block that was copied alone has none
+        self._tracers: dict[type, Tracer] = {}
+        self._faults: dict[type, dict[Culprit, str]] = {}
+        self._warned: set[str] = set()
+        # Dynamo keeps what it has compiled, and the weights that it was compiled with, until it is told to forget.
+        weakref.finalize(self, _close, self._tracers).atexit = False
 
-    names: Mapping[int, str]
-    source: str
-    on_trial: bool
-    is_repeated: bool
+    def tracer(self, module: nn.Module) -> Tracer:
+        kind = type(module)
+        if kind not in self._tracers and self.prepare:
+            self.prepare()
+        faults = self._faults.setdefault(kind, {})
+        return self._tracers.get(kind) or self._tracers.setdefault(kind, Tracer(self.options, faults))
 
+    def start_afresh(self, module: nn.Module) -> None:
+        """Drops the graphs of the module and its like, so that their next call compiles."""
+        if tracer := self._tracers.pop(type(module), None):
+            tracer.close()
 
-def compile_graph(
-    captured: GraphModule, example_inputs: Sequence[Any], options: Options, origin: Origin, faults: Faults
-) -> Compiled:
-    count = len(example_inputs)
+    def close(self) -> None:
+        _close(self._tracers)
 
-    def original(*inputs: Any) -> Any:
-        return captured.forward(*inputs[:count])
-
-    compiled = Compiled(GraphLog(graphs={} if options.keep_graphs else None), original)
-    tensors = [x for x in example_inputs if isinstance(x, torch.Tensor)]
-    if options.preview and all(x.is_meta for x in tensors) and tensors:
-        compiled.captured = _shapes_only(original)
-    if obstacle := _need_for_gradients(captured, tensors):
-        compiled.give_up(obstacle)
-        return compiled
-    try:
-        platform = options.platform_for(tensors)
-        compiled.log.platform = platform.name
-        adjust_fake_results(fake_mode([]), platform.fake_result)
-        module, compiled.inner = to_aten(captured, example_inputs, origin.names)
-        compiled.effects = effects_of(module)
-        unit = Unit(module, compiled.log, origin.names, origin.source, origin.is_repeated)
-        recipe = Recipe(replace(unit, module=copy_of(module)), options, platform, dict(faults))
-        run_passes(unit, options.passes_for(platform, faults))
-        unit.log.events += (left_out(*fault) for fault in faults.items())
-        if origin.on_trial and not unit.log.changed:
-            return compiled
-        unit.log.events += _shortfalls(unit.log, options, platform, tensors)
-        if not options.preview:
-            worth_compiling = not origin.on_trial or unit.log.of(Rewritten)  # a lone linear is not
-            backend = options.backend_for(platform, faults) if worth_compiling else EAGER
-            unit.log.backend = backend.name if worth_compiling else ""
-            lowered = copy_of(unit.module)
-            run = _hand_over(unit, compiled.all_inputs(example_inputs), backend)
-            compiled.rewrite = Rewrite(run, lowered, recipe, options.checks)
-    except Exception as error:
-        compiled.give_up(Fallback("compile", f"compiling failed: {summary(error)}"))
-    return compiled
+    def warn(self, where: str, fallback: Fallback) -> None:
+        """Once for each kind: sixty blocks with one fault are one warning."""
+        if self.options.preview:
+            return
+        if self.options.strict and fallback.kind not in _NEVER_RAISED:
+            raise RewriteError(f"{where}: {fallback.reason}")
+        if fallback.kind not in self._warned:
+            self._warned.add(fallback.kind)
+            message = f"rewriter: {where}: {fallback.reason}. See rewriter.report(model)."
+            warnings.warn(message, RewriteWarning, stacklevel=3)
 
 
-def _need_for_gradients(captured: GraphModule, tensors: Sequence[torch.Tensor]) -> Fallback | None:
-    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-        return NEEDS_GRADIENTS
-    if any(is_transform(node.target) for node in captured.graph.nodes):
-        return TRANSFORMED
-    if not (torch.is_grad_enabled() or any(map(enables_gradients, captured.graph.nodes))):
-        return None
-    values = {node: pytree.tree_leaves(node.meta.get("example_value")) for node in captured.graph.nodes}
-    given = {id(x) for node in captured.graph.find_nodes(op="placeholder") for x in values[node]}
-    made = (x for leaves in values.values() for x in leaves if isinstance(x, torch.Tensor) and id(x) not in given)
-    return _OWN_GRADIENTS if any(x.grad_fn is not None for x in made) else None
-
-
-def _shortfalls(
-    log: GraphLog, options: Options, platform: Platform, tensors: Sequence[torch.Tensor]
-) -> Iterator[Fallback]:
-    """What the platform lacks, and what the user asked for and does not get."""
-    yield from (Fallback("platform", reason) for reason in platform.shortfalls(options.target))
-    if options.preview:
-        return
-    if options.platform != AUTO and not any(platform.owns(x.device) for x in tensors):
-        for lack in (x for x in platform.capabilities() if x.name == "device" and not x.available):
-            yield Fallback("choice", f"the platform {platform.name} was asked for, but {lack.detail}")
-    sites = [event for event in log.events if isinstance(event, Lowered)]
-    for name in options.kernels.values():
-        for reason in {site.declined[name] for site in sites if name in site.unusable & site.declined.keys()}:
-            yield Fallback("choice", f"the kernel {name} was asked for, but {reason}")
-
-
-def _shapes_only(run: Callable[..., Any]) -> Callable[..., Any]:
-    """On the meta device like blocks give like results, and working them out again takes seconds."""
-    known: dict[tuple[Any, ...], Any] = {}
-
-    def recalled(*inputs: Any) -> Any:
-        key = tuple((x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in inputs)
-        if key not in known:
-            known[key] = run(*inputs)
-        return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, known[key])
-
-    return recalled
-
-
-def _hand_over(unit: Unit, example_inputs: Sequence[Any], backend: Backend) -> Callable[..., Any]:
-    prologue = split_prologue(unit.module)
-    if prologue is None:
-        whole = backend.compile(unit.module, list(example_inputs))
-        return lambda inputs, step: whole(*inputs)
-    main = backend.compile(unit.module, prologue.example_inputs(example_inputs))
-    return lambda inputs, step: main(*prologue.inputs(inputs, step))
+def _close(tracers: dict[type, Tracer]) -> None:
+    while tracers:
+        tracers.popitem()[1].close()

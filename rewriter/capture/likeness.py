@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from rewriter.capture.hook_chain import StandIn
-from rewriter.torch_internals import hook_counts, pytree
+from rewriter.torch_internals import pytree
+from rewriter.torch_internals.modules import hook_counts
 
 _BOOKKEEPING = {*vars(nn.Module()), "_rewriter_session"} - {"training"}
 _MOST_ITEMS = 32

@@ -1,37 +1,30 @@
-"""What stands in for a region's `forward`: decides, call by call, what runs, and logs it."""
+"""What stands in for a region's `forward`: decides, call by call, what runs, and keeps its history."""
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
 
-from rewriter.capture.blame import Faulty
-from rewriter.capture.compiler import NEEDS_GRADIENTS, TRANSFORMED
+from rewriter.capture.backend import NEEDS_GRADIENTS, TRANSFORMED
+from rewriter.capture.call import Call, current_call
+from rewriter.capture.compiler import Compiler
+from rewriter.capture.history import History
 from rewriter.capture.hook_chain import StandIn
 from rewriter.capture.likeness import likeness
-from rewriter.capture.tracer import Call, Tracer, is_tracing
-from rewriter.engine.log import Fallback, RegionLog
+from rewriter.capture.tracer import Tracer
 from rewriter.engine.step import is_intercepted
 from rewriter.errors import summary
-from rewriter.torch_internals import (
-    GRAPH_BREAKS,
-    GRAPH_TOO_LARGE,
-    LOOP_TOO_LONG,
-    MAX_LOOP_STEPS,
-    MAX_NODES,
-    CaptureError,
-    is_transforming,
-    pytree,
-    when_traced,
-)
-
-if TYPE_CHECKING:
-    from rewriter.capture.session import Session
+from rewriter.measure.blame import Faulty
+from rewriter.plan.graph import Fallback
+from rewriter.plan.pickles import saved_as
+from rewriter.torch_internals import pytree
+from rewriter.torch_internals.dispatch import is_transforming
+from rewriter.torch_internals.dynamo import GRAPH_BREAKS, CaptureError, when_traced
+from rewriter.torch_internals.limits import GRAPH_TOO_LARGE, LOOP_TOO_LONG, MAX_LOOP_STEPS, MAX_NODES
 
 MAX_COMPILES = 16
 _RECOMPILES = Fallback(
@@ -39,7 +32,7 @@ _RECOMPILES = Fallback(
     f"it was compiled {MAX_COMPILES} times, probably for a Python value that changes on each call, "
     "and now runs as written",
 )
-_MAX_TRIALS = 4  # compiles of a region that has shown no match so far
+_MAX_MATCHLESS = 4  # compiles of a region that has shown no match so far
 _LIMITS = {
     LOOP_TOO_LONG: (
         f"a loop runs more than {MAX_LOOP_STEPS} steps, too many to trace, so the region runs as written; "
@@ -55,13 +48,14 @@ _REMEDIES = {
         'set_attention_backend("native") on the model: rewriter then makes the same vendor call, with no break'
     )
 }
+_SAVED = ("module", "wrapped", "installed", "path")
 _regions: WeakValueDictionary[str, "Region"] = WeakValueDictionary()
 _as_written = ContextVar("as_written", default=False)
 
 
 @contextmanager
 def running_as_written() -> Iterator[None]:
-    """In this thread, optimized models run their original code, and log nothing."""
+    """In this thread, optimized models run their original code, and record nothing."""
     token = _as_written.set(True)
     try:
         yield
@@ -70,18 +64,17 @@ def running_as_written() -> Iterator[None]:
 
 
 class Region(StandIn):
-    def __init__(self, session: "Session", path: str, module: nn.Module, is_extra: bool) -> None:
+    def __init__(self, compiler: Compiler, path: str, module: nn.Module, is_block: bool) -> None:
         super().__init__(module)
-        self.session: Session | None = session  # None in a copy that was made without the model, until it is called
-        self.adopt = partial(type(session).of_lone, options=session.options)
+        self.compiler = compiler
         self.path = path
-        self.is_extra = is_extra
+        self.is_block = is_block
         self._start()
 
     def _start(self) -> None:
-        self.on_trial = self.is_extra  # it is compiled only once a call shows something to rewrite
-        self.matchless = False  # it has been called, and is still on trial
-        self.log = RegionLog()
+        self.needs_a_match = not self.is_block  # it is compiled only once a call shows something to rewrite
+        self.matchless = False  # it has been called, and still needs one
+        self.history = History()
         self.compiles = 0
         self.is_exhausted = False  # it has used up its compiles
         self._failures: list[Fallback] = []
@@ -90,13 +83,26 @@ class Region(StandIn):
         self.key = str(id(self))  # Dynamo would make an integer symbolic
         _regions[self.key] = self
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Without the session, which holds the whole model. If that is copied too, it takes the region back."""
-        return {name: getattr(self, name) for name in ("module", "wrapped", "installed", "path", "is_extra", "adopt")}
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without the compiler, which leads to the whole model. If that is copied too, its session gives it one."""
+        state = {name: vars(self)[name] for name in _SAVED}
+        return saved_as("region", {**state, "is_block": self.is_block, "options": self.compiler.options})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"session": None, **vars(self), **state})
+        vars(self).update({name: state[name] for name in _SAVED})
+        self.is_block = state["is_block"] if "is_block" in state else not state["is_extra"]  # as format 1 has it
+        if "options" in state and "compiler" not in vars(self):
+            self.compiler = Compiler(state["options"])
         self._start()
+
+    @property
+    def is_lone(self) -> bool:
+        """Whether it was copied without its model."""
+        return self.compiler.prepare is None
+
+    def fall_back(self, fallback: Fallback) -> None:
+        self.history.fallbacks[fallback] = None
+        self.compiler.warn(("" if self.is_lone else self.path) or type(self.module).__name__, fallback)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -104,46 +110,45 @@ class Region(StandIn):
             return self.original(*args, **kwargs)
         if not self.installed or _as_written.get():
             return self.original(*args, **kwargs)
-        session, forward = self.session or self.adopt(self), self.original
-        tracer = session.tracer(self)
-        self.log.caller = vars(self.module).get("forward")
+        tracer, forward = self.compiler.tracer(self.module), self.original
+        self.history.caller = vars(self.module).get("forward")
         if self._is_not_worth_trying(forward, args, kwargs):
             return forward(*args, **kwargs)
-        is_repeated = not self.is_extra and bool(session.glue)
-        call = Call(self.path, self.module, forward, args, kwargs, self.on_trial, is_repeated)
+        is_repeated = self.is_block and self.compiler.has_steps
+        call = Call(self.path, self.module, forward, args, kwargs, self.needs_a_match, is_repeated)
         known = self._known_failure(tracer, call)
         if obstacle := self._obstacle(tracer, args, kwargs) or (known if known and known.kind == "capture" else None):
-            self.log.ran_as_written = True
+            self.history.ran_as_written = True
             if not self.matchless:
-                session.fall_back(self, obstacle)
+                self.fall_back(obstacle)
             return forward(*args, **kwargs)
         try:
             result, failure = (tracer.run(call, in_pieces=True), known) if known else self._run(tracer, call)
         except Faulty:
-            session.start_afresh(self)
+            self.compiler.start_afresh(self.module)
             return self(*args, **kwargs)
         if call.is_outdated:
-            session.start_afresh(self)
+            self.compiler.start_afresh(self.module)
         for fallback in self._record(tracer, call, failure):
-            session.fall_back(self, fallback)
+            self.fall_back(fallback)
         return result
 
     def drop_outdated_runs(self) -> None:
         """Those from before the class was given another `forward`, or the module other parts, cannot happen again."""
         build = getattr(self.original, "__code__", None), [type(part) for part in self.module.modules()]
-        if build != self.log.build:
-            self.log.runs.clear()
-        self.log.build = build
+        if build != self.history.build:
+            self.history.runs.clear()
+        self.history.build = build
 
     def _is_not_worth_trying(self, forward: Any, args: Any, kwargs: Any) -> bool:
         """A call with no match does not settle it for the next, which may take another branch."""
-        if not self.on_trial:
+        if not self.needs_a_match:
             return False
         if not _tensors(args, kwargs):  # it makes tables from sizes, which would compile again for each
             self.matchless = True
             return True
-        if self.matchless and self.compiles >= _MAX_TRIALS:
-            self.log.remark = f"it showed none in {_MAX_TRIALS} compiles, and is no longer searched"
+        if self.matchless and self.compiles >= _MAX_MATCHLESS:
+            self.history.remark = f"it showed none in {_MAX_MATCHLESS} compiles, and is no longer searched"
             return True
         if not self._unpromising or (alike := likeness(self.module, forward, args, kwargs)) not in self._unpromising:
             return False
@@ -192,20 +197,20 @@ class Region(StandIn):
 
     def _record(self, tracer: Tracer, call: Call, failure: Fallback | None) -> list[Fallback]:
         """Returns what the user is to be warned of."""
-        self.log.ran_as_written = failure is not None and failure.kind == "capture"
-        if tuple(call.graphs) not in self.log.runs:
+        self.history.ran_as_written = failure is not None and failure.kind == "capture"
+        if tuple(call.graphs) not in self.history.runs:
             self.drop_outdated_runs()
-        self.log.runs.pop(tuple(call.graphs), None)
-        self.log.runs[tuple(call.graphs)] = None
+        self.history.runs.pop(tuple(call.graphs), None)
+        self.history.runs[tuple(call.graphs)] = None
         self.compiles += call.compiled
         if self.compiles >= MAX_COMPILES:
             self.is_exhausted = True
             tracer.exhausted += 1
-        fallbacks = [fallback for graph in call.graphs for fallback in graph.of(Fallback)]
-        if self.on_trial and not fallbacks and not self.log.ran_as_written:
-            self.on_trial = self.matchless = not any(graph.changed for graph in call.graphs)
+        fallbacks = [fallback for graph in call.graphs for fallback in graph.fallbacks]
+        if self.needs_a_match and not fallbacks and not self.history.ran_as_written:
+            self.needs_a_match = self.matchless = not any(graph.changes_anything for graph in call.graphs)
             if self.matchless:
-                self.log.remark = failure.reason if failure else ""  # worth a line in the report, but no warning
+                self.history.remark = failure.reason if failure else ""  # worth a line in the report, but no warning
                 if failure or not any(graph.branches_on_sizes for graph in call.graphs):
                     alike = likeness(call.module, call.forward, call.args, call.kwargs)
                     self._unpromising[alike] = None if failure else _sizes(call.args, call.kwargs)
@@ -225,8 +230,8 @@ def _sizes(*values: Any) -> Hashable:
 
 def _note_outer_compile(key: str) -> None:
     region = _regions[key]
-    if region.session and region.installed and not region.matchless and not is_tracing():
-        region.session.fall_back(region, _OUTER_COMPILE)
+    if region.installed and not region.matchless and current_call.get(None) is None:
+        region.fall_back(_OUTER_COMPILE)
 
 
 def _tensors(*values: Any) -> list[torch.Tensor]:

@@ -12,16 +12,9 @@ from rewriter.engine.edit import IN_AUTOCAST, SDPA_CHOICE, trace
 from rewriter.engine.nodes import aten
 from rewriter.engine.sdpa_choice import Choice
 from rewriter.errors import RewriteError
-from rewriter.torch_internals import (
-    ENTER_AUTOCAST,
-    EXIT_AUTOCAST,
-    GET_DATA,
-    SET_SDPA_BACKENDS,
-    as_fakes,
-    inner_tensor_paths,
-    is_fake,
-    sdpa_backends,
-)
+from rewriter.torch_internals.dynamo import GET_DATA, as_fakes
+from rewriter.torch_internals.operators import ENTER_AUTOCAST, EXIT_AUTOCAST, SET_SDPA_BACKENDS, sdpa_backends
+from rewriter.torch_internals.tensors import inner_tensor_paths, is_fake
 
 _KEPT = "custom"  # what a node has under this key in its `meta` passes to the nodes that are traced from it
 

@@ -2,76 +2,30 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
 
 import torch
-from torch import nn
-from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
-from rewriter.capture.blame import Faulty
-from rewriter.capture.compiled import Compiled
-from rewriter.capture.compiler import Origin, compile_graph
-from rewriter.engine.log import Fallback, GraphLog
-from rewriter.engine.step import Step, unwatched
-from rewriter.errors import RewriteError
-from rewriter.options import Culprit, Options
+from rewriter.capture.backend import dynamo_backend
+from rewriter.capture.call import Call, current_call
+from rewriter.engine.step import unwatched
+from rewriter.measure.blame import Culprit
+from rewriter.options import Options
+from rewriter.plan.graph import Fallback
 from rewriter.platforms.registry import platforms
-from rewriter.torch_internals import (
-    LOOP_NEEDS_FIXED_SIZES,
+from rewriter.torch_internals.dispatch import has_function_mode
+from rewriter.torch_internals.dynamo import (
     CaptureError,
     capture_settings,
-    drop_guards_on_bases,
-    fake_mode,
     forget_compiled,
-    guard_callable_objects_by_class,
-    has_branched_on_sizes,
-    has_function_mode,
-    has_function_override,
-    ignore_bases,
     prepare_trace,
-    sets_data,
-    stop_counting,
-    without_function_overrides,
 )
+from rewriter.torch_internals.limits import LOOP_NEEDS_FIXED_SIZES
 
-
-@dataclass
-class Call:
-    """One call of a region."""
-
-    path: str
-    module: nn.Module
-    forward: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    on_trial: bool
-    is_repeated: bool  # other blocks are likely to get some of the same arguments
-    step: Step | None = None
-    in_pieces: bool = False
-    is_outdated: bool = False  # one of its pieces has to be compiled again
-    graphs: list[GraphLog] = field(default_factory=list)  # those that ran, in order
-    compiled: bool = False
-
-    def names(self) -> dict[int, str]:
-        """What the model's author calls each submodule, weight and argument, by `id`."""
-        module = self.module
-        named = [*module.named_modules(), *module.named_parameters(), *module.named_buffers()]
-        code = getattr(self.forward, "__code__", None)
-        positional = zip(code.co_varnames[1 : code.co_argcount] if code else (), self.args, strict=False)
-        for name, argument in (*positional, *self.kwargs.items()):
-            items = enumerate(argument) if isinstance(argument, tuple | list) else ()
-            named += [(name, argument), *((f"{name}.{index}", item) for index, item in items)]
-        return {id(thing): name for name, thing in reversed(named)}
-
-
-_current: ContextVar[Call] = ContextVar("current_call")
 _serial = itertools.count()
 
 
@@ -80,18 +34,9 @@ def _enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     return forward(*args, **kwargs)
 
 
-def is_tracing() -> bool:
-    return _current.get(None) is not None
-
-
-def forward_source(module: nn.Module) -> str:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", _enter.__code__)
-    return f"{code.co_filename}:{code.co_firstlineno}"
-
-
 class Tracer:
     def __init__(self, options: Options, faults: dict[Culprit, str]) -> None:
-        self._backend = _backend(options, faults)
+        self._backend = dynamo_backend(options, faults)
         self._platforms = platforms()
         self._codes: list[CodeType] = []
         self._whole = self._entry(dynamic=True, fullgraph=True)
@@ -122,7 +67,7 @@ class Tracer:
             call.step, call.in_pieces = None if in_pieces else step, in_pieces
             if step and in_pieces:  # the code between the pieces may write to anything
                 step.forget()
-            settings.callback(_current.reset, _current.set(call))
+            settings.callback(current_call.reset, current_call.set(call))
             settings.enter_context(capture_settings(in_pieces=in_pieces))
             for platform in self._platforms:
                 settings.enter_context(platform.while_tracing())
@@ -140,51 +85,3 @@ class _TraceableUnflatten(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (torch.unflatten if func is torch.Tensor.unflatten else func)(*args, **(kwargs or {}))
-
-
-def _backend(options: Options, faults: dict[Culprit, str]) -> Callable[..., Any]:
-    # Dynamo keeps backends for the life of the process, so this one must not hold the model.
-    def rewriter(captured: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        call = _current.get()
-        call.compiled, mode = True, fake_mode([])
-        depends_on_sizes = has_branched_on_sizes(mode)
-        stop_counting(captured)
-        if any(sets_data(node.target) for node in captured.graph.nodes):
-            raise RewriteError("it assigns to a tensor's `data`, which a graph cannot do for every tensor")
-        guard_callable_objects_by_class()
-        if not call.in_pieces:
-            ignore_bases(mode)
-            drop_guards_on_bases(mode)
-        is_repeated = call.is_repeated and not call.in_pieces
-        origin = Origin(call.names(), forward_source(call.module), call.on_trial, is_repeated)
-        graph = compile_graph(captured, example_inputs, options, origin, faults)
-
-        graph.log.branches_on_sizes = depends_on_sizes
-        run = partial(_run_graph, graph, options, faults)
-        if any(map(has_function_override, example_inputs)):
-            run = partial(_without_overrides, run)
-        return lambda *inputs: run(*inputs)
-
-    return rewriter
-
-
-def _without_overrides(run: Callable[..., Any], *inputs: Any) -> Any:
-    with without_function_overrides():
-        return run(*inputs)
-
-
-def _run_graph(graph: Compiled, options: Options, faults: dict[Culprit, str], *inputs: Any) -> Any:
-    call = _current.get()
-    call.graphs.append(graph.log)
-    if call.step and (graph.effects is None or graph.effects.written):
-        call.step.forget()
-    try:
-        if options.intercept:
-            return options.intercept(call.path, graph, graph.all_inputs(inputs))
-        return graph(graph.all_inputs(inputs), call.step)
-    except Faulty as faulty:
-        faults[faulty.culprit] = faulty.fault
-        if not call.in_pieces:
-            raise
-    call.is_outdated = True  # the pieces before this one have run, so the call cannot start again
-    return graph.captured(*inputs)

@@ -1,7 +1,7 @@
 """Changes to a graph. New code is written as ordinary PyTorch, traced on fake tensors and spliced in."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,13 +13,16 @@ from torch.fx.node import map_arg
 from rewriter.engine.effects import is_pure, storages
 from rewriter.engine.nodes import aten, dtype_name, same_shape, same_size, source_of, value
 from rewriter.engine.refusal import require
-from rewriter.torch_internals import OpOverload, fake_mode, pytree, symbolically
+from rewriter.torch_internals import OpOverload, pytree
+from rewriter.torch_internals.tensors import fake_mode, symbolically
 
 ORIGIN = "origin"  # in a node's `meta`: the name of the normalized graph's node whose value it has
 IN_AUTOCAST = "in_autocast"  # in `meta`: the graph itself has changed the autocast state around this node
 KERNEL = "kernel"  # in `meta`: the name of the kernel that this node is a part of
 SDPA_CHOICE = "sdpa_choice"  # in `meta`: the kernels that the model allows this attention
-_PROVENANCE = ("stack_trace", "nn_module_stack", KERNEL, SDPA_CHOICE)
+SITES = "sites"  # in `meta`: the site that this op's node is, and then the earlier ones that it has taken in
+WITHIN = "within"  # in `meta`: the sites in whose kernels or plain forms this node was written, the outermost first
+_PROVENANCE = ("stack_trace", "nn_module_stack", KERNEL, WITHIN, SDPA_CHOICE)
 
 
 def trace(function: Callable[..., Any], fakes: Sequence[Any]) -> GraphModule:
@@ -98,13 +101,14 @@ def _follow_aliases(new: Node, stale: set[int]) -> None:
 
 
 @contextmanager
-def as_kernel(name: str, node: Node) -> Iterator[None]:
-    """What takes the place of `node` in here is marked as that kernel's."""
-    node.meta[KERNEL] = name
+def marking(node: Node, marks: Mapping[str, Any]) -> Iterator[None]:
+    """What takes the place of `node` in here has these in its `meta`."""
+    before = {key: node.meta.get(key) for key in marks}
+    node.meta.update(marks)
     try:
         yield
     finally:
-        del node.meta[KERNEL]
+        node.meta.update(before)
 
 
 def origins(nodes: Iterable[Node]) -> list[str]:

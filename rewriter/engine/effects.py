@@ -9,7 +9,9 @@ import torch
 from torch.fx import Graph, Node
 
 from rewriter.engine.nodes import arguments, aten, value
-from rewriter.torch_internals import HigherOrderOperator, OpOverload, called_targets, pytree, schema, storage_id
+from rewriter.torch_internals import HigherOrderOperator, OpOverload, pytree
+from rewriter.torch_internals.operators import called_targets, schema
+from rewriter.torch_internals.tensors import storage_id
 
 # By name, because they exist only once torch_npu is imported.
 VENDOR_ATTENTION = ("npu.npu_fusion_attention.default", "npu.npu_fusion_attention_v3.default")
@@ -85,6 +87,11 @@ def between(first: Node, last: Node) -> Iterator[Node]:
 def storages(arg: Any) -> set[int]:
     tensors = (x for x in pytree.tree_leaves(value(arg)) if isinstance(x, torch.Tensor))
     return {storage_id(x) for x in tensors if x.layout == torch.strided}
+
+
+def is_view(node: Node) -> bool:
+    """Whether a call's result shares memory with one of its operands."""
+    return bool(storages(node) & storages(node.all_input_nodes))
 
 
 class Memory:

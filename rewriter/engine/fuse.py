@@ -1,115 +1,89 @@
 """Gives a group of ops to one kernel. A group that no kernel takes stays apart, for the backend to fuse."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from rewriter.engine.edit import as_kernel, origins, replace_all
-from rewriter.engine.guards import guard
-from rewriter.engine.kernel import Kernel
-from rewriter.engine.log import Fused
-from rewriter.engine.lower import sites_of
-from rewriter.engine.manager import Pass, Stage
-from rewriter.engine.nodes import is_tensor, is_widening, value
-from rewriter.engine.op import Op
-from rewriter.engine.pattern import Found, variables
-from rewriter.engine.refusal import require
-from rewriter.engine.rule import Fusion, Match
+from rewriter.engine.driver import Candidate, drive
+from rewriter.engine.edit import origins, replace_all
+from rewriter.engine.kernel import Kernel, call_with, named, require_suited
+from rewriter.engine.lower import assign, first_that_takes, sites_of
+from rewriter.engine.nodes import arguments, value
+from rewriter.engine.refusal import Refusal, require
+from rewriter.engine.rule import Fusion
+from rewriter.engine.stages import Pass, Stage
 from rewriter.engine.unit import Unit
-from rewriter.torch_internals import pytree, symbolically
+from rewriter.ops.op import Op
+from rewriter.plan.graph import Group
+from rewriter.torch_internals import pytree
+from rewriter.torch_internals.tensors import symbolically
 
 
 def fusing(fusions: Sequence[Fusion], kernels: Sequence[Kernel], chosen: Collection[str]) -> Pass:
     """`chosen` names the ops whose kernel the user chose."""
     offered = [fusion for fusion in fusions if any(kernel.op is fusion.op for kernel in kernels)]
-    return Pass("fusions", Stage.LOWER, _Fuser(offered, kernels, chosen).run)
+    return Pass("fusions", Stage.LOWER, partial(drive, offered, partial(_take, kernels, chosen)))
 
 
-@dataclass
-class _Fuser:
-    fusions: Sequence[Fusion]
-    kernels: Sequence[Kernel]
-    chosen: Collection[str]
+def _take(
+    kernels: Sequence[Kernel], chosen: Collection[str], unit: Unit, candidate: Candidate, taken: set[Node]
+) -> set[Node] | None:
+    op, covered = candidate.rule.op, set(candidate.found.covered)
+    if covered & taken:
+        return None
+    members = [node for node in sorted(covered) if Op.of(node)]
+    sites = [site for node in members for site in sites_of(unit, node)]
+    nodes = [*(name for site in sites for name in site.nodes), *origins(covered)]
+    group = Group(op.name, unit.place(max(members, default=candidate.root), members), nodes)
+    group.members, group.results = list(map(unit.plan.matches.index, sites)), origins(candidate.results)
 
-    def run(self, unit: Unit) -> None:
-        taken: set[Node] = set()
-        for root in reversed(list(unit.graph.nodes)):  # the largest group first
-            if root in taken or not root.users or not is_tensor(root) or is_widening(root):
-                continue
-            groups = ((fusion, found) for fusion in self.fusions for found in fusion.pattern.match(root, Found()))
-            for fusion, found in groups:
-                if (
-                    not found.covered & taken
-                    and _resembles(fusion, root, found)
-                    and self._try(unit, fusion, root, found)
-                ):
-                    taken |= found.covered
-                    break
-
-    def _try(self, unit: Unit, fusion: Fusion, root: Node, found: Found) -> bool:
-        members = [node for node in sorted(found.covered) if Op.of(node)]
-        sites = [site for node in members for site in sites_of(unit, node)]
-        named = [found.bound[name] for name in fusion.also_replaces]
-        results = named if root in named else [root, *named]
-        nodes = [*(name for site in sites for name in site.nodes), *origins(found.covered)]
-        place = unit.place(max(members, default=root), members)
-        event = Fused(fusion.op.name, place, nodes=nodes, members=sites, results=origins(results))
-        for kernel in (kernel for kernel in self.kernels if kernel.op is fusion.op):
-            try:
-                self._require_precedence(kernel, members)
-                with as_kernel(kernel.name, root):
-                    _apply(fusion, kernel, results, found)
-            except Exception as error:  # nothing has been changed yet
-                for site in sites:
-                    site.note_refusal(kernel.name, error)
-                continue
-            for site in (event, *sites):
-                site.kernel, site.approximation = kernel.name, kernel.approximation
-                site.declined.pop(kernel.name, None)  # it may have declined a larger group
-            unit.log.events.append(event)
-            return True
-        return False
-
-    def _require_precedence(self, kernel: Kernel, members: Sequence[Node]) -> None:
+    def apply(kernel: Kernel) -> None:
         """The user's choice for a member stands, and so does a member's kernel that the platform prefers."""
-        for op in filter(None, map(Op.of, members)):
-            require(op.name not in self.chosen, f"a kernel was chosen for {op.name}")
-        for other in self.kernels[: self.kernels.index(kernel)]:
-            require(not any(map(other.concerns, members)), f"{other.name} comes first")
+        for member in filter(None, map(Op.of, members)):
+            require(member.name not in chosen, f"a kernel was chosen for {member.name}")
+        for other in kernels[: kernels.index(kernel)]:
+            is_preferred = any(_would_take(other, node) for node in members)
+            require(not is_preferred, f"the kernel {other.name} comes first, and takes one of its members")
+        _replace(candidate, kernel)
+
+    if kernel := first_that_takes([k for k in kernels if k.op is op], apply, candidate.root, group, sites):
+        assign(kernel, [group, *sites])
+        unit.plan.fusions.append(group)
+    return covered if kernel else None
 
 
-def _resembles(fusion: Fusion, root: Node, found: Found) -> bool:
-    try:
-        return fusion.resembles(Match(value({**found.bound, "out": root}), variables(fusion.pattern)))
-    except GuardOnDataDependentSymNode:
+def _would_take(kernel: Kernel, node: Node) -> bool:
+    if not kernel.concerns(node):
         return False
+    try:
+        require_suited(kernel, value(named(kernel, list(arguments(node).values()))))
+    except Exception as error:  # if it is broken, the member gets to it and reports that
+        return not isinstance(error, Refusal)
+    return True
 
 
-def _apply(fusion: Fusion, kernel: Kernel, results: Sequence[Node], found: Found) -> None:
-    root = max(results)
-    match = Match(value({**found.bound, "out": root}), variables(fusion.pattern))
-    fusion.check(match)
-    guard(root, found.covered, [node for node in results if node is not root])
+def _replace(candidate: Candidate, kernel: Kernel) -> None:
+    fusion, found = candidate.rule, candidate.found
+    assert isinstance(fusion, Fusion)
+    candidate.check()
     # A part of the group must not stay alive, even to lend its size.
     parts = {
         name: value(term) for name, term in found.bound.items() if isinstance(term, Node) and term in found.covered
     }
-    operands = {name: term for name, term in found.bound.items() if name not in parts}
-    with symbolically(value(root)):
-        arguments = fusion.arguments(match)
-    is_own_operand = any(x is part for x in pytree.tree_leaves(arguments) for part in parts.values())
+    with symbolically(value(candidate.root)):
+        fakes = named(kernel, fusion.arguments(candidate.match()))
+    is_own_operand = any(x is part for x in pytree.tree_leaves(fakes) for part in parts.values())
     require(not is_own_operand, "one of its intermediates is also its operand")
-    kernel.check(*arguments)
-    kernel.worthwhile(*arguments)
+    require_suited(kernel, fakes)
 
     def replacement(bound: dict[str, Any]) -> Sequence[Tensor]:
         assert kernel.run
-        new = kernel.run(*fusion.arguments(Match({**bound, **parts, "out": value(root)}, variables(fusion.pattern))))
+        new = call_with(kernel.run, named(kernel, fusion.arguments(candidate.match({**bound, **parts}))))
         return [new] if isinstance(new, Tensor) else new
 
     if kernel.run:
-        replace_all(results, root, replacement, operands)
+        operands = {name: term for name, term in found.bound.items() if name not in parts}
+        replace_all(candidate.results, candidate.root, replacement, operands)

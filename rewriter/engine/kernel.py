@@ -1,28 +1,31 @@
 """A kernel: one way to run an op on a platform."""
 
 import dataclasses
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import Node
 
 from rewriter.engine.edit import replace
-from rewriter.engine.nodes import arguments, value
-from rewriter.engine.op import Op
+from rewriter.engine.nodes import arguments, defaults, value
 from rewriter.engine.refusal import Refusal
+from rewriter.ops.op import Op
+from rewriter.plan.pickles import saved_as
 from rewriter.torch_internals import OpOverload
 
-PLAIN = "plain"
 
-
-def _always(*args: Any) -> None:
+def _always(*args: Any, **kwargs: Any) -> None:
     pass
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """The functions take the op's arguments. The two checks get fake tensors, and decline through `require`."""
+    """The functions take the op's arguments. The two checks get fake tensors, and decline through `require`.
+
+    A function whose parameters have the op's names gets its arguments by name, and any other gets them in order.
+    """
 
     name: str
     op: Op | OpOverload
@@ -44,11 +47,10 @@ class Kernel:
 
     def apply(self, node: Node) -> None:
         """Replaces the node, or refuses."""
-        args = list(arguments(node).values())
-        self.check(*value(args))
-        self.worthwhile(*value(args))
-        if self.run:
-            replace(node, self.run, *args)
+        given = named(self, list(arguments(node).values()))
+        require_suited(self, value(given))
+        if run := self.run:
+            replace(node, lambda given: call_with(run, given), given)
 
     def chosen(self) -> "Kernel":
         return dataclasses.replace(self, worthwhile=_always)
@@ -59,6 +61,18 @@ class Kernel:
 
         return _Declining(self.name, self.op, None, decline, original=self)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if type(self) is not Kernel:
+            return super().__reduce_ex__(protocol)
+        return saved_as("kernel", {name: field for name, field in vars(self).items() if field is not _always})
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update({"check": _always, "worthwhile": _always, **state})
+
+
+class Epilogue(Kernel):
+    """Runs a linear itself, with the next step as its epilogue. So it gives way to a user's kernel for linears."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Declining(Kernel):
@@ -66,3 +80,46 @@ class _Declining(Kernel):
 
     def concerns(self, node: Node) -> bool:
         return self.original.concerns(node)
+
+
+def parameters(kernel: Kernel) -> list[str]:
+    return kernel.op.parameters if isinstance(kernel.op, Op) else list(defaults(kernel.op))
+
+
+def named(kernel: Kernel, args: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip(parameters(kernel), args, strict=False))
+
+
+def require_suited(kernel: Kernel, fakes: Mapping[str, Any]) -> None:
+    call_with(kernel.check, fakes)
+    call_with(kernel.worthwhile, fakes)
+
+
+def call_with(function: Callable[..., Any], given: Mapping[str, Any]) -> Any:
+    return function(**given) if _takes_by_name(_signature(function), given) else function(*given.values())
+
+
+def require_callable(kernel: Kernel) -> None:
+    """Raises TypeError, with what to write, unless each of its functions can take the op's arguments."""
+    names = parameters(kernel)
+    for role in ("run", "check", "worthwhile"):
+        try:
+            signature = _signature(getattr(kernel, role))
+            signature.bind(**dict.fromkeys(names)) if _takes_by_name(signature, names) else signature.bind(*names)
+        except TypeError as error:
+            raise TypeError(
+                f"`{role}` of the kernel {kernel.name} must be a function of ({', '.join(names)}), "
+                f"or of some of these and `**_`: {error}"
+            ) from None
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function, follow_wrapped=False)
+    except ValueError:  # a function in C, such as torch.sin
+        return inspect.signature(_always)
+
+
+def _takes_by_name(signature: inspect.Signature, names: Collection[str]) -> bool:
+    leading = [p for p in signature.parameters.values() if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)][: len(names)]
+    return all(p.kind == p.POSITIONAL_OR_KEYWORD and p.name in names for p in leading)

@@ -11,7 +11,8 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_arg
 
-from rewriter.torch_internals import OpOverload, schema
+from rewriter.torch_internals import OpOverload
+from rewriter.torch_internals.operators import schema
 
 aten = torch.ops.aten
 
@@ -48,6 +49,10 @@ def source_of(node: Node) -> Node:
     source = node.args[0]
     assert isinstance(source, Node)
     return source
+
+
+def operator_name(node: Node) -> str:
+    return getattr(node.target, "__name__", node.name).partition(".")[0]
 
 
 @cache
@@ -87,7 +92,7 @@ def is_reshape(arg: Any) -> bool:
 
 def tests_values(node: Node) -> bool:
     """Whether a call limits floating-point values or asks about them, as a guard against overflow does."""
-    name = getattr(node.target, "__name__", "").partition(".")[0].removesuffix("_")
+    name = operator_name(node).removesuffix("_")
     has_floats = any(is_tensor(arg) and value(arg).is_floating_point() for arg in node.all_input_nodes)
     return has_floats and is_tensor(node) and (name in _LIMITERS or value(node).dtype == torch.bool)
 
@@ -126,9 +131,3 @@ def broadcasts_to(small: Tensor, large: Tensor) -> bool:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """None unless autocast is on for the device."""
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if is_on else None

@@ -10,9 +10,9 @@ from typing import Any
 from torch.fx import Node
 
 from rewriter.engine.effects import same_value
-from rewriter.engine.nodes import aten, defaults, is_cast, is_reshape, is_tensor, is_widening
-from rewriter.engine.op import Op
-from rewriter.engine.spellings import ADD, MUL, Expr, number, read
+from rewriter.engine.nodes import defaults, is_cast, is_reshape, is_tensor, is_widening
+from rewriter.engine.spellings import ADD, MUL, Expr, inverse, normal_form, number, read
+from rewriter.ops.op import Op, target_of
 from rewriter.torch_internals import OpOverload
 
 _VARIABLES = "_variables"  # where a pattern keeps them, once they have been worked out
@@ -75,8 +75,8 @@ class Pattern(ABC):
     def __sub__(self, other: Any) -> "Pattern":
         return self + -other
 
-    def __truediv__(self, other: "Pattern") -> "Pattern":
-        return self * call(aten.reciprocal.default, other)
+    def __truediv__(self, other: "Pattern | float") -> "Pattern":
+        return self * _as_read(inverse(other))
 
 
 @dataclass
@@ -259,10 +259,19 @@ def as_pattern(thing: Any) -> Pattern:
 
 def call(op: OpOverload | Op, *args: Any, **kwargs: Any) -> Pattern:
     """A call of an ATen operator or an op. Arguments that are left out must have their default value."""
-    target = op.target if isinstance(op, Op) else op
+    target = target_of(op)
     named = defaults(target)
     named = {**named, **dict(zip(named, args, strict=False)), **kwargs}
-    return _Call(target, as_pattern(list(named.values())))
+    args = tuple(named.values())
+    return _Call(target, as_pattern(list(args))) if target is MUL else _as_read(normal_form(target, args))
+
+
+def _as_read(thing: Any) -> Pattern:
+    """The matcher reads a graph's `rsqrt` or `sub` in its normal form, so a pattern's has to be read the same way."""
+    if not isinstance(thing, Expr):
+        return as_pattern(thing)
+    args = list(map(_as_read, thing.args))
+    return _chain(thing.target, *args) if thing.target in (ADD, MUL) else _Call(thing.target, _Each(args))
 
 
 def reshaped(pattern: Pattern) -> Pattern:

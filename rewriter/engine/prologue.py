@@ -12,9 +12,9 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from rewriter.engine.edit import IN_AUTOCAST, erase_unused
 from rewriter.engine.effects import Memory, is_pure, storages
 from rewriter.engine.nodes import aten, is_tensor, value
-from rewriter.engine.op import Op
 from rewriter.engine.step import Step, Work
-from rewriter.torch_internals import fake_mode, size_function, size_symbols
+from rewriter.ops.op import Op
+from rewriter.torch_internals.tensors import fake_mode, size_function, size_symbols
 
 HOIST = "hoist"  # a pass sets this key in a node's `meta` to ask for the move
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from rewriter.engine.kernel import Kernel
-from rewriter.engine.manager import Stage
-from rewriter.engine.op import Op
 from rewriter.engine.pattern import Pattern
+from rewriter.engine.stages import Stage
+from rewriter.ops.op import Op
 
 
 class Match:
@@ -79,4 +79,5 @@ class Fusion(Rule):
 
 
 def name_of(rule: Rule) -> str:
+    """As messages give it. `disable=` takes either half."""
     return f"{type(rule).__name__} for {rule.op.name}"

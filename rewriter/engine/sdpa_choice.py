@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rewriter.engine.edit import SDPA_CHOICE
-from rewriter.engine.manager import Pass, Stage
 from rewriter.engine.nodes import arguments, aten, value
+from rewriter.engine.stages import Pass, Stage
 from rewriter.engine.unit import Unit
 
 

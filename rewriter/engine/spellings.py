@@ -37,7 +37,7 @@ def _difference(a: Any, b: Any, alpha: Any) -> Expr:
     return _sum(a, -b, alpha) if isinstance(b, int | float) else _sum(a, _times(b, alpha), -1)
 
 
-def _inverse(a: Any) -> Any:
+def inverse(a: Any) -> Any:
     return 1 / a if isinstance(a, int | float) and a else Expr(aten.reciprocal.default, (a,))
 
 
@@ -46,8 +46,8 @@ def _root(a: Any) -> Expr:
 
 
 def _power(a: Any, exponent: Any) -> Any:
-    known = {2: Expr(MUL, (a, a)), 0.5: _root(a), -0.5: _inverse(_root(a)), -1: _inverse(a)}
-    return known.get(exponent, Expr(aten.pow.Tensor_Scalar, (a, exponent)))
+    known = {2: Expr(MUL, (a, a)), 0.5: _root(a), -0.5: inverse(_root(a)), -1: inverse(a)}
+    return (isinstance(exponent, int | float) and known.get(exponent)) or Expr(aten.pow.Tensor_Scalar, (a, exponent))
 
 
 def _batched(bias: Any, a: Any, b: Any, beta: Any, alpha: Any) -> Any:
@@ -62,11 +62,15 @@ _READINGS: dict[Any, Callable[..., Any]] = {
     aten.addcmul.default: lambda a, b, c, factor: _sum(a, Expr(MUL, (b, c)), factor),
     aten.baddbmm.default: _batched,
     aten.neg.default: lambda a: Expr(MUL, (a, -1)),
-    aten.div.Tensor: lambda a, b: Expr(MUL, (a, _inverse(b))),
+    aten.div.Tensor: lambda a, b: Expr(MUL, (a, inverse(b))),
     aten.square.default: lambda a: _power(a, 2),
     aten.rsqrt.default: lambda a: _power(a, -0.5),
     aten.pow.Tensor_Scalar: _power,
 }
+
+
+def normal_form(target: OpOverload, args: tuple[Any, ...]) -> Expr:
+    return _READINGS[target](*args) if target in _READINGS else Expr(target, args)
 
 
 def _is_copy(term: Any) -> bool:
@@ -86,9 +90,7 @@ def read(term: Any) -> tuple[Expr | None, list[Node]]:
         term = term.args[0]
     if not (isinstance(term, Node) and isinstance(term.target, OpOverload)):
         return None, []
-    args = tuple(arguments(term).values())
-    reading = _READINGS.get(term.target)
-    return (reading(*args) if reading else Expr(term.target, args)), [*covered, term]
+    return normal_form(term.target, tuple(arguments(term).values())), [*covered, term]
 
 
 def number(term: Any) -> Any:

@@ -15,17 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rewriter.torch_internals import (
-    OpOverload,
-    TorchDispatchMode,
-    dispatch_modes,
-    is_ordinary,
-    pop_dispatch_mode,
-    push_dispatch_mode,
-    pytree,
-    schema,
-    version,
-)
+from rewriter.torch_internals import OpOverload, TorchDispatchMode, pytree
+from rewriter.torch_internals.dispatch import dispatch_modes, pop_dispatch_mode, push_dispatch_mode
+from rewriter.torch_internals.operators import schema
+from rewriter.torch_internals.tensors import is_ordinary, version
 
 Work = Callable[..., Sequence[Tensor]]
 

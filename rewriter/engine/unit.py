@@ -4,7 +4,8 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from os.path import commonprefix
 from pathlib import Path
 
@@ -12,7 +13,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from rewriter.engine.edit import copy_of
-from rewriter.engine.log import GraphLog, Place
+from rewriter.engine.listing import describe
+from rewriter.plan.graph import Place, Plan
 from rewriter.torch_internals import OpOverload
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
@@ -21,23 +23,34 @@ _NOT_THE_USERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).pa
 
 @dataclass
 class Unit:
+    """What a pass works on: a unit of compilation, which is one graph together with its Plan."""
+
     module: GraphModule
-    log: GraphLog
+    log: Plan  # the released name of `plan`
     module_paths: Mapping[int, str]  # by `id` of the region's submodules
     default_source: str
     is_repeated: bool = False  # it is a block's, and other blocks are likely to get some of the same inputs
+    snapshots: dict[str, GraphModule] | None = None  # the graph after each stage, if those are kept
 
     @property
     def graph(self) -> Graph:
         return self.module.graph
 
+    @property
+    def plan(self) -> Plan:
+        return self.log
+
+    def copy(self) -> "Unit":
+        """The graph as it is now, with an empty Plan."""
+        return replace(self, module=copy_of(self.module), log=Plan(), snapshots=None)
+
     def snapshot(self, name: str) -> None:
         calls = (node.target for node in self.graph.nodes if isinstance(node.target, OpOverload))
-        self.log.operators[name] = Counter(str(target).rpartition(".")[0] for target in calls)
-        if self.log.graphs is not None:
-            self.log.graphs[name] = copy = copy_of(self.module)
-            for node, original in zip(copy.graph.nodes, self.graph.nodes, strict=True):
-                node.meta["place"] = self.place(original)
+        self.plan.operators[name] = dict(Counter(str(target).rpartition(".")[0] for target in calls))
+        if self.snapshots is not None:
+            self.snapshots[name] = copy = copy_of(self.module)
+            places = map(self.place, self.graph.nodes)
+            self.plan.listings[name] = list(map(partial(describe, self.plan), copy.graph.nodes, places))
 
     def place(self, line_of: Node, within: Iterable[Node] = ()) -> Place:
         """The user's source line of one node, in the innermost module that holds it and the others."""

@@ -13,9 +13,13 @@ class AttentionCall(NamedTuple):
     key: Tensor
     value: Tensor
     mask: Tensor | None
-    given_scale: float | None
+    scale: float | None
     causal: bool
     heads_first: bool
+
+    @property
+    def operands(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.query, self.key, self.value
 
     def heads(self, x: Tensor) -> int:
         return x.size(1 if self.heads_first else 2)
@@ -39,5 +43,5 @@ class AttentionCall(NamedTuple):
         return self.mask.reshape(self.mask.size(0) if self.mask.dim() == 4 else 1, self.mask.size(-1))
 
     @property
-    def scale(self) -> float:
-        return int(self.query.size(-1)) ** -0.5 if self.given_scale is None else self.given_scale
+    def factor(self) -> float:
+        return int(self.query.size(-1)) ** -0.5 if self.scale is None else self.scale

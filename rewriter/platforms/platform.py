@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rewriter.backends import EAGER, Backend
 from rewriter.engine.kernel import Kernel
-from rewriter.engine.manager import Pass
+from rewriter.engine.stages import Pass
+from rewriter.platforms.backends import EAGER, Backend
 from rewriter.torch_internals import OpOverload
 
 

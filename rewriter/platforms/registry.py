@@ -4,12 +4,13 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from rewriter.engine import sdpa_choice  # noqa: F401 (exported code imports this module for every kernel's operator)
 from rewriter.errors import unknown
 from rewriter.platforms.ascend import Ascend
 from rewriter.platforms.cpu import CPU
 from rewriter.platforms.gpu import CUDA, MPS, ROCm
 from rewriter.platforms.platform import Platform, Target
-from rewriter.plugins import installed
+from rewriter.platforms.plugins import installed
 
 _BUILT_IN = [CPU(), Ascend(), CUDA(), ROCm(), MPS()]
 _registered: list[Platform] = []

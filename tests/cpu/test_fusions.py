@@ -224,7 +224,7 @@ def test_verify_checks_each_result_of_a_group(monkeypatch, wrong):
     def faulty(*args):
         return [x * 1.1 if index == wrong else x for index, x in enumerate(fusions.cpu_residual_norm(*args))]
 
-    monkeypatch.setattr(CPU, "kernels", lambda *_: [Kernel("group", fusions.fused_ops.residual_norm, faulty)])
+    monkeypatch.setattr(CPU, "kernels", lambda *_: [Kernel("group", fusions.fused.residual_norm, faulty)])
     verdict = rewriter.verify(Function(by_token), block_inputs(torch.bfloat16), backend="eager")
     assert [(site.op, site.kernel, site.ok) for site in verdict.sites] == [
         (op, "group", wrong is None) for op in ("gated_residual", "modulated_norm")

@@ -7,15 +7,15 @@ from helpers import assert_matches, assert_within_policy, rewrite
 from toys import COUNTS, Stack
 
 import rewriter
-from rewriter.platforms.cpu import linear, race, toolchain
-from rewriter.platforms.race import measure
+from rewriter.measure.tuner import measure
+from rewriter.platforms.cpu import linear, toolchain, tuning
 
 pytestmark = pytest.mark.skipif(toolchain.instruction_set() is None, reason="needs an x86-64 CPU with AVX2")
 
 
 @pytest.fixture
 def measured(monkeypatch):
-    return lambda **seconds: monkeypatch.setattr(race, "_results", lambda *case: seconds)
+    return lambda **seconds: monkeypatch.setattr(tuning, "_results", lambda *case: seconds)
 
 
 def attention_site(size=16, mask=None, dtype=torch.bfloat16, disable=(), kernels=None, **options):
@@ -63,7 +63,7 @@ def test_a_kernel_can_be_disabled(measured):
     assert attention_site(disable=["cpp_flash"]).kernel == "plain"
 
 
-def test_a_kernel_with_a_wrong_result_is_out_of_the_race():
+def test_a_kernel_with_a_wrong_result_is_not_timed():
     x = torch.randn(64)
     assert set(measure({"plain": x.sin, "right": x.sin, "wrong": x.cos, "nan": x.log})) == {
         "plain",
@@ -85,9 +85,9 @@ def test_the_mlp_follows_the_measurement(measured, winner):
 
 
 def test_each_linear_follows_the_measurement_for_its_rows(monkeypatch):
-    winners = {1: "cpp_gemm", 64: "onednn", 512: "plain"}  # by the rows in the race
+    winners = {1: "cpp_gemm", 64: "onednn", 512: "plain"}  # by the rows that are timed
     seconds = {"plain": 1, "cpp_gemm": 1, "onednn": 1}
-    monkeypatch.setattr(race, "_results", lambda runners, case, *machine: seconds | {winners[case[1]]: 0.5})
+    monkeypatch.setattr(tuning, "_results", lambda runners, case, *machine: seconds | {winners[case[1]]: 0.5})
 
     def streams(weight, modulation, text, image):
         one_row = F.linear(modulation, weight)

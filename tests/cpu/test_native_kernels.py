@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from seeded import seeded
 from torch.utils._pytree import tree_map_only
 
-from rewriter import fused_ops, ops
+from rewriter import ops
+from rewriter.ops import fused
 from rewriter.platforms.cpu import native, native_rows, toolchain
 from rewriter.platforms.cpu.attention import cpu_attention
 from rewriter.platforms.cpu.linear import cpu_linear
@@ -133,7 +134,7 @@ def test_norm_rope(dtype, size, norm_axes, interleaved, table):
     weights = [torch.randn(size * 3 ** (norm_axes - 1)).to(dtype), None]
     cosines, sines = ([torch.randn(*table, 2 * size)[..., ::2], None] for _ in range(2))
     check_rows(
-        native_rows.norm_rope, fused_ops.norm_rope, streams, weights, cosines, sines, 0.1, norm_axes, interleaved, -3
+        native_rows.norm_rope, fused.norm_rope, streams, weights, cosines, sines, 0.1, norm_axes, interleaved, -3
     )
 
 
@@ -145,7 +146,7 @@ def test_residual_norm(dtype, width, rms, wide, affine, rank):
         torch.randn(shape).to(torch.float32 if wide else dtype) for shape in (x.shape, [width], x[..., :1, :].shape)
     ]
     norm = rows[:2], rows[2:], *([rows[1], -rows[1]] if affine else [None, None]), 0.1, rms
-    check_rows(native_rows.residual_norm, fused_ops.residual_norm, x, torch.rand(40, 1) > 0.5, rows[1:], y, *norm)
+    check_rows(native_rows.residual_norm, fused.residual_norm, x, torch.rand(40, 1) > 0.5, rows[1:], y, *norm)
 
 
 @pytest.mark.parametrize("name", toolchain.INSTRUCTION_SETS)

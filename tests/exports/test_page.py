@@ -3,8 +3,11 @@
 import copy
 import json
 import os
+import random
 import shutil
-from itertools import combinations
+import subprocess
+import sys
+from itertools import combinations, pairwise
 from xml.etree import ElementTree
 
 import pytest
@@ -12,12 +15,15 @@ import torch
 from torch import nn
 from toys import COUNTS, Block, Stack
 
-from rewriter.api import try_out
-from rewriter.engine.manager import SNAPSHOTS
-from rewriter.exports import export
-from rewriter.exports.document import describe
-from rewriter.exports.page import as_page, as_svg
+from rewriter import export
+from rewriter.api import preview
 from rewriter.options import Options
+from rewriter.plan.graph import SNAPSHOTS
+from rewriter.reports.boxes import Box, boxes_of
+from rewriter.reports.document import describe
+from rewriter.reports.layout import lay_out
+from rewriter.reports.page import as_page, as_svg
+from rewriter.reports.sites import sites_of
 
 SVG = "{http://www.w3.org/2000/svg}"
 HOSTILE = '</script></title>"><img src=x onerror=alert(1)><script>alert(2)</script>]]>&amp;{{ 7*7 }}\x00\x1b\ud800模型é'
@@ -32,18 +38,18 @@ class LeakyBlock(Block):
         return self.mlp[2](self.mlp[1](hidden)) + hidden.mean()
 
 
-def session_of(model):
-    return try_out(model, (torch.randn(2, 16),), None, Options("ascend", preview=True, keep_graphs=True))
+def plan_of(model):
+    return preview(model, (torch.randn(2, 16),), None, Options("ascend", preview=True, keep_graphs=True))
 
 
 @pytest.fixture(scope="module")
-def session():
-    return session_of(Stack())
+def plan():
+    return plan_of(Stack())
 
 
 @pytest.fixture
-def document(session):
-    return describe(session, "fused")
+def document(plan):
+    return describe(plan, "fused")
 
 
 @pytest.fixture
@@ -93,8 +99,8 @@ def test_the_picture_marks_fused_ops_once_for_repeated_blocks(document):
 
 
 @pytest.mark.parametrize("stage", SNAPSHOTS)
-def test_only_stages_that_hold_ops_mark_them(session, stage):
-    document = describe(session, stage)
+def test_only_stages_that_hold_ops_mark_them(plan, stage):
+    document = describe(plan, stage)
     assert bool(boxes(as_svg(document), "after", "fused")) == (stage not in ("captured", "normalized"))
     assert "npu_rms_norm" in as_page(document)
 
@@ -132,6 +138,69 @@ def test_a_huge_tangled_graph_keeps_every_node(document):
     drawn = boxes(as_svg(with_graph(document, nodes)), "before")
     assert [lines(box)[0] for box in drawn] == [node["name"] for node in nodes]
     assert lines(drawn[-1])[-1] == "from n4000"  # an edge from an earlier band is named instead of drawn
+
+
+def tangle(seed, count=40):
+    chance = random.Random(seed)
+    return [chance.choices(range(i), k=chance.randrange(4)) if i else [] for i in range(count)]
+
+
+SHAPES = {
+    "single": [[]],
+    "disconnected": [[], [0], [], [], [3], [3]],
+    "duplicate edges": [[], [0, 0], [0, 1, 0]],
+    "source listed after its user": [[2], [0], []],
+    "cycle": [[], [0, 3], [1], [2], [3]],
+    "wide fan": [[], *[[0]] * 30, range(1, 31)],
+    **{f"tangle {seed}": tangle(seed) for seed in range(5)},
+}
+
+
+def covers(placed, a, b):
+    """Whether the rectangle with corners a and b reaches inside a box."""
+    (left, right), (top, bottom) = sorted((a[0], b[0])), sorted((a[1], b[1]))
+    return left < placed.x + placed.width and placed.x < right and top < placed.y + placed.height and placed.y < bottom
+
+
+def touches(placed, point):
+    return placed.x <= point[0] <= placed.x + placed.width and point[1] in (placed.y, placed.y + placed.height)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_edges_join_their_boxes_and_nothing_runs_through_a_box(shape):
+    given = [Box([node("n" * (1 + i * 7 % 20))], [], ["w"] * (i % 2), [], None) for i in range(len(SHAPES[shape]))]
+    for box, sources in zip(given, SHAPES[shape], strict=True):
+        box.inputs += [given[source] for source in sources]
+    drawing = lay_out(given)
+    placed = {each.box: each for each in drawing.boxes}
+    assert list(placed) == given
+    assert not any(covers(a, (b.x, b.y), (b.x + b.width, b.y + b.height)) for a, b in combinations(drawing.boxes, 2))
+    assert all(0 < b.x < drawing.width - b.width and 0 < b.y < drawing.height - b.height for b in drawing.boxes)
+    links = [(placed[source], placed[box]) for box in given for source in dict.fromkeys(box.inputs)]
+    for (source, user), edge in zip(links, drawing.edges, strict=True):
+        assert touches(source, edge.points[0]) and touches(user, edge.points[-1])
+        assert source.y < user.y or shape == "cycle"
+        assert all(0 < x < drawing.width and 0 < y < drawing.height for x, y in edge.points)
+        assert not any(covers(box, a, b) for a, b in pairwise(edge.points) for box in drawing.boxes)
+
+
+def test_the_boxes_of_a_match_form_a_straight_column(document):
+    graph = document["graphs"][0]
+    sites = sites_of(graph, "g")
+    drawing = lay_out(boxes_of(graph["before"], sites, "before"))
+    assert sites
+    for site in sites:
+        assert len({each.x + each.width // 2 for each in drawing.boxes if site in each.box.sites}) == 1
+
+
+def test_another_process_draws_the_same_picture(document):
+    nodes = [node(f"n{i}", [f"n{source}" for source in sources]) for i, sources in enumerate(tangle(0))]
+    document["graphs"] += with_graph(document, nodes)["graphs"]
+    text = json.dumps(document)
+    script = "import json, sys, rewriter.reports.page as page; print(json.dumps(page.as_svg(json.load(sys.stdin))))"
+    environment = {**os.environ, "PYTHONHASHSEED": "1"}
+    drawn = subprocess.check_output([sys.executable, "-c", script], input=text, text=True, env=environment)
+    assert json.loads(drawn) == as_svg(json.loads(text))
 
 
 @pytest.fixture(scope="module")
@@ -219,7 +288,7 @@ def test_zoom_and_pan_keep_the_selection(visit, document):
 
 
 def test_a_near_miss_shows_its_reason_and_nodes(visit):
-    document = describe(session_of(Stack(block=LeakyBlock)), "fused")
+    document = describe(plan_of(Stack(block=LeakyBlock)), "fused")
     page = visit(document)
     page.click("nav .miss")
     assert "gelu" in selected(page, "before")
@@ -237,7 +306,7 @@ def test_hostile_names_execute_nothing(visit, hostile):
 
 @pytest.mark.parametrize("has_graph", [True, False])
 def test_documents_with_nothing_to_show(visit, has_graph):
-    document = describe(session_of(nn.Linear(16, 4)), "fused")
+    document = describe(plan_of(nn.Linear(16, 4)), "fused")
     document = with_graph(document, [node("alone")]) if has_graph else {**document, "graphs": []}
     assert not boxes(as_svg(document), "after")
     page = visit(document)

@@ -20,15 +20,15 @@ from torch.utils._pytree import tree_map
 
 import rewriter
 from rewriter.engine.edit import trace
-from rewriter.engine.log import GraphLog, Rewritten
-from rewriter.engine.manager import run_passes
 from rewriter.engine.unit import Unit
 from rewriter.options import Options
+from rewriter.pipeline import passes_for, run_passes
+from rewriter.plan.graph import Plan
 from rewriter.platforms.registry import find_platform
-from rewriter.torch_internals import fake_mode
+from rewriter.torch_internals.tensors import fake_mode
 
 NARROW = (torch.float16, torch.bfloat16, torch.float32)
-PASSES = Options("cpu").passes_for(find_platform("cpu"))
+PASSES = passes_for(Options("cpu"), find_platform("cpu"))
 
 
 class InFloat64(TorchFunctionMode):
@@ -79,9 +79,9 @@ def through_optimize(function, arguments):
 
 def through_the_passes(function, arguments):
     mode = fake_mode([])
-    unit = Unit(trace(function, [mode.from_tensor(x[...], static_shapes=True) for x in arguments]), GraphLog(), {}, "")
+    unit = Unit(trace(function, [mode.from_tensor(x[...], static_shapes=True) for x in arguments]), Plan(), {}, "")
     run_passes(unit, PASSES)
-    return observed(unit.module, arguments), Counter(site.op for site in unit.log.of(Rewritten))
+    return observed(unit.module, arguments), Counter(site.op for site in unit.plan.matches)
 
 
 def complaint(actual, eager, exact, eps):

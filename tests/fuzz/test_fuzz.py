@@ -31,10 +31,10 @@ def take_out(mend, unmended, monkeypatch):
 
 # Each mend, what stands in its place when it is taken out, and the first seed that then fails.
 MENDS = {
-    "passes.out_of_place._skip_copy": (skip_any_copy, 83),
-    "passes.attention_written._bias": (sum_biases_as_they_are, 631),
-    "passes.attention_written._without_masked_nans": (lambda query, key, keep: (key, None), 175),
-    "passes.curves:Curve._is_everywhere": (lambda *args: True, 373),
+    "passes.normalize.out_of_place._skip_copy": (skip_any_copy, 83),
+    "passes.rules.attention_written._bias": (sum_biases_as_they_are, 631),
+    "passes.rules.attention_written._without_masked_nans": (lambda query, key, keep: (key, None), 175),
+    "passes.patterns.activations:Activation._is_everywhere": (lambda *args: True, 373),
     "engine.edit._follow_aliases": (lambda *args: None, 2891),
 }
 
@@ -48,7 +48,7 @@ def test_random_programs(first_seed):
 def test_many_random_programs():
     sites = Counter()
     assert list(faults(1000, 2000, sites)) == []
-    assert set(sites) == set(ops.__all__)
+    assert set(sites) == set(ops.__all__) - {"linear"}  # which needs no rule
 
 
 @pytest.mark.parametrize("mend", MENDS)

@@ -6,8 +6,8 @@ import torch
 from helpers import assert_within_policy, in_fp32
 
 import rewriter
+from rewriter.cli.doctor import examine
 from rewriter.platforms.gpu import libraries
-from rewriter.review.doctor import examine
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

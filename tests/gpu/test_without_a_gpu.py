@@ -13,15 +13,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import rewriter
 from rewriter import ops
 from rewriter.engine.edit import trace
-from rewriter.engine.log import GraphLog, Lowered
-from rewriter.engine.manager import run_passes
 from rewriter.engine.unit import Unit
+from rewriter.measure import tuner
 from rewriter.options import Options
-from rewriter.platforms import race
-from rewriter.platforms.gpu import attention, libraries, mlp, replay
-from rewriter.platforms.gpu import race as gpu_race
+from rewriter.pipeline import passes_for, run_passes
+from rewriter.plan.graph import Plan
+from rewriter.platforms.gpu import attention, libraries, mlp, replay, tuning
 from rewriter.platforms.registry import find_platform
-from rewriter.torch_internals import gpu_sdpa
+from rewriter.torch_internals.operators import gpu_sdpa
 
 ON_THE_CPU = pytest.mark.filterwarnings("ignore:.*the platform cuda was asked for")
 TIMINGS = {"plain": 1, "cudnn": 0.9, "flash": 0.8, "efficient": 2}
@@ -29,10 +28,10 @@ TIMINGS = {"plain": 1, "cudnn": 0.9, "flash": 0.8, "efficient": 2}
 
 @pytest.fixture
 def timings(monkeypatch):
-    """The seconds that every race gives; `cases` are the races that were asked for."""
+    """The seconds that every timing gives; `cases` are those that were asked for."""
     stand_in = SimpleNamespace(seconds=dict(TIMINGS), cases=[])
-    monkeypatch.setattr(gpu_race, "is_gpu", lambda device: True)
-    monkeypatch.setattr(gpu_race, "timings", lambda _, device, case: stand_in.cases.append(case) or stand_in.seconds)
+    monkeypatch.setattr(tuning, "is_gpu", lambda device: True)
+    monkeypatch.setattr(tuning, "timings", lambda _, device, case: stand_in.cases.append(case) or stand_in.seconds)
     return stand_in
 
 
@@ -40,9 +39,9 @@ def lowered(function, *specs, **options):
     """The sites and the lowered graph, for fake CUDA tensors of these shapes and dtypes."""
     with FakeTensorMode():
         fakes = [torch.empty(shape, dtype=dtype, device="cuda") for shape, dtype in specs]
-    unit = Unit(trace(function, fakes), GraphLog(), {}, "")
-    run_passes(unit, Options("cuda", **options).passes_for(find_platform("cuda")))
-    return [event for event in unit.log.events if isinstance(event, Lowered)], unit.graph
+    unit = Unit(trace(function, fakes), Plan(), {}, "")
+    run_passes(unit, passes_for(Options("cuda", **options), find_platform("cuda")))
+    return unit.plan.sites, unit.graph
 
 
 def attention_site(mask=None, dtype=torch.bfloat16, size=128, **options):
@@ -104,7 +103,7 @@ def test_gelu_goes_into_the_epilogue_where_that_is_faster(timings, seconds, dtyp
 
 def test_the_epilogue_is_called_with_the_right_operands():
     runners = mlp._runners(torch.device("cpu"), (torch.bfloat16, 8, 32, 16))
-    assert set(race.measure(runners)) == {"plain", "gelu_epilogue"}
+    assert set(tuner.measure(runners)) == {"plain", "gelu_epilogue"}
 
 
 def test_nothing_is_measured_without_a_gpu():
@@ -164,7 +163,7 @@ def flash_attn(monkeypatch):
 
 
 @pytest.mark.parametrize(("causal", "padded"), [(False, False), (True, False), (False, True)])
-def test_a_race_keeps_the_kernels_that_run_and_agree(flash_attn, monkeypatch, causal, padded):
+def test_the_tuner_keeps_the_kernels_that_run_and_agree(flash_attn, monkeypatch, causal, padded):
     def stand_in(name, q, k, v, scale, causal):
         if name == "efficient":
             raise AssertionError("no kernel for this GPU")
@@ -173,7 +172,7 @@ def test_a_race_keeps_the_kernels_that_run_and_agree(flash_attn, monkeypatch, ca
     monkeypatch.setattr(libraries, "gpu_sdpa", stand_in)
     monkeypatch.setattr(libraries, "IN_PYTORCH", dict.fromkeys(libraries.IN_PYTORCH, lambda params: True))
     runners = attention._runners(torch.device("cpu"), attention._Case(torch.float16, 2, 2, 16, 32, 16, causal, padded))
-    assert set(race.measure(runners)) == {"plain", "flash", *["flash_attn_2"] * (not causal)}
+    assert set(tuner.measure(runners)) == {"plain", "flash", *["flash_attn_2"] * (not causal)}
 
 
 class StandInRecorder:

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 
-from rewriter.backends import EAGER, Backend
 from rewriter.engine.kernel import Kernel
-from rewriter.engine.log import Fallback
-from rewriter.engine.manager import Pass, Stage
 from rewriter.engine.nodes import dtype_name, is_tensor, value
 from rewriter.engine.prologue import HOIST
+from rewriter.engine.stages import Pass, Stage
 from rewriter.engine.unit import Unit
 from rewriter.errors import RewriteError
+from rewriter.plan.graph import Fallback
 from rewriter.platforms.ascend import (
     activations,
     as_written,
@@ -30,8 +29,10 @@ from rewriter.platforms.ascend import (
     vendor,
 )
 from rewriter.platforms.ascend.chip import Chip
+from rewriter.platforms.ascend.limits import ALIASES, CHIPS
+from rewriter.platforms.backends import EAGER, Backend
 from rewriter.platforms.platform import Capability, Machine, Platform, Target
-from rewriter.plugins import versions
+from rewriter.platforms.plugins import versions
 from rewriter.torch_internals import OpOverload
 
 
@@ -39,7 +40,7 @@ class Ascend(Platform):
     name = "ascend"
     aliases = ("npu",)
     device_type = "npu"
-    chips = (*vendor.CHIPS, *vendor.CHIP_ALIASES)
+    chips = (*CHIPS, *ALIASES)
 
     def device(self) -> torch.device | None:
         return torch.device("npu") if vendor.device().available else None
@@ -81,9 +82,11 @@ class Ascend(Platform):
         chip = Chip.of(target)
         assumptions = []
         if chip.on_paper and not target.chip:
-            assumptions.append(f"the chip is an {vendor.CHIPS[chip.name or '']}, since none was named or found")
+            assumptions.append(f"the chip is an {chip.limits.title}, since none was named or found")
         if chip.on_paper:
-            assumptions.append("torch_npu and mindiesd 3.1.0 are installed and work, and Triton-Ascend is not")
+            assumptions.append(
+                "torch_npu and mindiesd 3.1.0 are installed and work, and Triton-Ascend is not installed"
+            )
         installed = versions(*filter(vendor.is_installed, ["torch_npu", "mindiesd"]), "triton-ascend")
         return Machine(chip.name or "", installed, assumptions)
 
@@ -119,4 +122,4 @@ def _note_unsupported_dtypes(unit: Unit) -> None:
             if dtype.is_complex or dtype == torch.float64:
                 left[f"{dtype_name(dtype)} at {unit.place(node).source}"] = None
     if left:
-        unit.log.events.append(Fallback("dtype", f"arithmetic that an NPU lacks is left: {', '.join(left)}"))
+        unit.plan.fallbacks.append(Fallback("dtype", f"arithmetic that an NPU lacks is left: {', '.join(left)}"))

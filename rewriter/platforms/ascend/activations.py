@@ -13,16 +13,17 @@ from rewriter.engine.edit import replace
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.nodes import arguments, aten, source_of, value
 from rewriter.engine.refusal import require
+from rewriter.ops.gelu_mlp import between_linears
 from rewriter.platforms.ascend.chip import Chip
 from rewriter.platforms.ascend.vendor import torch_npu
 
 _SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
 
 
-def _check(chip: Chip, name: str, x: Tensor, *weights: Any) -> None:
+def _check(chip: Chip, name: str, x: Tensor, **_: Any) -> None:
     chip.require_floats(x)
     chip.require_operator(name)
-    require(x.dim() <= 8, "it takes ranks up to 8")
+    chip.require_rank(x)
 
 
 def _gelu(x: Tensor) -> Tensor:
@@ -34,7 +35,6 @@ def _fast_gelu(x: Tensor) -> Tensor:
 
 
 def _check_swiglu(chip: Chip, both: Tensor) -> None:
-    require(chip.name == "a2", "the vendor lists it for the A2 only")
     _check(chip, "npu_swiglu", both)
     require(both.is_contiguous(), "it takes contiguous tensors")
 
@@ -48,7 +48,7 @@ class _OnHalves(Kernel):
 
     def apply(self, node: Node) -> None:
         gate, up, activation = arguments(node).values()
-        require(activation == "silu", "it has SiLU only")
+        require(activation == "silu", "it has no other activation than SiLU")
         is_split = gate.target is up.target is operator.getitem and gate.args[0] is up.args[0]
         split = source_of(gate) if is_split else gate
         require(
@@ -56,7 +56,7 @@ class _OnHalves(Kernel):
         )
         both = source_of(split)
         require(arguments(split)["dim"] in (-1, value(both).dim() - 1), "the halves are not of the last axis")
-        require(gate.args[1] == 0, "the gate is the second half, and it takes the first")
+        require(gate.args[1] == 0, "the gate is the second half of the tensor, and it needs the gate to be the first")
         self.check(value(both))
         if self.run:
             replace(node, self.run, both)
@@ -64,7 +64,7 @@ class _OnHalves(Kernel):
 
 def kernels(chip: Chip) -> list[Kernel]:
     def in_mlp(name: str, activation: Callable[[Tensor], Tensor], approximation: str = "") -> Kernel:
-        run, check = partial(ops.between_linears, activation), partial(_check, chip, name)
+        run, check = partial(between_linears, activation), partial(_check, chip, name)
         return Kernel(name, ops.gelu_mlp, run, check, approximation=approximation)
 
     return [

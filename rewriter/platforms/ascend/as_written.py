@@ -7,11 +7,10 @@ from torch.fx import Node
 
 from rewriter.engine.edit import ORIGIN, copy_of, erase_unused
 from rewriter.engine.effects import is_pure, storages, writes
-from rewriter.engine.kernel import PLAIN
-from rewriter.engine.log import Rewritten
-from rewriter.engine.manager import Pass, Stage
 from rewriter.engine.nodes import aten, is_tensor, value
+from rewriter.engine.stages import Pass, Stage
 from rewriter.engine.unit import Unit
+from rewriter.plan.graph import PLAIN
 
 _UNFUSED_SDPA = 10  # launches, at least; where it could be fused, a kernel has taken it
 
@@ -26,9 +25,9 @@ def passes() -> list[Pass]:
             copy.meta[ORIGIN] = name
 
     def restore(unit: Unit) -> None:
-        if not writes(unit.graph):  # or else the code might read its operands too late
-            for site in unit.log.of(Rewritten):
-                if site.kernel == PLAIN and site.declined and site.nodes:
+        if originals and not writes(unit.graph):  # or else the code might read its operands too late
+            for site in unit.plan.matches:
+                if site.kernel == PLAIN and site.declined and site.nodes and not site.inner_kernels:
                     _restore(unit, originals[site.nodes[-1]])
 
     return [Pass("remember_as_written", Stage.NORMALIZE, remember), Pass("as_written", Stage.LOWER, restore)]

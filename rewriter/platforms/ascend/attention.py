@@ -12,8 +12,8 @@ from torch.fx import Node
 
 from rewriter import ops
 from rewriter.engine.edit import replace
-from rewriter.engine.kernel import Kernel
-from rewriter.engine.nodes import arguments, same_size, value
+from rewriter.engine.kernel import Kernel, require_suited
+from rewriter.engine.nodes import arguments, dtype_name, same_size, value
 from rewriter.engine.prologue import once_per_step
 from rewriter.engine.refusal import require
 from rewriter.platforms.ascend import vendor
@@ -32,61 +32,60 @@ def _layout(call: AttentionCall) -> str:
 
 
 def _check_operands(chip: Chip, call: AttentionCall) -> None:
-    query, key, value = call[:3]
+    query, key, value = call.operands
     chip.require_floats(query, key, value)
     require(query.dtype == key.dtype == value.dtype, "it takes one dtype for queries, keys and values")
     require(query.dim() == key.dim() == value.dim() == 4, "it takes tensors of rank 4")
     require(all(same_size(x.size(0), query.size(0)) for x in (key, value)), "it does not broadcast over the batch")
-    require(call.heads(query) <= 256, "it takes up to 256 heads")
-    require(value.size(-1) <= key.size(-1) <= 768, "it takes head sizes up to 768, and values no wider than keys")
-    require(all(call.tokens(x) <= 1_000_000 for x in (query, key)), "it takes up to a million tokens")
+    limits = chip.limits
+    require(query.dtype in limits.attention_dtypes, f"{chip} has no attention in {dtype_name(query.dtype)}")
+    for what, size, most in [
+        ("samples", query.size(0), limits.attention_samples),
+        ("heads", call.heads(query), limits.attention_heads),
+        ("channels in a head", key.size(-1), limits.attention_head_size),
+        *(("tokens", call.tokens(x), limits.attention_tokens) for x in (query, key)),
+    ]:
+        require(most is None or size <= most, f"on {chip} it takes up to {most} {what}")
+    require(value.size(-1) <= key.size(-1), "it takes no values that are wider than the keys")
+    if not limits.attention_takes_narrow_values:
+        require(same_size(value.size(-1), key.size(-1)), f"on {chip} it takes one head size for keys and values")
+    if not limits.attention_groups_heads:
+        require(same_size(call.heads(query), call.heads(key)), f"{chip} has no grouped heads")
 
 
-def _check_mindie(chip: Chip, *args: Any) -> None:
-    call = AttentionCall(*args)
+def _check_mindie(chip: Chip, **args: Any) -> None:
+    call = AttentionCall(**args)
     chip.require_package(vendor.mindie_attention)
     _check_operands(chip, call)
-    chip.require_operator("npu_prompt_flash_attention" if chip.is_duo else "npu_fusion_attention")
+    chip.require_operator(chip.limits.attention[1])
     require(not call.causal, "it has no causal form")
     require(call.mask is None, "it misreads additive masks, and cannot be told that a row may have no keys")
-    if chip.is_duo:
-        require(call.query.dtype == torch.float16, "the 300I Duo has attention in float16 only")
-        require(same_size(call.heads(call.query), call.heads(call.key)), "the 300I Duo has no grouped heads")
-        is_small = call.query.size(0) <= 128 and all(call.tokens(x) <= 65535 for x in call[:2])
-        require(is_small, "the 300I Duo takes up to 128 samples and 65535 tokens")
-        is_even = same_size(call.value.size(-1), call.key.size(-1)) and call.key.size(-1) <= 512
-        require(is_even, "the 300I Duo takes one head size, of up to 512")
 
 
-def _mindie_suits(chip: Chip, *args: Any) -> None:
+def _mindie_suits(chip: Chip, **_: Any) -> None:
     forced = os.environ.get("MINDIE_SD_FA_TYPE")
-    require(forced in (None, "", _op_type(chip)), f"MINDIE_SD_FA_TYPE would turn it into {forced}")
+    require(forced in (None, "", chip.limits.attention[0]), f"MINDIE_SD_FA_TYPE would turn it into {forced}")
     require(chip.backend not in ACL_GRAPHS, "ACL graphs need npu_fusion_attention_v3")
 
 
-def _op_type(chip: Chip) -> str:
-    return "prompt_flash_attn" if chip.is_duo else "fused_attn_score"
-
-
-def _mindie(chip: Chip, *args: Any) -> Tensor:
+def _mindie(chip: Chip, **args: Any) -> Tensor:
     # Manual mode: the default times its candidates at run time, and one of them computes in fp16.
-    call = AttentionCall(*args)
-    inputs = [x.contiguous() for x in call[:3]] if chip.is_duo else call[:3]
+    call = AttentionCall(**args)
+    inputs = [x if chip.limits.attention_takes_strides else x.contiguous() for x in call.operands]
     return import_module("mindiesd").attention_forward(
         *inputs,
-        scale=call.scale,
+        scale=call.factor,
         head_first=call.heads_first,
         opt_mode="manual",
-        op_type=_op_type(chip),
+        op_type=chip.limits.attention[0],
         layout=_layout(call),
     )
 
 
-def _check_fusion(chip: Chip, name: str, *args: Any) -> None:
-    call = AttentionCall(*args)
-    require(not chip.is_duo, "the 300I Duo does not have this operator")
-    _check_operands(chip, call)
+def _check_fusion(chip: Chip, name: str, **args: Any) -> None:
+    call = AttentionCall(**args)
     chip.require_operator(name)
+    _check_operands(chip, call)
     if call.mask is not None:
         require(call.mask.dtype == torch.bool, "it takes no additive mask")
         require(not call.causal, "it takes a mask or the causal flag, not both")
@@ -105,31 +104,32 @@ def _mask_options(call: AttentionCall) -> dict[str, Any]:
     return {"atten_mask": once_per_step(dropped.contiguous()), "inner_precise": _ROWS_MAY_BE_EMPTY}
 
 
-def _fusion(name: str, *args: Any) -> Tensor:
-    call = AttentionCall(*args)
+def _fusion(name: str, **args: Any) -> Tensor:
+    call = AttentionCall(**args)
     operator, heads = getattr(vendor.torch_npu(), name), int(call.heads(call.query))
     # The scale is always passed, since the vendor's default is 1.
-    return operator(*call[:3], heads, _layout(call), scale=call.scale, **_mask_options(call))[0]
+    return operator(*call.operands, heads, _layout(call), scale=call.factor, **_mask_options(call))[0]
 
 
-def _with_heads_first(run: Callable[..., Tensor], *args: Any) -> Tensor:
-    call = AttentionCall(*args)
-    return call.swapped(run(*map(call.swapped, call[:3]), *call[3:-1], True))
+def _with_heads_first(run: Callable[..., Tensor], **args: Any) -> Tensor:
+    call = AttentionCall(**args)
+    swapped = {name: call.swapped(args[name]) for name in ("query", "key", "value")}
+    return call.swapped(run(**{**args, **swapped, "heads_first": True}))
 
 
 class _InItsOperandsLayout(Kernel):
     """Operands that were made with the heads first, and then copied, are taken as they were made."""
 
     def apply(self, node: Node) -> None:
-        args = list(arguments(node).values())
-        copies = [found for operand in args[:3] if (found := copied(operand)) and found.order == [0, 2, 1, 3]]
-        if args[-1] or len(copies) < 3 or not self.run:
+        call = arguments(node)
+        operands = (call[name] for name in ("query", "key", "value"))
+        copies = [found for operand in operands if (found := copied(operand)) and found.order == [0, 2, 1, 3]]
+        if call["heads_first"] or len(copies) < 3 or not (run := self.run):
             return super().apply(node)
-        self.check(*value(args))
-        self.worthwhile(*value(args))
+        require_suited(self, value(call))
         for found in copies:
             found.drop_the_copy()
-        replace(node, partial(_with_heads_first, self.run), *args)
+        replace(node, lambda call: _with_heads_first(run, **call), call)
 
 
 def kernels(chip: Chip) -> list[Kernel]:

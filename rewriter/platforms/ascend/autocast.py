@@ -6,7 +6,8 @@ from torch.fx import GraphModule, Node
 
 from rewriter.engine.edit import IN_AUTOCAST, emit
 from rewriter.engine.nodes import is_tensor, value
-from rewriter.torch_internals import OpOverload, has_kernel
+from rewriter.torch_internals import OpOverload
+from rewriter.torch_internals.dispatch import has_kernel
 
 
 @torch.library.custom_op("rewriter::npu_autocast_weight", mutates_args=())

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from rewriter.backends import Backend
 from rewriter.errors import RewriteError
 from rewriter.platforms.ascend import vendor
 from rewriter.platforms.ascend.autocast import use_autocasts_cache
 from rewriter.platforms.ascend.tracing import keeping_sizes_symbolic
-from rewriter.torch_internals import named_backend
+from rewriter.platforms.backends import Backend
+from rewriter.torch_internals.compilers import named_backend
 
 TORCHAIR = ("torchair", "npu")
 ACL_GRAPHS = ("npugraph_ex", "npugraphs")

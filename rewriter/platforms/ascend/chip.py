@@ -1,4 +1,4 @@
-"""The chip that kernels are chosen for, and the limits that they all share."""
+"""The chip that kernels are chosen for, and the conditions that they all share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,29 +11,33 @@ from rewriter.engine.nodes import dtype_name, same_size
 from rewriter.engine.refusal import Missing, require
 from rewriter.platforms.ascend import vendor
 from rewriter.platforms.ascend.backends import TORCHAIR
+from rewriter.platforms.ascend.limits import ALIASES, CHIPS, UNKNOWN, Limits
 from rewriter.platforms.platform import Capability, Target
-from rewriter.torch_internals import is_ordinary
+from rewriter.torch_internals.tensors import is_ordinary
 
 _ASSUMED = "a2"
 
 
 @dataclass(frozen=True)
 class Chip:
-    name: str | None  # a key of vendor.CHIPS
+    name: str | None  # a key of CHIPS
     backend: str
     on_paper: bool  # a preview of another machine: every package is taken to be there, and none is called
 
     @classmethod
     def of(cls, target: Target) -> "Chip":
         if target.chip:
-            return cls(vendor.CHIP_ALIASES.get(target.chip, target.chip), target.backend, target.preview)
+            return cls(ALIASES.get(target.chip, target.chip), target.backend, target.preview)
         if vendor.chip().available:
             return cls(vendor.chip().detail, target.backend, False)
         return cls(_ASSUMED if target.preview else None, target.backend, target.preview)
 
     @property
-    def is_duo(self) -> bool:
-        return self.name == "duo"
+    def limits(self) -> Limits:
+        return CHIPS.get(self.name or "", UNKNOWN)
+
+    def __str__(self) -> str:
+        return f"the {self.limits.title}"
 
     def require_floats(self, *tensors: Tensor | None) -> None:
         if self.name is None:
@@ -41,7 +45,7 @@ class Chip:
         for x in filter(torch.is_tensor, tensors):
             require(is_ordinary(x), "it takes no sparse tensors and no tensor subclasses")
             require(x.dtype in (torch.float16, torch.bfloat16, torch.float32), f"it takes no {dtype_name(x.dtype)}")
-            require(x.dtype != torch.bfloat16 or not self.is_duo, "the 300I Duo has no bfloat16")
+            require(x.dtype in self.limits.dtypes, f"{self} has no {dtype_name(x.dtype)}")
             require(not any(same_size(size, 0) for size in x.shape), "it takes no empty tensors")
 
     def require_package(self, probe: Callable[[], Capability]) -> None:
@@ -49,9 +53,13 @@ class Chip:
             raise Missing(probe().detail)
 
     def require_operator(self, name: str) -> None:
+        require(name not in self.limits.lacks, f"{self} does not have this operator")
         self.require_package(partial(vendor.operator, name))
 
-    def require_convertible(self, *args: object) -> None:
+    def require_rank(self, x: Tensor, least: int = 0) -> None:
+        require(least <= x.dim() <= self.limits.rank, f"it takes tensors of rank {least} to {self.limits.rank}")
+
+    def require_convertible(self, **_: object) -> None:
         require(self.backend not in TORCHAIR, "TorchAir cannot convert mindiesd's operators")
 
 

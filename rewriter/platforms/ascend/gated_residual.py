@@ -20,10 +20,13 @@ def _check(chip: Chip, x: Tensor, gate: Tensor, y: Tensor) -> None:
     require(gate.dim() < 2 or same_size(gate.size(-2), 1), "it takes one gate for each sample, not for each token")
 
 
-def _has_triton(chip: Chip, *args: Tensor) -> None:
+def _has_triton(chip: Chip, **_: Tensor) -> None:
     chip.require_convertible()
     triton = "Triton-Ascend is assumed to be missing" if chip.on_paper else vendor.triton().detail
-    require(not chip.on_paper and vendor.triton().available, f"{triton}, so it would launch more than one addcmul")
+    require(
+        not chip.on_paper and vendor.triton().available,
+        f"{triton}, and without it this call takes more launches than the plain form's one addcmul",
+    )
 
 
 def _run(x: Tensor, gate: Tensor, y: Tensor) -> Tensor:

@@ -7,12 +7,12 @@ import torch
 from torch.fx import Node
 
 from rewriter.engine.edit import erase_unused, replace
-from rewriter.engine.effects import Memory, is_pure, reshapes_in_place, storages
-from rewriter.engine.manager import Pass, Stage
+from rewriter.engine.effects import Memory, is_pure, is_view, reshapes_in_place, storages
 from rewriter.engine.nodes import aten, axis_order, is_reshape, is_tensor, source_of, value
 from rewriter.engine.prologue import HOIST, is_movable
+from rewriter.engine.stages import Pass, Stage
 from rewriter.engine.unit import Unit
-from rewriter.torch_internals import fake_mode, is_ordinary, size_hint
+from rewriter.torch_internals.tensors import fake_mode, is_ordinary, size_hint
 
 
 class Copied(NamedTuple):
@@ -70,7 +70,7 @@ def _undoes(node: Node, found: Copied, memory: Memory) -> bool:
 def _needs_no_copy(node: Node, found: Copied) -> bool:
     """Elementwise operators and joins give a contiguous result whatever they get, and like contiguous operands best."""
     is_indifferent = node.target == aten.cat.default or torch.Tag.pointwise in getattr(node.target, "tags", ())
-    is_fresh = is_pure(node) and not is_reshape(node) and not storages(node) & storages(node.all_input_nodes)
+    is_fresh = is_pure(node) and not is_reshape(node) and not is_view(node)
     was_in_order = found.order == sorted(found.order) and value(found.source).is_contiguous()
     return is_indifferent and is_fresh and was_in_order and is_tensor(node) and value(node).is_contiguous()
 
@@ -101,7 +101,7 @@ def _share_between_blocks(unit: Unit) -> None:
                 shared.add(node)
         elif node.target == aten.sym_size.int or shared.issuperset(node.all_input_nodes):
             shared.add(node)
-            if is_tensor(node) and not storages(node) & storages(node.all_input_nodes):
+            if is_tensor(node) and not is_view(node):
                 node.meta[HOIST] = True
 
 

@@ -26,20 +26,27 @@ class _OverRMSNorm(Kernel):
         return node.target == self.target and arguments(node)["rms"]
 
 
-def _in_one_dtype(*tensors: Any) -> list[Any]:
-    return [None if x is None else x.to(widest(*tensors)) for x in tensors]
+def _tensors(x: Tensor, scale: Tensor, shift: Tensor, weight: Any, bias: Any, **_: Any) -> list[Any]:
+    return [x, scale, shift, weight, bias]
 
 
-def _check_adaln(chip: Chip, name: str, x: Tensor, *args: Any) -> None:
-    require(not chip.is_duo, "the 300I Duo has no AdaLayerNorm operator")
-    chip.require_operator(name)
-    chip.require_floats(x, *args[:4])
-    require(x.dim() >= 2, "it takes no vectors")
+def _in_one_dtype(args: dict[str, Any]) -> list[Any]:
+    return [None if x is None else x.to(widest(*_tensors(**args))) for x in _tensors(**args)]
 
 
-def _adaln(name: str, x: Tensor, *args: Any) -> Tensor:
+def _check(chip: Chip, **args: Any) -> None:
+    chip.require_floats(*_tensors(**args))
+
+
+def _check_adaln(chip: Chip, **args: Any) -> None:
+    chip.require_operator(chip.limits.adaln)
+    _check(chip, **args)
+    require(args["x"].dim() >= 2, "it takes no vectors")
+
+
+def _adaln(name: str, **args: Any) -> Tensor:
     """The operator has one scale and shift for each sample, and does not broadcast a batch of one."""
-    wide, scale, shift, weight, bias = _in_one_dtype(x, *args[:4])
+    x, (wide, scale, shift, weight, bias) = args["x"], _in_one_dtype(args)
     width, middle = x.size(-1), slice(1 - x.dim(), -1)
     per_sample = all(same_size(size, 1) for y in (scale, shift) for size in y.shape[middle])
     if per_sample:
@@ -47,31 +54,30 @@ def _adaln(name: str, x: Tensor, *args: Any) -> Tensor:
     else:  # each token becomes a sample
         samples, wide = tuple(x.shape[:-1]), wide.reshape(-1, 1, width)
     scale, shift = (y.expand(*samples, width).reshape(-1, width) for y in (scale, shift))
-    out = getattr(torch.ops.mindiesd, name)(wide.contiguous(), scale, shift, weight, bias, args[4])
+    out = getattr(torch.ops.mindiesd, name)(wide.contiguous(), scale, shift, weight, bias, args["eps"])
     return (out if name == "adaln" else out[0]).view(x.shape).to(x.dtype)
 
 
-def _check_rms(chip: Chip, x: Tensor, *args: Any) -> None:
-    chip.require_floats(x, *args[:4])
-    rms_norm.check(chip, x, None, args[4])  # the weight is given the input's dtype
+def _check_rms(chip: Chip, **args: Any) -> None:
+    _check(chip, **args)
+    rms_norm.check(chip, args["x"], None, args["eps"])  # the weight is given the input's dtype
 
 
-def _norm_then_addcmul(x: Tensor, *args: Any) -> Tensor:
+def _norm_then_addcmul(eps: float, rms: bool, **args: Any) -> Tensor:
     """Three calls in the model's own dtype, where the plain form would cast up and down."""
-    (wide, scale, shift, weight, bias), (eps, rms) = _in_one_dtype(x, *args[:4]), args[4:]
+    wide, scale, shift, weight, bias = _in_one_dtype(args)
     if rms:
         normed = rms_norm.run(wide, weight, eps)
         normed = normed if bias is None else normed + bias
     else:
-        normed = F.layer_norm(wide, x.shape[-1:], weight, bias, eps)
-    return torch.addcmul(shift, normed, 1 + scale).to(x.dtype)
+        normed = F.layer_norm(wide, wide.shape[-1:], weight, bias, eps)
+    return torch.addcmul(shift, normed, 1 + scale).to(args["x"].dtype)
 
 
 def kernels(chip: Chip) -> list[Kernel]:
-    op, adaln = ops.modulated_norm, "adaln_v2" if chip.name == "a5" else "adaln"
-    run, check = partial(_adaln, adaln), partial(_check_adaln, chip, adaln)
+    op, adaln = ops.modulated_norm, chip.limits.adaln
     return [
-        _OverLayerNorm(adaln, op, run, check, chip.require_convertible),
-        _OverLayerNorm("addcmul", op, _norm_then_addcmul, lambda *args: chip.require_floats(*args[:5])),
+        _OverLayerNorm(adaln, op, partial(_adaln, adaln), partial(_check_adaln, chip), chip.require_convertible),
+        _OverLayerNorm("addcmul", op, _norm_then_addcmul, partial(_check, chip)),
         _OverRMSNorm("npu_rms_norm", op, _norm_then_addcmul, partial(_check_rms, chip)),
     ]

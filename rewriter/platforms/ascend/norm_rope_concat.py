@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rewriter import fused_ops
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.nodes import same_shape, same_size
 from rewriter.engine.prologue import once_per_step
 from rewriter.engine.refusal import require
+from rewriter.ops import fused
 from rewriter.platforms.ascend.chip import Chip
 
 NAME = "norm_rope_concat"
@@ -70,15 +70,14 @@ def _(queries: Sequence[Tensor], *args: Any) -> tuple[Tensor, ...]:
     return tuple(queries[0].new_empty(batch, heads, sum(x.size(1) for x in queries), size) for _ in range(3))
 
 
-def _check(chip: Chip, *args: Any) -> None:
-    call = _Call(*args)
-    require(not chip.is_duo, "the 300I Duo does not have this operator")
+def _check(chip: Chip, **args: Any) -> None:
+    call = _Call(**args)
+    chip.require_operator(NAME)
     weights, tables = [*call.query_weights, *call.key_weights], [*call.cosines, *call.sines]
     chip.require_floats(*call.queries, *call.keys, *call.values, *weights, *tables)
-    chip.require_operator(NAME)
     require(len(call.queries) <= 2, "it joins up to two streams")
-    first = call.queries[0]
-    require(first.size(-1) <= 1024, "it takes head sizes up to 1024")
+    first, most = call.queries[0], chip.limits.norm_rope_head_size
+    require(first.size(-1) <= most, f"it takes head sizes up to {most}")
     for query, *others in zip(call.queries, call.keys, call.values, strict=True):
         require(all(same_shape(x.shape, query.shape) for x in others), "queries, keys and values differ in shape")
     operands = [x for x in (*call.keys, *call.values, *weights) if x is not None]
@@ -88,11 +87,14 @@ def _check(chip: Chip, *args: Any) -> None:
     require(all((q is None) == (k is None) for q, k in pairs), "only one of the queries and keys has a weight")
     require(all(table is not None for table in tables), "one of the streams is not rotated")
     shapes = [call.tokens_first(table).shape for table in tables]
-    require(all(same_size(s[0], 1) and same_size(s[2], 1) for s in shapes), "its tables differ by token only")
+    require(
+        all(same_size(s[0], 1) and same_size(s[2], 1) for s in shapes),
+        "it needs all samples and heads to share their tables",
+    )
 
 
-def _run(*args: Any) -> list[Tensor]:
-    call = _Call(*args)
+def _run(**args: Any) -> list[Tensor]:
+    call = _Call(**args)
 
     def joined(tables: Sequence[Tensor]) -> Tensor:
         # Rounding the tables costs about as much accuracy as the rounding after the norm, which this call saves.
@@ -101,11 +103,11 @@ def _run(*args: Any) -> list[Tensor]:
         table = torch.cat(rows) if len(rows) > 1 else rows[0]
         return once_per_step(table.to(call.queries[0].dtype).contiguous())
 
-    streams = [[call.tokens_first(x).contiguous() for x in each] for each in call[:3]]
-    weights = [[None if x is None else x.contiguous() for x in each] for each in call[3:5]]
+    streams = [[call.tokens_first(x).contiguous() for x in each] for each in (call.queries, call.keys, call.values)]
+    weights = [[None if x is None else x.contiguous() for x in each] for each in (call.query_weights, call.key_weights)]
     results = _vendor_call(*streams, *weights, joined(call.cosines), joined(call.sines), call.eps, call.interleaved)
     return [x.transpose(1, 2) if call.axis == -3 else x for x in results]
 
 
 def kernels(chip: Chip) -> list[Kernel]:
-    return [Kernel(NAME, fused_ops.norm_rope_qkv, _run, partial(_check, chip), chip.require_convertible)]
+    return [Kernel(NAME, fused.norm_rope_qkv, _run, partial(_check, chip), chip.require_convertible)]

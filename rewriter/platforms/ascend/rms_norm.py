@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from rewriter import ops
-from rewriter.engine.edit import origins, replace_all
+from rewriter.engine.edit import SITES, origins, replace_all
 from rewriter.engine.effects import Memory, between, is_opaque
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.nodes import aten, is_tensor, same_shape, source_of, value
@@ -20,10 +20,10 @@ from rewriter.platforms.ascend.vendor import torch_npu
 def check(chip: Chip, x: Tensor, weight: Tensor | None, eps: float) -> None:
     chip.require_floats(x, weight)
     chip.require_operator("npu_rms_norm")
-    require(2 <= x.dim() <= 8, "it takes ranks from 2 to 8")
-    if chip.is_duo:
-        require(weight is None or weight.dtype == x.dtype, "the 300I Duo needs the weight in the input's dtype")
-        require(x.size(-1) * x.element_size() >= 32, "the 300I Duo needs rows of 32 bytes or more")
+    chip.require_rank(x, 2)
+    is_one_dtype, least = weight is None or weight.dtype == x.dtype, chip.limits.norm_least_row_bytes
+    require(is_one_dtype or chip.limits.norm_mixes_dtypes, f"{chip} needs the weight in the input's dtype")
+    require(not least or x.size(-1) * x.element_size() >= least, f"{chip} needs rows of {least} bytes or more")
 
 
 def _gamma(x: Tensor, weight: Tensor | None) -> Tensor:
@@ -39,7 +39,7 @@ def run(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 def _check_add(chip: Chip, a: Tensor, b: Tensor, weight: Tensor | None, eps: float) -> None:
     chip.require_floats(a, b, weight)
     chip.require_operator("npu_add_rms_norm")
-    require(1 <= a.dim() <= 8, "it takes ranks up to 8")
+    chip.require_rank(a, 1)
     require(same_shape(a.shape, b.shape) and a.dtype == b.dtype, "the two addends differ in shape or dtype")
     require(weight is None or weight.dtype == a.dtype, "it needs the weight in the input's dtype")
 
@@ -69,7 +69,7 @@ class _AddThenNorm(Kernel):
         require(is_steady, "an addend may change before the norm")
         if self.run:
             replace_all([node, add], node, self.run, *args)
-        for site in node.meta.get("sites", ()):  # the sum is not rounded on its way into the norm
+        for site in node.meta.get(SITES, ()):  # the sum is not rounded on its way into the norm
             site.nodes = [*origins([add]), *site.nodes] if site.nodes else site.nodes
 
 

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rewriter import fused_ops, ops
+from rewriter import ops
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.nodes import same_size
 from rewriter.engine.prologue import once_per_step
 from rewriter.engine.refusal import require
+from rewriter.ops import fused
 from rewriter.platforms.ascend.chip import Chip, widest
 from rewriter.platforms.ascend.vendor import torch_npu
 
@@ -31,19 +32,19 @@ def _check(chip: Chip, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -
     chip.require_floats(x, cos, sin)
     chip.require_operator("npu_rotary_mul")
     require(x.dim() <= 4, "it takes ranks up to 4")
-    require(x.size(-1) < 896, "it takes head sizes below 896")
-    if chip.is_duo:
-        require(not interleaved, "the 300I Duo has no interleaved mode")
-        require(same_size(x.size(-1), 128), "the 300I Duo takes a head size of 128 only")
+    limits, sizes, most = chip.limits, chip.limits.rope_head_sizes, chip.limits.rope_samples_or_heads
+    require(limits.rope_interleaves or not interleaved, f"{chip} has no interleaved mode")
+    allowed = f"head sizes up to {sizes[-1]}" if len(sizes) > 1 else f"no other head size than {sizes[0]}"
+    require(sizes[0] <= x.size(-1) <= sizes[-1], f"on {chip} it takes {allowed}")
     shape, varying = (1,) * (4 - x.dim()) + tuple(x.shape), _varying(cos, sin)
-    if varying == [0, 2]:
-        require(not (interleaved or chip.is_duo), "in this mode, tables per sample need tokens before heads")
-        require(shape[0] < 1000 and shape[1] < 1000, "it takes fewer than 1000 samples and 1000 heads")
-        return
-    shared = [size for axis, size in enumerate(shape[:3]) if axis not in varying]
-    if interleaved or chip.is_duo:
-        require(math.prod(shared) < 1000, "in this mode, samples times heads must be below 1000")
-    require(all(size < 1000 for size in shared), "it takes fewer than 1000 samples and 1000 heads")
+    counts = shape[:2] if varying == [0, 2] else [size for axis, size in enumerate(shape[:3]) if axis not in varying]
+    if interleaved or limits.rope_counts_them_together:
+        when = "for interleaved pairs" if interleaved else f"on {chip}"
+        require(varying != [0, 2], f"{when}, it takes a table for each sample only if the tokens come before the heads")
+        require(
+            math.prod(counts) <= most, f"{when}, the number of samples times that of heads must be below {most + 1}"
+        )
+    require(all(count <= most for count in counts), f"it takes up to {most} samples and {most} heads")
 
 
 def _run(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -76,12 +77,12 @@ def _joined(streams: Sequence[Tensor], cosines: Any, sines: Any, interleaved: bo
     return torch.cat(list(streams), axis), join(cosines), join(sines), interleaved
 
 
-def _check_joint(chip: Chip, streams: Sequence[Tensor], *args: Any) -> None:
-    require(streams[0].dim() <= 4, "it takes ranks up to 4")
-    _check(chip, *_joined(streams, *args))
+def _check_joint(chip: Chip, **args: Any) -> None:
+    require(args["streams"][0].dim() <= 4, "it takes ranks up to 4")
+    _check(chip, *_joined(**args))
 
 
-def _saves_calls(streams: Sequence[Tensor], cosines: Any, sines: Any, *args: Any) -> None:
+def _saves_calls(streams: Sequence[Tensor], cosines: Any, sines: Any, **_: Any) -> None:
     has_casts = all(widest(*operands) != streams[0].dtype for operands in zip(streams, cosines, sines, strict=True))
     require(has_casts, "joining the tables could cost as many calls as it saves")
 
@@ -89,6 +90,8 @@ def _saves_calls(streams: Sequence[Tensor], cosines: Any, sines: Any, *args: Any
 def kernels(chip: Chip) -> list[Kernel]:
     name = "npu_rotary_mul"
     return [
-        Kernel(name, fused_ops.joint_rope, lambda *a: _run(*_joined(*a)), partial(_check_joint, chip), _saves_calls),
+        Kernel(
+            name, fused.joint_rope, lambda **args: _run(*_joined(**args)), partial(_check_joint, chip), _saves_calls
+        ),
         Kernel(name, ops.rope, _run, partial(_check, chip)),
     ]

@@ -13,20 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rewriter.engine.nodes import aten
-from rewriter.torch_internals import (
-    WEIGHT_NORM,
-    OpOverload,
-    call_at,
-    has_kernel,
-    is_fake,
-    outside_tracing,
-    pytree,
-    schema,
-    set_tracing_kernel,
-    size_hint,
-    storage_id,
-    tracing_kernel,
-)
+from rewriter.torch_internals import OpOverload, pytree
+from rewriter.torch_internals.dispatch import call_at, has_kernel, outside_tracing, set_tracing_kernel, tracing_kernel
+from rewriter.torch_internals.operators import WEIGHT_NORM, schema
+from rewriter.torch_internals.tensors import is_fake, size_hint, storage_id
 
 
 @torch.library.custom_op("rewriter::npu_sdpa", mutates_args=())

@@ -12,12 +12,9 @@ from typing import Any
 import torch
 
 from rewriter.errors import summary
+from rewriter.platforms.ascend.limits import CHIPS
 from rewriter.platforms.platform import Capability
-from rewriter.plugins import versions
-
-CHIPS = {"duo": "300I Duo", "a2": "A2", "a3": "A3", "a5": "950"}
-CHIP_ALIASES = {"310p": "duo", "300i-duo": "duo", "910b": "a2", "910c": "a3", "950": "a5"}
-_SOC_VERSIONS = {"duo": range(200, 206), "a2": range(220, 226), "a3": range(250, 257), "a5": range(260, 261)}
+from rewriter.platforms.plugins import versions
 
 # For each release of torch, what PyPI has to go with it on aarch64: torch_npu, and mindiesd with its Python.
 _OLDER_MINDIE, _NEWER_MINDIE = "mindiesd 3.0.0 on Python 3.11", "mindiesd 3.1.0 on Python 3.12"
@@ -92,7 +89,7 @@ def chip() -> Capability:
         version = torch_npu().npu.get_soc_version()
     except Exception as error:
         return Capability("chip", False, f"torch_npu cannot name the chip: {summary(error)}")
-    name = next((name for name, versions in _SOC_VERSIONS.items() if version in versions), None)
+    name = next((name for name, limits in CHIPS.items() if version in limits.soc_versions), None)
     return Capability("chip", bool(name), name or f"SoC version {version} is not a known chip")
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from rewriter.backends import EAGER, INDUCTOR, Backend
 from rewriter.engine.kernel import Kernel
+from rewriter.platforms.backends import EAGER, INDUCTOR, Backend
 from rewriter.platforms.cpu import attention, fusions, linear, recurrence, toolchain
 from rewriter.platforms.platform import Capability, Platform, Target
 

@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.engine.kernel import PLAIN, Kernel
+from rewriter.engine.kernel import Kernel
 from rewriter.engine.nodes import same_shape, same_size
 from rewriter.engine.refusal import require
+from rewriter.measure.tuner import Runners, require_win
+from rewriter.plan.graph import PLAIN
 from rewriter.platforms.attention_call import AttentionCall
 from rewriter.platforms.cpu import native, toolchain
-from rewriter.platforms.cpu.race import require_cpu_floats, sample, timings
-from rewriter.platforms.race import Runners, require_win
+from rewriter.platforms.cpu.tuning import require_cpu_floats, sample, timings
 
 NAME = "cpp_flash"
 _FEW_QUERIES = 32  # below this most lanes would idle
@@ -33,11 +34,11 @@ def _(query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, scale: flo
     return native.dense_like(query)
 
 
-def _check(*args: Any) -> None:
-    call = AttentionCall(*args)
-    require_cpu_floats(*call[:3])
-    require(all(x.dim() == 4 for x in call[:3]), "it takes tensors of rank 4")
-    (query, key, value), mask = map(call.swapped, call[:3]), call.mask
+def _check(**args: Any) -> None:
+    call = AttentionCall(**args)
+    require_cpu_floats(*call.operands)
+    require(all(x.dim() == 4 for x in call.operands), "it takes tensors of rank 4")
+    (query, key, value), mask = map(call.swapped, call.operands), call.mask
     require(not call.causal, "it has no causal form")
     require(same_shape(key.shape, value.shape), "keys and values have different shapes")
     require(same_size(query.size(0), key.size(0)), "it does not broadcast over the batch")
@@ -50,15 +51,15 @@ def _check(*args: Any) -> None:
     toolchain.library(query.dtype)
 
 
-def _is_faster(query: Tensor, *args: object) -> None:
+def _is_faster(query: Tensor, **_: object) -> None:
     require(torch.backends.cuda.flash_sdp_enabled(), "flash attention is turned off for SDPA")
     require_win(NAME, timings(_runners, query.dtype, int(query.size(-1))), "on this CPU")
 
 
-def _run(*args: Any) -> Tensor:
-    call = AttentionCall(*args)
+def _run(**args: Any) -> Tensor:
+    call = AttentionCall(**args)
     keep = None if call.mask is None else call.kept_keys()
-    return call.swapped(cpu_attention(*map(call.swapped, call[:3]), keep, call.scale))
+    return call.swapped(cpu_attention(*map(call.swapped, call.operands), keep, call.factor))
 
 
 def _runners(dtype: torch.dtype, size: int) -> Runners:

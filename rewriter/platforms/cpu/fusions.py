@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rewriter import fused_ops
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.nodes import broadcasts_to, same_shape, same_size
-from rewriter.engine.op import Op
 from rewriter.engine.prologue import once_per_step
 from rewriter.engine.refusal import require
+from rewriter.ops import fused
+from rewriter.ops.op import Op
 from rewriter.platforms.cpu import native_rows, toolchain
-from rewriter.platforms.cpu.race import require_cpu_floats
-from rewriter.torch_internals import is_ordinary, size_hint
+from rewriter.platforms.cpu.tuning import require_cpu_floats
+from rewriter.torch_internals.tensors import is_ordinary, size_hint
 
 _FEW_ELEMENTS = 1 << 17  # below this the call costs more than it saves
 
@@ -51,26 +51,28 @@ def _is_large(*tensors: Tensor) -> None:
     require(elements is None or elements >= _FEW_ELEMENTS, "the tensors are too small to gain")
 
 
-def _check_norm_rope(streams: Sequence[Tensor], weights: Any, cosines: Any, sines: Any, *args: Any) -> None:
+def _check_norm_rope(
+    streams: Sequence[Tensor], weights: Any, cosines: Any, sines: Any, norm_axes: int, **_: Any
+) -> None:
     require_cpu_floats(*streams)
     for x, weight, cos, sin in zip(streams, weights, cosines, sines, strict=True):
         _require_rows(x, cos, sin)
         if weight is not None:
             require_cpu_floats(weight)
-            require(same_shape(weight.shape, [math.prod(x.shape[-args[1] :])]), "the weight is not one row")
+            require(same_shape(weight.shape, [math.prod(x.shape[-norm_axes:])]), "the weight is not one row")
 
 
-def _norm_rope(streams: Sequence[Tensor], weights: Any, cosines: Any, sines: Any, *args: Any) -> Tensor:
-    tables = ([None if x is None else once_per_step(x.float()) for x in table] for table in (cosines, sines))
-    return cpu_norm_rope(streams, weights, *tables, *args)
+def _norm_rope(cosines: Any, sines: Any, **args: Any) -> Tensor:
+    cosines, sines = ([None if x is None else once_per_step(x.float()) for x in table] for table in (cosines, sines))
+    return cpu_norm_rope(cosines=cosines, sines=sines, **args)
 
 
 def _check_residual_norm(
-    x: Tensor, choice: Tensor | None, gate: Any, y: Any, scale: Any, shift: Any, *rest: Any
+    x: Tensor, choice: Tensor | None, gate: Any, y: Any, scale: Any, shift: Any, weight: Any, bias: Any, **_: Any
 ) -> None:
     require_cpu_floats(x, y)
     require(y is None or same_shape(x.shape, y.shape), "the addends have different shapes")
-    affine = [x for x in rest[:2] if x is not None]
+    affine = [x for x in (weight, bias) if x is not None]
     _require_rows(x, *gate, *scale, *shift, *affine)
     require(all(x.dim() == 1 for x in affine), "the norm's weight or bias is not one row")
     if choice is not None:
@@ -79,35 +81,30 @@ def _check_residual_norm(
         require(by_token, "the choice is not one for each token")
 
 
-def _as_norm_rope(streams: Sequence[Tensor], cosines: Any, sines: Any, *options: Any) -> tuple[Any, ...]:
-    return streams, [None] * len(streams), cosines, sines, 0.0, 0, *options
-
-
-def _as_residual(x: Tensor, choice: Tensor, gate: Any, y: Tensor) -> tuple[Any, ...]:
-    return x, choice, gate, y, [], [], None, None, 0.0, False
-
-
-def _as_norm(x: Tensor, choice: Tensor, *norm: Any) -> tuple[Any, ...]:
-    return x, choice, [], None, *norm
-
-
-def _for_part(kernel: Kernel, op: Op, complete: Callable[..., tuple[Any, ...]]) -> Kernel:
-    """The kernel for a smaller group, whose arguments `complete` turns into its own."""
+def _for_part(kernel: Kernel, op: Op, left_out: Callable[..., dict[str, Any]]) -> Kernel:
+    """The kernel for a smaller group. `left_out` gives the arguments that turn its other parts off."""
 
     def adapted(step: Any) -> Callable[..., Any]:
-        return lambda *args: step(*complete(*args))
+        return lambda **args: step(**args, **left_out(**args))
 
     return Kernel(kernel.name, op, adapted(kernel.run), adapted(kernel.check), adapted(kernel.worthwhile))
 
 
-_NORM_ROPE = Kernel("cpp_norm_rope", fused_ops.norm_rope, _norm_rope, _check_norm_rope, lambda xs, *_: _is_large(*xs))
-_RESIDUAL_NORM = Kernel(
-    "cpp_residual_norm", fused_ops.residual_norm, cpu_residual_norm, _check_residual_norm, lambda x, *_: _is_large(x)
+_NORM_ROPE = Kernel(
+    "cpp_norm_rope", fused.norm_rope, _norm_rope, _check_norm_rope, lambda streams, **_: _is_large(*streams)
 )
+_RESIDUAL_NORM = Kernel(
+    "cpp_residual_norm", fused.residual_norm, cpu_residual_norm, _check_residual_norm, lambda x, **_: _is_large(x)
+)
+_NO_NORM: dict[str, Any] = {"scale": [], "shift": [], "weight": None, "bias": None, "eps": 0.0, "rms": False}
 KERNELS = [
     _NORM_ROPE,
-    _for_part(_NORM_ROPE, fused_ops.joint_rope, _as_norm_rope),
+    _for_part(
+        _NORM_ROPE,
+        fused.joint_rope,
+        lambda streams, **_: {"weights": [None] * len(streams), "eps": 0.0, "norm_axes": 0},
+    ),
     _RESIDUAL_NORM,
-    _for_part(_RESIDUAL_NORM, fused_ops.chosen_norm, _as_norm),
-    _for_part(_RESIDUAL_NORM, fused_ops.chosen_residual, _as_residual),
+    _for_part(_RESIDUAL_NORM, fused.chosen_norm, lambda **_: {"gate": [], "y": None}),
+    _for_part(_RESIDUAL_NORM, fused.chosen_residual, lambda **_: _NO_NORM),
 ]

@@ -1,4 +1,4 @@
-"""Which library runs a linear, alone or in an MLP with GELU as its epilogue."""
+"""Which library runs a linear, alone or with an MLP's GELU as its epilogue."""
 
 import math
 from collections.abc import Callable
@@ -10,13 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.engine.kernel import PLAIN, Kernel
-from rewriter.engine.nodes import aten, dtype_name, same_shape
+from rewriter.engine.kernel import Epilogue, Kernel
+from rewriter.engine.nodes import dtype_name, same_shape
 from rewriter.engine.refusal import require
+from rewriter.measure.tuner import Runners, require_win, winner
+from rewriter.plan.graph import PLAIN
 from rewriter.platforms.cpu import native, toolchain
-from rewriter.platforms.cpu.race import require_cpu_floats, sample, timings
-from rewriter.platforms.race import Runners, require_win, winner
-from rewriter.torch_internals import onednn_linear, onednn_takes, size_hint
+from rewriter.platforms.cpu.tuning import require_cpu_floats, sample, timings
+from rewriter.torch_internals.operators import onednn_linear, onednn_takes
+from rewriter.torch_internals.tensors import size_hint
 
 CPP, ONEDNN = "cpp_gemm", "onednn"
 _SMALLEST_WEIGHT = 128 * 128  # below this the call costs more than any kernel saves
@@ -27,7 +29,7 @@ class _Size(NamedTuple):
 
     name: str
     most_rows: float
-    rows: int  # this and the next are its race's
+    rows: int  # this and the next are those that it is timed with
     columns_per_thread: int
 
 
@@ -36,7 +38,7 @@ _SIZES = [
     _Size("5 to 192 rows", 192, 64, 1024),
     _Size("over 192 rows", float("inf"), 512, 1024),
 ]
-_RACE_DEPTH = 1536
+_TIMED_DEPTH = 1536
 
 
 @torch.library.custom_op("rewriter::cpu_linear", mutates_args=(), device_types="cpu")
@@ -57,33 +59,30 @@ def _has_instructions(dtype: torch.dtype) -> bool:
     return dtype != torch.float32 and onednn_takes(dtype) and (has_bf16 or dtype == torch.float16)
 
 
-def _check(library: str, x: Tensor, *layers: Any) -> None:
-    require_cpu_floats(x, *layers)
-    for weight, bias in zip(layers[::2], layers[1::2], strict=True):
-        require(weight is not None, "the linears have adapters, so the GELU is left to the backend")
-        require(x.dim() >= 2 and weight.dim() == 2 and weight.numel() > 0, "it takes matrices, not vectors")
-        require(bias is None or same_shape(bias.shape, weight.shape[:1]), "the bias is broadcast")
+def _check(library: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    require_cpu_floats(x, weight, bias)
+    require(x.dim() >= 2 and weight.dim() == 2 and weight.numel() > 0, "it takes matrices, not vectors")
+    require(bias is None or same_shape(bias.shape, weight.shape[:1]), "the bias is broadcast")
     if library == CPP:
         toolchain.library(x.dtype)
     else:
         require(onednn_takes(x.dtype), f"oneDNN has no {dtype_name(x.dtype)} on this CPU")
 
 
-def _is_faster(library: str, x: Tensor, *layers: Any) -> None:
-    require(all(weight.numel() >= _SMALLEST_WEIGHT for weight in layers[::2]), "the weight is too small to gain")
-    require(all(weight.stride(1) == 1 for weight in layers[::2]), "it would copy a transposed weight on each call")
+def _is_faster(library: str, x: Tensor, weight: Tensor, *, with_gelu: bool = False, **_: Any) -> None:
+    require(weight.numel() >= _SMALLEST_WEIGHT, "the weight is too small to gain")
+    require(weight.stride(1) == 1, "it would copy a transposed weight on each call")
     rows = size_hint(math.prod(x.shape[:-1]))  # as first called: a guard would recompile for another length
     size = next(size for size in _SIZES if size is _SIZES[-1] or (rows is not None and rows <= size.most_rows))
     seconds = timings(_runners, x.dtype, size.rows, size.columns_per_thread)
     # With its epilogue, oneDNN saves a pass over the hidden layer even where its matmul only equals PyTorch's.
-    is_mlp = len(layers) > 2
-    if not (library == ONEDNN and is_mlp and _has_instructions(x.dtype) and winner(seconds) == PLAIN):
+    if not (library == ONEDNN and with_gelu and _has_instructions(x.dtype) and winner(seconds) == PLAIN):
         require_win(library, seconds, f"for {size.name} on this CPU")
 
 
 def _runners(dtype: torch.dtype, rows: int, columns_per_thread: int) -> Runners:
     columns = min(columns_per_thread * torch.get_num_threads(), 16384)
-    x, weight = sample(rows, _RACE_DEPTH, dtype=dtype), sample(columns, _RACE_DEPTH, dtype=dtype)
+    x, weight = sample(rows, _TIMED_DEPTH, dtype=dtype), sample(columns, _TIMED_DEPTH, dtype=dtype)
     runners: dict[str, Callable[[], Tensor]] = {PLAIN: lambda: F.linear(x, weight)}
     if toolchain.kernels(dtype).available:
         runners[CPP] = lambda: native.linear(x, weight, None, False)
@@ -92,20 +91,21 @@ def _runners(dtype: torch.dtype, rows: int, columns_per_thread: int) -> Runners:
     return runners
 
 
-def _linear(library: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return cpu_linear(x, weight, bias, False, library)
+def _kernels(library: str) -> list[Kernel]:
+    def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return cpu_linear(x, weight, bias, False, library)
 
+    def mlp(x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None) -> Tensor:
+        return ops.linear(cpu_linear(x, up, up_bias, True, library), down, down_bias)  # which is lowered in its turn
 
-def _mlp(library: str, x: Tensor, *layers: Any) -> Tensor:
-    hidden = cpu_linear(x, *layers[:2], True, library)
-    is_pytorchs = library == ONEDNN and _has_instructions(x.dtype)
-    return F.linear(hidden, *layers[2:]) if is_pytorchs else _linear(library, hidden, *layers[2:])
+    def check_mlp(x: Tensor, up: Any, up_bias: Any, down: Any, **_: Any) -> None:
+        require(up is not None and down is not None, "the linears have adapters, so the GELU is left to the backend")
+        _check(library, x, up, up_bias)
 
-
-def _kernels(op: Any, run: Callable[..., Tensor]) -> list[Kernel]:
     return [
-        Kernel(name, op, partial(run, name), partial(_check, name), partial(_is_faster, name)) for name in (CPP, ONEDNN)
+        Epilogue(library, ops.gelu_mlp, mlp, check_mlp, lambda x, up, **_: _is_faster(library, x, up, with_gelu=True)),
+        Kernel(library, ops.linear, linear, partial(_check, library), partial(_is_faster, library)),
     ]
 
 
-KERNELS = [*_kernels(ops.gelu_mlp, _mlp), *_kernels(aten.linear.default, _linear)]
+KERNELS = [*_kernels(CPP), *_kernels(ONEDNN)]

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import torch
 
-from rewriter.cache import cached_file, digest
 from rewriter.engine.refusal import Missing
+from rewriter.plan.cache import cached_file, digest
 from rewriter.platforms.platform import Capability
-from rewriter.torch_internals import cpu_has_bf16_dot
+from rewriter.torch_internals.operators import cpu_has_bf16_dot
 
 _SOURCES = Path(__file__).with_name("csrc")
 _FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=fast", "-Wno-psabi"]

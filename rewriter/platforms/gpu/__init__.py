@@ -5,8 +5,8 @@ from importlib.util import find_spec
 
 import torch
 
-from rewriter.backends import EAGER, INDUCTOR, Backend
 from rewriter.engine.kernel import Kernel
+from rewriter.platforms.backends import EAGER, INDUCTOR, Backend
 from rewriter.platforms.gpu import attention, mlp, rope
 from rewriter.platforms.gpu.replay import CUDA_GRAPHS
 from rewriter.platforms.platform import Capability, Platform, Target

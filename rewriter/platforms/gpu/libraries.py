@@ -14,7 +14,7 @@ from rewriter import ops
 from rewriter.engine.edit import same_strides
 from rewriter.engine.refusal import Missing
 from rewriter.errors import summary
-from rewriter.torch_internals import gpu_sdpa
+from rewriter.torch_internals.operators import gpu_sdpa
 
 EFFICIENT = "efficient"
 IN_PYTORCH = {

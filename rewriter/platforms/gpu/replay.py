@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from rewriter.backends import INDUCTOR, Backend
 from rewriter.engine.effects import Memory
 from rewriter.engine.nodes import is_tensor, value
 from rewriter.errors import RewriteError
-from rewriter.torch_internals import is_ordinary
+from rewriter.platforms.backends import INDUCTOR, Backend
+from rewriter.torch_internals.tensors import is_ordinary
 
 _MOST_SHAPES = 4  # the latest are kept; true guidance alternates between two
 _MOST_WEIGHTS = 1024  # for each shape; offloading may bring new addresses without end

@@ -10,7 +10,7 @@ from machine import ADALN, BACKEND, HAS_NORM_ROPE_CONCAT, IS_SOC_256, MINDIESD, 
 from simulator import CHIP, calls
 
 import rewriter
-from rewriter.review.doctor import examine
+from rewriter.cli.doctor import examine
 
 HAS_MINDIE_ATTENTION = bool(MINDIESD) and not IS_SOC_256
 

@@ -1,0 +1,1 @@
+"""Patterns and conditions that rules share."""

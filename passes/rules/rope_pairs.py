@@ -1,0 +1,78 @@
+"""RoPE as two products for each half of a pair: (a * cos - b * sin, b * cos + a * sin), joined."""
+
+import torch
+from torch import Tensor
+
+from rewriter import ops
+from rewriter.extend import Anything, Exact, Match, Operand, Pattern, Rule, aten, call, require, reshaped, same_shape
+
+from ..patterns.channels import Channels, Joined, is_run, paired, per_channel, pin, take
+from ..patterns.conditions import require_per_channel
+
+x, cos, sin = Operand("x"), Operand("cos"), Operand("sin")
+a, b = Channels(x, "a"), Channels(x, "b")
+products = [
+    (a * cos - b * sin).named("first"),
+    (b * cos + a * sin | b * Operand("cos_b") + a * Operand("sin_b")).named("second"),
+]
+parts = list(map(reshaped, products))
+join = call(aten.cat.default, parts, Anything("axis")) | call(aten.stack.default, parts, Anything("axis"))
+
+
+def _interleaved(m: Match) -> bool:
+    return is_run(paired(m.a.numbers, m.b.numbers, True))
+
+
+class PairsRope(Rule):
+    op = ops.rope
+    pattern: Pattern = Joined(reshaped(join), ["first", "second"], "joined")
+
+    def resembles(self, m: Match) -> bool:
+        return bool(m.joined.numbers) and m.a.rank == m.b.rank and len(m.a.numbers) == len(m.b.numbers) > 0
+
+    def check(self, m: Match) -> None:
+        pin(m.a, m.b, m.joined)
+        count, interleaved = len(m.a.numbers), _interleaved(m)
+        require(
+            is_run(paired(m.a.numbers, m.b.numbers, interleaved)),
+            "the pairs are neither halves nor neighbours",
+        )
+        outputs = list(range(1, 2 * count + 1))
+        in_place = paired(outputs[:count], outputs[count:], interleaved)
+        require(m.joined.numbers == in_place, "the pairs are not put back where they were taken from")
+        _check_tables(m)
+
+    def result(self, m: Match) -> Tensor:
+        return m.joined.shaped(_rope(m, _interleaved(m)))
+
+
+class PartialPairsRope(PairsRope):
+    """The same, with the channels that are not rotated in the same `cat`."""
+
+    pattern = call(aten.cat.default, [*products, Exact("rest")], Anything("axis"))
+
+    def resembles(self, m: Match) -> bool:
+        is_halves = is_run(m.a.numbers + m.b.numbers) and len(m.a.numbers) == len(m.b.numbers)
+        return is_halves and m.axis % m.out.dim() == m.a.rank == m.b.rank == m.out.dim() - 1
+
+    def check(self, m: Match) -> None:
+        pin(m.a, m.b, m.joined)
+        _check_tables(m)
+
+    def result(self, m: Match) -> Tensor:
+        return torch.cat([_rope(m, interleaved=False).to(m.out.dtype), m.rest], -1)
+
+
+def _check_tables(m: Match) -> None:
+    require(m.x.is_floating_point(), "the input is not a real floating-point tensor")
+    require_per_channel("the cosine table", m.cos, m.a.value)
+    require_per_channel("the sine table", m.sin, m.a.value)
+    for first, second in ((m.cos, m.cos_b), (m.sin, m.sin_b)):
+        require(second is None or same_shape(first.shape, second.shape), "the tables of the two halves differ in shape")
+
+
+def _rope(m: Match, interleaved: bool) -> Tensor:
+    head = take(m.x, m.a.rank, paired(m.a.numbers, m.b.numbers, interleaved))
+    return ops.rope(
+        head, per_channel(m.cos, interleaved, m.cos_b), per_channel(m.sin, interleaved, m.sin_b), interleaved
+    )

@@ -1,0 +1,40 @@
+"""RoPE as x * cos + quarter_turn(x) * sin, on halves or on neighbours."""
+
+from torch import Tensor
+
+from rewriter import ops
+from rewriter.extend import Match, Operand, Rule, require
+
+from ..patterns.channels import Channels, is_run, paired, pin, take
+from ..patterns.conditions import require_per_channel
+
+x = Operand("x")
+
+
+def _quarter_turn(run: list[int], interleaved: bool) -> list[int]:
+    half = len(run) // 2
+    a, b = (run[0::2], run[1::2]) if interleaved else (run[:half], run[half:])
+    return paired([-channel for channel in b], a, interleaved)
+
+
+class TurnedRope(Rule):
+    op = ops.rope
+    pattern = Channels(x, "straight") * Operand("cos") + Channels(x, "turned") * Operand("sin")
+
+    def resembles(self, m: Match) -> bool:
+        if m.straight == m.turned:
+            return False
+        run, moved = m.straight.numbers, [abs(channel) for channel in m.turned.numbers]
+        return is_run(run) and m.straight.rank == m.turned.rank and moved != run and sorted(moved) == run
+
+    def check(self, m: Match) -> None:
+        pin(m.straight, m.turned)
+        turns = [_quarter_turn(m.straight.numbers, interleaved) for interleaved in (True, False)]
+        require(m.turned.numbers in turns, "the second term does not turn each pair (a, b) into (-b, a)")
+        require(m.x.is_floating_point(), "the input is not a real floating-point tensor")
+        require_per_channel("the cosine table", m.cos, m.straight.value)
+        require_per_channel("the sine table", m.sin, m.straight.value)
+
+    def result(self, m: Match) -> Tensor:
+        run = m.straight.numbers
+        return ops.rope(take(m.x, m.straight.rank, run), m.cos, m.sin, m.turned.numbers == _quarter_turn(run, True))

@@ -1,0 +1,21 @@
+"""What the calls of one region have run so far."""
+
+from dataclasses import dataclass, field
+
+from rewriter.plan.graph import Fallback, Plan
+
+
+@dataclass
+class History:
+    runs: dict[tuple[Plan, ...], None] = field(default_factory=dict)  # distinct sequences of graphs, the latest last
+    fallbacks: dict[Fallback, None] = field(default_factory=dict)
+    remark: str = ""
+    ran_as_written: bool = False  # on its latest call
+    build: object = None  # the `forward` and the kinds of submodules that the runs are of
+    caller: object = None  # what stood in the module's `forward` on the latest call
+
+    @property
+    def current(self) -> list[tuple[Plan, ...]]:
+        """The runs that say what a call does now."""
+        runs = [] if self.ran_as_written else list(self.runs)
+        return runs[-1:] if runs and any(graph.has_given_up for graph in runs[-1]) else runs

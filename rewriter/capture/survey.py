@@ -1,0 +1,87 @@
+"""Gathers the Plans of a model's regions as they are now, and notes the parts of the model that no region runs."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import nn
+
+import rewriter
+from rewriter.capture.hook_chain import stand_ins
+from rewriter.capture.region import Region
+from rewriter.capture.split import BLOCK, CALLER, split
+from rewriter.options import Options
+from rewriter.plan.graph import Fallback, Plan
+from rewriter.plan.model import ModelPlan, Part
+from rewriter.platforms.registry import platform_named
+
+_CALLS_BLOCKS = Fallback("glue", "its own code, between the blocks, stays Python and is not searched")
+
+
+def survey(model: nn.Module, options: Options, regions: Sequence[Region], callers: Sequence[str] = ()) -> ModelPlan:
+    present = {id(module) for module in model.modules()}
+    reached = [region for region in regions if id(region.module) in present and _is_reached(region)]
+    for region in reached:
+        region.drop_outdated_runs()
+    ran = [graph for region in reached for run in region.history.current for graph in run]
+    positions = {graph: position for position, graph in enumerate(dict.fromkeys(ran))}
+    names = [graph.platform for graph in ran if graph.platform]
+    platform = platform_named(names[-1]) if names else options.platform_for(model.parameters())
+    machine = platform.machine(options.target)
+    versions = {"rewriter": rewriter.__version__, "torch": str(torch.__version__), **machine.versions}
+    parts = [
+        *(Part(path, untouched=_CALLS_BLOCKS) for path in callers),
+        *(_part(region, positions) for region in reached),
+        *_strays(split(model) if callers else [("", model, BLOCK)], regions, reached),
+    ]
+    name, assumptions = type(model).__name__, list(machine.assumptions)
+    return ModelPlan(name, platform.name, machine.chip, versions, assumptions, list(positions), parts)
+
+
+def _is_reached(region: Region) -> bool:
+    """Whether a call of its module gets to it. Something else in its `forward` counts once it has passed a call on."""
+    wrapper = vars(region.module).get("forward")
+    has_passed_on = wrapper is not None and wrapper is region.history.caller
+    return not region.installed or region in stand_ins(region.module) or has_passed_on
+
+
+def _part(region: Region, positions: dict[Plan, int]) -> Part:
+    history = region.history
+    latest = history.current[-1] if history.current else ()
+    has_given_up = bool(latest) and all(graph.has_given_up for graph in latest)
+    return Part(
+        path="" if region.is_lone else region.path,
+        is_block=region.is_block,
+        runs=[[positions[graph] for graph in run] for run in history.current],
+        fallbacks=list(history.fallbacks),
+        has_fallen_back=not region.matchless and (history.ran_as_written or has_given_up),
+        untouched=_why_untouched(region),
+    )
+
+
+def _why_untouched(region: Region) -> Fallback | None:
+    history = region.history
+    if region.matchless:
+        return Fallback("no match", "; ".join(filter(None, ["it holds no match", history.remark])))
+    if history.fallbacks or any(history.runs):
+        return None
+    if history.runs:
+        return Fallback("no graph", "Dynamo captured nothing in it, or is turned off")
+    return Fallback("not called", "it has not been called as it is now")
+
+
+def _strays(
+    parts: Sequence[tuple[str, nn.Module, str]], regions: Sequence[Region], reached: Sequence[Region]
+) -> Iterator[Part]:
+    """Each part of the model that no region runs any more, or yet."""
+    known, running = ({id(region.module) for region in some} for some in (regions, reached))
+    for path, module, role in parts:
+        if role == CALLER or any(id(inner) in running for inner in module.modules()):
+            continue
+        change = "its `forward` was replaced" if id(module) in known else "it was put into the model"
+        why = Fallback("replaced", f"{change} after `optimize`, so it runs as written; call `optimize` again")
+        if id(module) not in known and stand_ins(module):
+            yield Part(path, untouched=Fallback("separate", "it is optimized on its own, and has its own report"))
+        elif role == BLOCK:
+            yield Part(path, is_block=True, fallbacks=[why], has_fallen_back=True)
+        else:
+            yield Part(path, untouched=why)

@@ -1,0 +1,200 @@
+"""The `rewriter` command. It exits with 1 when a check fails, and with 2 when it could not be run."""
+
+import atexit
+import gc
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import rewriter
+from rewriter.cli.sources import LoadedModel, load_model, split_name
+from rewriter.cli.sources.errors import blaming, without_logs
+from rewriter.cli.terminal import complain, show, working
+from rewriter.errors import RewriteError
+from rewriter.reports.files import check_destination
+from rewriter.reports.table import printable
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+Source = Annotated[
+    str, typer.Argument(help="A model file, file.py:name, an inference script, or a diffusers folder or Hub id.")
+]
+ScriptArgs = Annotated[list[str] | None, typer.Argument(metavar="[-- SCRIPT ARGS]", help="Passed to a script.")]
+Module = Annotated[str | None, typer.Option(help="Which of a script's models to take: a class, variable or attribute.")]
+Size = Annotated[
+    str | None, typer.Option(help="The picture size for a diffusers folder, as in 1024x1024 (the default).")
+]
+Platform = Annotated[str, typer.Option(help="The platform whose kernels are chosen.")]
+Chip = Annotated[
+    str | None, typer.Option(help="The platform's chip. Ascend has duo (or 310P), a2 (910B), a3 (910C) and a5 (950).")
+]
+Backend = Annotated[str, typer.Option(help="The compile backend.")]
+Disable = Annotated[list[str] | None, typer.Option(help="An op, kernel, rule or pass to leave out. May be repeated.")]
+Kernels = Annotated[list[str] | None, typer.Option("--kernel", metavar="OP=KERNEL", help="Choose an op's kernel.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Debug = Annotated[bool, typer.Option("--debug", help="Print the traceback of an error.")]
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"rewriter {rewriter.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """See and check what rewriter does to a model."""
+    # Importing and tracing make millions of objects that all stay alive; scanning them costs seconds.
+    gc.set_threshold(1_000_000)
+    atexit.register(gc.freeze)
+
+
+@app.command()
+def show_matches(
+    source: Source,
+    script_args: ScriptArgs = None,
+    module: Module = None,
+    size: Size = None,
+    platform: Platform = "auto",
+    chip: Chip = None,
+    backend: Backend = "auto",
+    disable: Disable = None,
+    kernels: Kernels = None,
+    expect: Annotated[Path | None, typer.Option(help="An earlier --json output. Exit with 1 if a count fell.")] = None,
+    as_json: AsJson = False,
+    debug: Debug = False,
+) -> None:
+    """List a model's matches with their kernels and source lines, and explain what did not match."""
+    with working(debug) as progress:
+        earlier = _earlier_report(expect) if expect else {"counts": {}}
+        options = _options(platform, chip, backend, disable, kernels)
+        loaded = _load(progress, source, module, size, script_args)
+        with _calling(loaded, source, debug):
+            report = rewriter.find_matches(loaded.model, loaded.args, loaded.kwargs, rules=loaded.rules, **options)
+    show(report.to_dict() if as_json else [*_origin(loaded), *report.parts()])
+    lost = report.lost_since(earlier)
+    for op, (then, now) in lost.items():
+        complain(f"{op} fell from {then} to {now} sites")
+    raise typer.Exit(1 if lost else 0)
+
+
+@app.command()
+def export(
+    source: Source,
+    output: Annotated[Path, typer.Option("--output", "-o", help="Ends in .html, .svg, .py, .json or .onnx.")],
+    script_args: ScriptArgs = None,
+    stage: Annotated[
+        str,
+        typer.Option(
+            help="captured, normalized, recognized, fused (one node for each op) or lowered (with fusions and kernels)."
+        ),
+    ] = "fused",
+    module: Module = None,
+    size: Size = None,
+    platform: Platform = "auto",
+    chip: Chip = None,
+    backend: Backend = "auto",
+    disable: Disable = None,
+    kernels: Kernels = None,
+    debug: Debug = False,
+) -> None:
+    """Write the rewritten graphs as a page, a picture, code, data or an ONNX model."""
+    with working(debug) as progress:
+        check_destination(output, stage)
+        output, options = output.absolute(), _options(platform, chip, backend, disable, kernels)
+        loaded = _load(progress, source, module, size, script_args)
+        if output.exists() and any(file.exists() and file.samefile(output) for file in loaded.files):
+            raise RewriteError(f"{output}: the export would overwrite one of the model's own files")
+        with _calling(loaded, source, debug):
+            remarks = rewriter.export(
+                loaded.model, output, loaded.args, loaded.kwargs, stage=stage, rules=loaded.rules, **options
+            )
+    show([*_origin(loaded), *map(printable, [f"Wrote {output}", *remarks])])
+
+
+@app.command()
+def verify(
+    source: Source,
+    script_args: ScriptArgs = None,
+    module: Module = None,
+    size: Size = None,
+    platform: Platform = "auto",
+    chip: Chip = None,
+    backend: Backend = "auto",
+    disable: Disable = None,
+    kernels: Kernels = None,
+    as_json: AsJson = False,
+    debug: Debug = False,
+) -> None:
+    """Measure the error of every rewritten site on its real activations, and name the first at fault."""
+    with working(debug) as progress:
+        options = _options(platform, chip, backend, disable, kernels)
+        loaded = _load(progress, source, module, size, script_args)
+        progress("Running each site three ways")
+        with _calling(loaded, source, debug):
+            result = rewriter.verify(loaded.model, loaded.args, loaded.kwargs, rules=loaded.rules, **options)
+    show(result.to_dict() if as_json else [*_origin(loaded), *result.parts()])
+    raise typer.Exit(0 if result.ok else 1)
+
+
+@app.command()
+def doctor(
+    check: Annotated[bool, typer.Option("--check", help="Run every available kernel against its op.")] = False,
+    platform: Annotated[str | None, typer.Option(help="Look at this platform alone.")] = None,
+    as_json: AsJson = False,
+    debug: Debug = False,
+) -> None:
+    """Print each platform's versions and capabilities, and why any is missing."""
+    with working(debug) as progress:
+        from rewriter.cli.doctor import examine
+
+        progress("Checking kernels" if check else "Probing platforms")
+        diagnosis = examine(platform, check=check)
+    show(diagnosis.to_dict() if as_json else diagnosis.parts())
+    raise typer.Exit(0 if diagnosis.ok else 1)
+
+
+def _options(
+    platform: str, chip: str | None, backend: str, disable: list[str] | None, kernels: list[str] | None
+) -> dict[str, Any]:
+    if not all("=" in choice for choice in kernels or ()):
+        raise RewriteError("--kernel takes OP=KERNEL, as in attention=plain")
+    chosen = dict(choice.split("=", 1) for choice in kernels or ())
+    return {"platform": platform, "chip": chip, "backend": backend, "disable": disable or (), "kernels": chosen}
+
+
+def _load(
+    progress: Callable[[str], None], source: str, module: str | None, size: str | None, script_args: list[str] | None
+) -> LoadedModel:
+    progress("Loading the model")
+    loaded = load_model(source, module=module, size=size, script_args=script_args or ())
+    progress("Tracing and matching")
+    return loaded
+
+
+@contextmanager
+def _calling(loaded: LoadedModel, source: str, debug: bool) -> Iterator[None]:
+    file, _ = split_name(source)
+    with blaming(file), loaded.autocast(), nullcontext() if debug else without_logs():
+        yield
+
+
+def _origin(loaded: LoadedModel) -> list[Any]:
+    return [printable(loaded.origin)] if loaded.origin else []
+
+
+def _earlier_report(path: Path) -> Any:
+    with blaming(str(path)):
+        earlier = json.loads(path.read_bytes())
+        counts = earlier.get("counts") if isinstance(earlier, dict) else None
+        if not isinstance(counts, dict) or not all(isinstance(count, int) for count in counts.values()):
+            raise RewriteError("it has no `counts`; make it with `rewriter show-matches --json`")
+    return earlier

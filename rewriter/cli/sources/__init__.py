@@ -1,0 +1,68 @@
+"""Gets a model and its inputs from whatever the user has."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from rewriter.cli.sources.errors import SourceError, blaming
+from rewriter.cli.sources.loaded_model import LoadedModel
+
+__all__ = ["LoadedModel", "SourceError", "load_model", "split_name"]
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_ENDINGS = (".py", ".json", ".ipynb", ".pt", ".pth", ".safetensors", ".onnx")
+
+
+def load_model(
+    source: str | os.PathLike[str],
+    *,
+    module: str | None = None,
+    size: str | None = None,
+    script_args: Sequence[str] = (),
+) -> LoadedModel:
+    """A model and one call of it. Raises SourceError, a RewriteError, with the file, the line and the cause.
+
+    Args:
+        source: a model file, `file.py:name`, an inference script, or a diffusers folder or Hub id.
+        module: which of a script's models to take, by class, variable or attribute name.
+        size: the picture size for a diffusers model, as in "1024x1024".
+        script_args: a script's command line.
+    """
+    text, name = split_name(os.fspath(source))
+    path = Path(text).absolute()
+    with blaming(text):
+        is_remote = isinstance(source, str) and _is_hub_id(text)
+        if not (is_remote or path.exists()):
+            raise SourceError("this file or folder does not exist")
+        # The loaders are imported late, so that a mistyped path does not wait for torch.
+        if is_remote or path.is_dir() or path.name == "config.json":
+            _refuse("a diffusers model", {"a :name": name, "--module": module, "script arguments": script_args})
+            from rewriter.cli.sources import pretrained
+
+            return pretrained.load(text, size)
+        if path.suffix.lower() not in (".py", ""):
+            raise SourceError("it is not a Python file; give a model file, a script or a diffusers folder")
+        from rewriter.cli.sources import model_file, script
+
+        if name or model_file.offers_model(path):
+            _refuse("a model file", {"--size": size, "--module": module, "script arguments": script_args})
+            return model_file.load(path, name or "model")
+        _refuse("a script", {"--size": size})
+        return script.load(path, module, script_args)
+
+
+def split_name(source: str) -> tuple[str, str | None]:
+    """`file.py:name` in its two parts. A colon may also belong to the path."""
+    path, _, name = source.rpartition(":")
+    return (path, name) if path and name.isidentifier() and not Path(source).exists() else (source, None)
+
+
+def _is_hub_id(text: str) -> bool:
+    """`owner/name`, unless it is more likely to be a mistyped path."""
+    return bool(_HUB_ID.fullmatch(text)) and not text.endswith(_FILE_ENDINGS) and not Path(text).parent.exists()
+
+
+def _refuse(kind: str, options: dict[str, object]) -> None:
+    if given := [name for name, value in options.items() if value]:
+        raise SourceError(f"it is {kind}, which does not take {' or '.join(given)}")

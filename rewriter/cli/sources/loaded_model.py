@@ -1,0 +1,18 @@
+"""A model and one call of it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: Any
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    rules: Sequence[Any] = ()  # the user's own, from a model file's `rules`
+    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext  # the script's; call the model inside it
+    files: Sequence[Path] = ()  # what it was read from
+    origin: str = ""  # what was chosen for the user, if anything was

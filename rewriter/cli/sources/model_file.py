@@ -1,0 +1,66 @@
+"""Loads a file that offers `model` and `example_inputs`, each a value or a function of no arguments."""
+
+import ast
+import dis
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from rewriter.api import module_of, restore
+from rewriter.cli.sources.errors import SourceError
+from rewriter.cli.sources.loaded_model import LoadedModel
+from rewriter.cli.sources.program import Program
+from rewriter.torch_internals.modules import uncompiled
+
+NAMES = frozenset({"model", "example_inputs"})
+_MAIN_TESTS = ("__name__ == '__main__'", "'__main__' == __name__")
+
+
+def offers_model(path: Path) -> bool:
+    """Whether importing the file would bind both names. Decided without running it."""
+    tree = ast.parse(path.read_bytes(), path)
+    for statement in tree.body:
+        if isinstance(statement, ast.If) and ast.unparse(statement.test) in _MAIN_TESTS:
+            statement.body = [ast.copy_location(ast.Pass(), statement)]
+    steps = dis.get_instructions(compile(tree, path, "exec"))
+    return NAMES.issubset(step.argval for step in steps if step.opname in ("STORE_NAME", "STORE_GLOBAL"))
+
+
+def load(path: Path, name: str) -> LoadedModel:
+    program = Program(path)
+    with program.environment():
+        program.run()
+        return offered_by(program, name)
+
+
+def offered_by(program: Program, name: str = "model") -> LoadedModel:
+    offered = _value(program, name)
+    is_pair = isinstance(offered, tuple) and len(offered) == 2
+    model, inputs = offered if is_pair else (offered, _value(program, "example_inputs"))
+    if not _is_model(model):
+        raise SourceError(f"`{name}` must be a torch.nn.Module or a diffusers pipeline, not {type(model).__name__}")
+    if not isinstance(inputs, tuple | list | Mapping):
+        raise SourceError(
+            f"`example_inputs` must be a tuple of arguments, as in `(x,)`, or a dict, not {type(inputs).__name__}"
+        )
+    args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (tuple(inputs), {})
+    rules = _value(program, "rules") if hasattr(program.module, "rules") else ()
+    return LoadedModel(as_written(module_of(model)), args, kwargs, rules, files=program.files())
+
+
+def as_written(module: nn.Module) -> nn.Module:
+    """Undoes the user's own `optimize` and `torch.compile`, which would hide the model's code."""
+    return uncompiled(restore(module))
+
+
+def _value(program: Program, name: str) -> Any:
+    if not hasattr(program.module, name):
+        raise SourceError(f"it defines no `{name}`")
+    value = getattr(program.module, name)
+    return value() if callable(value) and not _is_model(value) else value
+
+
+def _is_model(value: object) -> bool:
+    return isinstance(value, nn.Module) or isinstance(getattr(value, "transformer", None), nn.Module)

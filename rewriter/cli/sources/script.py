@@ -1,0 +1,129 @@
+"""Runs an inference script up to its first call of a model, and takes the model and the inputs from that call."""
+
+import inspect
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from rewriter.api import find_matches
+from rewriter.capture.dry_run import copied
+from rewriter.cli.sources import model_file
+from rewriter.cli.sources.call_stack import CallStack
+from rewriter.cli.sources.errors import SourceError, without_logs
+from rewriter.cli.sources.loaded_model import LoadedModel
+from rewriter.cli.sources.program import Program
+
+
+class _Stop(BaseException):
+    """Not an Exception, so that the script's `except Exception` lets it through."""
+
+
+def load(path: Path, wanted: str | None, args: Sequence[str]) -> LoadedModel:
+    program = Program(path)
+    watcher = _Watcher(program, wanted)
+    with program.environment(args, as_main=True):
+        try:
+            with watcher.watching():
+                program.run()
+        except (_Stop, Exception, SystemExit) as error:
+            # Once it is stopped, what the script's handlers raise does not matter.
+            has_finished = isinstance(error, SystemExit) and not error.code and watcher.seen
+            if not (watcher.outcome or has_finished):
+                raise
+        if isinstance(watcher.outcome, Exception):
+            raise watcher.outcome
+        if watcher.outcome:
+            return watcher.outcome
+        if not wanted and model_file.NAMES.issubset(vars(program.module)):  # as by `from common import *`
+            return model_file.offered_by(program)
+    raise SourceError(_nothing_taken(wanted, watcher.seen))
+
+
+def _nothing_taken(wanted: str | None, seen: Sequence[str]) -> str:
+    listed = "; ".join(dict.fromkeys(seen))
+    if not seen:
+        return "it calls no torch.nn.Module, and does not define both `model` and `example_inputs`"
+    if wanted:
+        return f"it calls no module named {wanted!r}; it calls: {listed}"
+    return f"no module that it calls holds a match; to see the near misses, give --module one of: {listed}"
+
+
+class _Watcher:
+    def __init__(self, program: Program, wanted: str | None) -> None:
+        self.program = program
+        self.wanted = wanted
+        self.outcome: LoadedModel | Exception | None = None
+        self.seen: list[str] = []  # the outermost modules that were passed over
+        self._judged: dict[int, nn.Module] = {}  # holding a module keeps its id from being reused
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """The script's own `torch.compile` does nothing meanwhile: compiled code would skip or trace the hook."""
+        with torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+            self._hook = register_module_forward_pre_hook(self._before_call)
+            try:
+                yield
+            finally:
+                self._hook.remove()
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        self._hook.remove()
+        try:
+            with torch.compiler.set_stance("default"), self.program.named(self.program.name), without_logs():
+                yield
+        finally:
+            self._hook = register_module_forward_pre_hook(self._before_call)
+
+    def _before_call(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if self.outcome is None and id(module) not in self._judged:
+            try:
+                self.outcome = self._judge(module, CallStack(inspect.currentframe(), self.program.path))
+            except SourceError as error:
+                self.outcome = error
+        if self.outcome is not None:  # also at each later call, in case a bare `except` swallowed it
+            raise _Stop
+
+    def _judge(self, module: nn.Module, stack: CallStack) -> LoadedModel | None:
+        if not (self.wanted or stack.is_outermost):
+            return None
+        self._judged[id(module)] = module
+        names = stack.names()
+        label = f"{names[0]} ({', '.join(names[1:])})" if names[1:] else names[0]
+        if self.wanted:
+            is_chosen = any(f".{name}".endswith(f".{self.wanted}") for name in names)
+        else:
+            is_chosen = self._holds_matches(module, stack)
+        if not is_chosen:
+            if stack.is_outermost:
+                self.seen.append(label)
+            return None
+        if not self.wanted and (owner := stack.bypassed_module()) is not None:
+            raise SourceError(
+                f"it calls {type(owner).__name__}.forward directly, which hides the inputs; "
+                "write `model(...)` for `model.forward(...)`, or pick a part with --module"
+            )
+        origin = f"Took {label} from its call at {stack.place()}"
+        model, (args, kwargs) = model_file.as_written(module), copied(stack.inputs)
+        return LoadedModel(model, args, kwargs, autocast=_autocast(), files=self.program.files(), origin=origin)
+
+    def _holds_matches(self, module: nn.Module, stack: CallStack) -> bool:
+        with self._paused():
+            return bool(find_matches(model_file.as_written(module), *copied(stack.inputs)).counts)
+
+
+def _autocast() -> Any:
+    """Makes the autocast that is in force now."""
+    accelerator = torch.accelerator.current_accelerator()
+    for device in [accelerator.type, "cpu"] if accelerator else ["cpu"]:
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            return partial(torch.autocast, device, torch.get_autocast_dtype(device))
+    return nullcontext

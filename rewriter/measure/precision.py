@@ -1,0 +1,64 @@
+"""Runs any PyTorch code in higher precision, widening each weight only while it is used."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from rewriter.torch_internals import TorchDispatchMode, pytree
+from rewriter.torch_internals.operators import schema
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+class _Convolutions(TorchFunctionMode):
+    """They compare the dtypes of input and bias before a dispatch mode sees them."""
+
+    def __init__(self, widen: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._widen = widen
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").startswith(("conv1d", "conv2d", "conv3d", "conv_transpose")):
+            args, kwargs = pytree.tree_map(self._widen, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+class HigherPrecision(TorchDispatchMode):
+    """Half precision becomes fp32; if there is none in `results`, fp32 becomes fp64 where the device has it."""
+
+    def __init__(self, results: Any) -> None:
+        super().__init__()
+        tensors = [x for x in pytree.tree_leaves(results) if isinstance(x, Tensor)]
+        self._wider = dict.fromkeys(_HALVES, torch.float32)
+        if all(x.dtype not in _HALVES and x.device.type in ("cpu", "cuda") for x in tensors):
+            self._wider = dict.fromkeys([*_HALVES, torch.float32], torch.float64) | {torch.complex64: torch.complex128}
+
+    def __enter__(self) -> Any:
+        self._convolutions = _Convolutions(self._widen).__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._convolutions.__exit__(*error)
+
+    def _widen(self, x: Any) -> Any:
+        if isinstance(x, torch.dtype):
+            return self._wider.get(x, x)
+        return x.to(self._wider[x.dtype]) if isinstance(x, Tensor) and x.dtype in self._wider else x
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Views and writes must reach the tensor itself, and a vendor's operator may not take a wider dtype.
+        if op.is_view or schema(op).is_mutable:
+            return op(*args, **(kwargs or {}))
+        if op.namespace not in ("aten", "rewriter"):
+            args, kwargs = pytree.tree_map_only(Tensor, _at_most_fp32, (args, kwargs or {}))
+            return op(*args, **kwargs)
+        args, kwargs = pytree.tree_map(self._widen, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+
+def _at_most_fp32(x: Tensor) -> Tensor:
+    return x.float() if x.is_floating_point() else x

@@ -1,0 +1,113 @@
+"""The Plan of one graph. Each stage adds to it, and all that a user is shown is read from it."""
+
+from dataclasses import dataclass, field
+
+PLAIN = "plain"  # in a kernel's place: the op's own function
+NO_BACKEND = "eager"  # in a backend's place: the rewritten graph runs as it is
+BROKEN = "it failed"  # begins the reason of a kernel that raised instead of declining
+SNAPSHOTS = ("captured", "normalized", "recognized", "fused", "lowered")  # the graph as traced, and after each stage
+
+
+@dataclass(frozen=True)
+class Place:
+    module: str  # relative to the region
+    source: str  # file:line
+
+
+@dataclass(eq=False)
+class Site:
+    """One use of an op, with the kernel that it got and the reasons of those that declined it."""
+
+    op: str
+    place: Place
+    nodes: list[str] = field(default_factory=list)  # what it replaced in the normalized graph; its result comes last
+    rule: str = ""  # empty where the model calls the op itself
+    anchor: Place | None = None  # tells sites apart across compiles, if `place` does not
+    kernel: str = ""
+    approximation: str = ""
+    declined: dict[str, str] = field(default_factory=dict)
+    unusable: list[str] = field(default_factory=list)  # those of `declined` that are missing or broken, not unsuited
+    inner_kernels: list[str] = field(default_factory=list)  # other kernels that run ops inside this one
+
+
+@dataclass(eq=False)
+class Group(Site):
+    """A fusion: one kernel runs several sites."""
+
+    members: list[int] = field(default_factory=list)  # positions in the Plan's `matches`
+    results: list[str] = field(default_factory=list)  # those of `nodes` that it hands on
+
+
+@dataclass(frozen=True)
+class NearMiss:
+    """A rule's pattern fitted, but a condition or a guard did not hold."""
+
+    op: str
+    place: Place
+    reason: str
+    nodes: list[str]
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """Why code runs without some or all of what `optimize` would do to it."""
+
+    kind: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class PassTime:
+    stage: str
+    name: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Line:
+    """One node of a graph, as the page draws it and the code export prints it."""
+
+    name: str
+    op: str  # FX's: "placeholder", "get_attr", "call_function" or "output"
+    kind: str  # "input", "weight", "size", "op", "view", "call" or "output"
+    label: str
+    inputs: list[str]
+    constants: list[str]
+    type: str
+    place: Place
+    code: str  # a `string.Template` of its expression, in which nodes are the variables
+    origin: str | None  # the normalized graph's node whose value it has
+    sites: list[int]  # positions in the Plan's `matches`
+
+
+@dataclass(eq=False)
+class Plan:
+    """Like blocks share a graph, and so its Plan."""
+
+    platform: str = ""
+    backend: str = ""
+    matches: list[Site] = field(default_factory=list)
+    fusions: list[Group] = field(default_factory=list)
+    other_sites: list[Site] = field(default_factory=list)  # no rule's, but with kernels: linears, and ops inside ops
+    near_misses: list[NearMiss] = field(default_factory=list)
+    fallbacks: list[Fallback] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)  # why its first call was not compared with the original's
+    passes: list[PassTime] = field(default_factory=list)
+    operators: dict[str, dict[str, int]] = field(default_factory=dict)  # counts, by snapshot
+    listings: dict[str, list[Line]] = field(default_factory=dict)  # by snapshot, if an export asked for them
+    branches_on_sizes: bool = False  # other sizes may take the code another way
+    has_given_up: bool = False  # the captured graph runs instead
+
+    @property
+    def sites(self) -> list[Site]:
+        return [*self.matches, *self.fusions, *self.other_sites]
+
+    @property
+    def changes_anything(self) -> bool:
+        return bool(self.matches) or any(site.kernel != PLAIN for site in self.other_sites)
+
+    def give_up(self, why: Fallback) -> None:
+        self.matches, self.fusions, self.other_sites, self.has_given_up = [], [], [], True
+        for line in (line for lines in self.listings.values() for line in lines):
+            line.sites.clear()
+        self.fallbacks.append(why)

@@ -1,0 +1,37 @@
+"""The format of an optimized model that is saved whole, as by `torch.save(model)`.
+
+Such a file names one thing of ours, `rewriter._revive`, so that our classes are free to move. Version 1 named Session,
+Region, Options and RegionLog by their modules, and those four names have to stay.
+"""
+
+from collections.abc import Mapping
+from pkgutil import resolve_name
+from typing import Any
+
+from rewriter.errors import RewriteError
+
+VERSION = 2
+_CLASSES = {
+    "session": "rewriter.capture.session:Session",
+    "region": "rewriter.capture.region:Region",
+    "begin step": "rewriter.capture.step_hooks:BeginStep",
+    "end step": "rewriter.capture.step_hooks:EndStep",
+    "options": "rewriter.options:Options",
+    "kernel": "rewriter.engine.kernel:Kernel",
+}
+
+
+def saved_as(kind: str, state: Mapping[str, Any] | None = None) -> tuple[Any, ...]:
+    """For `__reduce__`. The state comes after the object, because it may lead back to it through the model."""
+    return _revive, (VERSION, kind), state
+
+
+def _revive(version: int, kind: str) -> Any:
+    if version > VERSION:
+        raise RewriteError(
+            f"this model was saved in format {version} by a newer rewriter; this one reads up to {VERSION}"
+        )
+    return object.__new__(resolve_name(_CLASSES[kind]))
+
+
+_revive.__module__ = "rewriter"

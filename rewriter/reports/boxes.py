@@ -1,0 +1,107 @@
+"""Folds a graph's nodes into fewer boxes.
+
+Sizes are hidden, weights become captions, views join what they view, and the nodes that a rule adds to prepare
+an op's operands share a box.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from rewriter.reports.sites import Data, Site, data_inputs
+
+Side = Literal["before", "after"]
+
+
+@dataclass(eq=False)
+class Box:
+    nodes: list[Data]
+    inputs: list["Box"]
+    weights: list[str]
+    sites: list[Site]
+    fused: Site | None  # the match whose op this is
+
+    @property
+    def kind(self) -> str:
+        return self.nodes[0]["kind"]
+
+    @property
+    def match(self) -> Site | None:
+        return next((site for site in self.sites if site.is_match), None)
+
+    @property
+    def title(self) -> str:
+        titles = [_title(node) for node in self.nodes]
+        return " · ".join(titles) if len(titles) <= 3 else f"{titles[0]} · {len(titles) - 1} more"
+
+    @property
+    def captions(self) -> list[str]:
+        kernel = self.fused.event["kernel"] if self.fused else ""
+        result = self.nodes[-1]["type"]
+        shape = "" if result.startswith("(") else _compact(result)  # a tuple's parts follow, each with its shape
+        return [text for text in (kernel, _owners(self.weights), shape) if text]
+
+    def absorb(self, other: "Box") -> None:
+        self.nodes += other.nodes
+        self.weights += other.weights
+        self.inputs += [source for source in other.inputs if source is not self]
+
+
+def boxes_of(nodes: Sequence[Data], sites: Sequence[Site], side: Side) -> list[Box]:
+    sites_at = defaultdict(list)
+    for site in sites:
+        for node in getattr(site, side):
+            sites_at[node["name"]].append(site)
+    results = {site.after[-1]["name"]: site for site in sites if site.is_fused and side == "after"}
+    weights = {node["name"]: node["label"] for node in nodes if node["kind"] == "weight"}
+    shown = [node for node in nodes if node["kind"] not in ("size", "weight")]
+    uses = Counter(name for node in shown for name in data_inputs(node))
+
+    box_of: dict[str, Box] = {}
+    preparations: dict[Site, Box] = {}
+    for node in shown:
+        name = node["name"]
+        if node["kind"] == "input" and not uses[name]:
+            continue
+        inputs = [box_of[arg] for arg in data_inputs(node) if arg in box_of]
+        own_weights = [weights[arg] for arg in data_inputs(node) if arg in weights]
+        box = Box([node], inputs, own_weights, sites_at[name], results.get(name))
+        if side == "after" and box.match and box.match.is_fused and box.kind != "op":
+            host = preparations.setdefault(box.match, box)
+        else:
+            host = inputs[0] if _joins_its_input(box, uses) else box
+        if host is not box:
+            host.absorb(box)
+        box_of[name] = host
+    return list(dict.fromkeys(box_of.values()))
+
+
+def _joins_its_input(box: Box, uses: Counter[str]) -> bool:
+    if box.kind != "view" or len(box.inputs) != 1:
+        return False
+    source = box.inputs[0]
+    # Never across the border of a site, so that a highlight covers exactly its nodes.
+    return source.kind in ("call", "view") and uses[source.nodes[-1]["name"]] == 1 and source.sites == box.sites
+
+
+def _title(node: Data) -> str:
+    return f"[{node['constants'][0]}]" if node["label"] == "getitem" and node["constants"] else node["label"]
+
+
+def _compact(type_text: str) -> str:
+    """`bfloat16[1, 77]` becomes `bf16[1,77]`: shapes decide how wide the boxes are."""
+    return re.sub(r"(f)loat|(i)nt|(c)omplex| ", r"\1\2\3", type_text)
+
+
+def _owners(weights: list[str]) -> str:
+    """`mlp.0.weight`, `mlp.0.bias` and `mlp.2.weight` become `mlp.*`."""
+    if len(weights) < 2:
+        return "".join(weights)
+    shared = []
+    for parts in zip(*(weight.split(".") for weight in weights), strict=False):
+        if len(set(parts)) > 1:
+            break
+        shared.append(parts[0])
+    return ".".join([*shared, "*"]) if shared else ", ".join(weights)

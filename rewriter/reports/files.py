@@ -1,0 +1,44 @@
+"""Writes an export, in the format that its file's ending names."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rewriter.errors import unknown
+from rewriter.plan.graph import SNAPSHOTS
+from rewriter.plan.model import ModelPlan
+from rewriter.reports.code import as_code
+from rewriter.reports.document import describe
+
+ENDINGS = (".html", ".svg", ".py", ".json", ".onnx")
+
+
+def check_destination(path: Path, stage: str) -> None:
+    if path.suffix.lower() not in ENDINGS:
+        raise unknown("file ending", path.suffix, ENDINGS)
+    if stage not in SNAPSHOTS:
+        raise unknown("stage", stage, SNAPSHOTS)
+    if not path.parent.is_dir() or path.is_dir():
+        raise ValueError(f"cannot write {path}: it is a folder, or its folder does not exist")
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """What is written to the draft, and beside it, takes its place only if nothing fails."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".rewriter-") as folder:
+        yield (draft := Path(folder, path.name))
+        for written in sorted(Path(folder).iterdir(), key=lambda file: file == draft):  # external weights first
+            written.replace(path.with_name(written.name))
+
+
+def as_text(ending: str, plan: ModelPlan, stage: str) -> str:
+    if ending == ".py":
+        return as_code(plan, stage)
+    document = describe(plan, stage)
+    if ending == ".json":
+        return json.dumps(document, indent=1) + "\n"
+    from rewriter.reports.page import as_page, as_svg
+
+    return as_page(document) if ending == ".html" else as_svg(document)

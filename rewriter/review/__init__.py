@@ -1,1 +1,0 @@
-"""Shows people what the event log holds."""

@@ -1,0 +1,65 @@
+"""The dispatcher: its modes, its overrides and its kernels."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _pop_mode,
+    _push_mode,
+)
+
+# Entering a mode by `with` would also set flags that all threads share.
+push_dispatch_mode, pop_dispatch_mode = _push_mode, _pop_mode
+without_function_overrides = torch._C.DisableTorchFunctionSubclass
+
+
+def dispatch_modes() -> list[TorchDispatchMode]:
+    """Those of this thread, such as a FLOP counter or a tracer, that want to see every operator."""
+    return [torch._C._get_dispatch_stack_at(depth) for depth in range(torch._C._len_torch_dispatch_stack())]
+
+
+def is_transforming() -> bool:
+    """Whether forward-mode gradients, or one of torch.func's transforms such as vmap, are under way."""
+    return torch.autograd.forward_ad._current_level >= 0 or torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def has_function_override(x: Any) -> bool:
+    """Whether a tensor's class has a `__torch_function__` that Dynamo traces into, so that it must not run again."""
+    is_subclass = isinstance(x, torch.Tensor) and type(x) not in (torch.Tensor, torch.nn.Parameter)
+    return is_subclass and type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def has_function_mode() -> bool:
+    return torch._C._len_torch_function_stack() > 0
+
+
+def outside_tracing() -> AbstractContextManager[Any]:
+    """Operators run on real tensors in here, even in the middle of a trace."""
+    return _disable_current_modes()
+
+
+def set_tracing_kernel(op: OpOverload, key: torch.DispatchKey, kernel: Callable[..., Any] | None) -> None:
+    """A kernel that only tracers use, in every thread. None takes it away again."""
+    if kernel is None:
+        del op.py_kernels[key]
+    else:
+        op.py_kernels[key] = kernel
+    op._dispatch_cache.clear()
+
+
+def tracing_kernel(op: OpOverload, key: torch.DispatchKey) -> Callable[..., Any] | None:
+    return op.py_kernels.get(key)
+
+
+def call_at(key: torch.DispatchKey, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Calls the C++ kernel that is registered for this key."""
+    return op._op_dk(key, *args, **kwargs)
+
+
+def has_kernel(op: OpOverload, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)

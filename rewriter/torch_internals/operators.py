@@ -1,0 +1,55 @@
+"""Operators with private names, and questions about operators."""
+
+from typing import Any
+
+import torch
+import torch.nn.attention
+from torch._ops import OpOverload
+from torch.fx import Graph
+
+ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
+SET_SDPA_BACKENDS, sdpa_backends = torch.nn.attention._sdpa_kernel, torch.nn.attention._cur_sdpa_kernel_backends
+WEIGHT_NORM = torch.ops.aten._weight_norm.default
+METADATA_ASSERTION = torch.ops.aten._assert_tensor_metadata.default  # torch.export puts one before each cast
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def called_targets(graph: Graph) -> set[Any]:
+    table = graph._find_nodes_lookup_table.table
+    return {target for (op, target), nodes in table.items() if op == "call_function" and nodes}
+
+
+def onednn_takes(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if dtype == torch.float16:
+        return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    return dtype == torch.float32
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, gelu: bool) -> torch.Tensor:
+    epilogue: tuple[Any, ...] = ("gelu", [], "tanh") if gelu else ("none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, *epilogue)
+
+
+def gpu_sdpa(
+    library: str, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, causal: bool
+) -> torch.Tensor:
+    """One of the operators that SDPA chooses from: "cudnn", "flash" or "efficient"."""
+    options = {} if library == "flash" else {"attn_bias": None, "compute_log_sumexp": False}
+    operator = getattr(torch.ops.aten, f"_scaled_dot_product_{library}_attention")
+    return operator(query, key, value, is_causal=causal, scale=scale, **options)[0]
+
+
+def addmm_gelu(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """On a GPU the GELU is the tanh form, in cuBLASLt's epilogue. On the CPU it would be the erf form."""
+    return torch._addmm_activation(bias, a, b, use_gelu=True)
+
+
+def cpu_has_bf16_dot() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
