@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,9 +8,21 @@ import torch
 pytest.register_assert_rewrite("helpers")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--symbolic", action="store_true", help="trace with symbolic sizes even in tests marked fixed_sizes"
+    )
+
+
 def pytest_configure(config):
     cache = Path(config.rootpath, ".pytest_cache", "rewriter")
     os.environ.setdefault("REWRITER_CACHE_DIR", str(cache))
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a pool would import torch again in each process
+    gc.set_threshold(200_000, 50, 1000)  # importing and tracing make millions of objects that stay alive
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -17,3 +30,10 @@ def seeded_inference():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(autouse=True)
+def sizes(request, monkeypatch):
+    """Half of the suite's time would go to torch's arithmetic on symbolic sizes, which most tests are not about."""
+    if request.node.get_closest_marker("fixed_sizes") and not request.config.getoption("symbolic"):
+        monkeypatch.setattr("rewriter.capture.tracer._SYMBOLIC_SIZES", False)

@@ -59,3 +59,8 @@ def test_a_full_disk(folder, monkeypatch):
 
     monkeypatch.setattr(Path, "write_bytes", full)
     assert entry(b"kept elsewhere", "full").read_bytes() == b"kept elsewhere"
+
+
+def test_a_system_without_user_ids(folder, monkeypatch):
+    monkeypatch.delattr("os.getuid")
+    assert [entry(contents).read_bytes() for contents in (b"a", b"b")] == [b"a", b"a"]

@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 from audio_dit import AudioDiT, sample
-from helpers import Function, Spy, assert_matches, assert_refuses, assert_within_policy
+from helpers import Function, Spy, assert_matches, assert_refuses, assert_within_policy, rewrite
 from own_platform import Acme
 from own_rule import Head, SoftCap
 
 import rewriter
+from rewriter.extend import Number, Operand, aten, call, require
 from rewriter.platforms import plugins, registry
 
 ROOT = Path(__file__).parent.parent
@@ -88,3 +89,43 @@ def test_the_audio_sampler_compiles_once():
     assert_within_policy(sample(rewriter.optimize(model, backend=spy, strict=True)), expected)
     assert len(spy.graphs) == 2  # the block and the last norm
     assert rewriter.report(model).counts == {"rms_norm": 7, "rope": 6, "attention": 3, "gelu_mlp": 3}
+
+
+@pytest.mark.parametrize(
+    ("operator", "advice"),
+    [
+        (torch.nn.functional.silu, "write aten.silu.default. "),
+        (torch.Tensor.softmax, "write aten.softmax.int"),
+        (aten.mul, "write aten.mul.Tensor or aten.mul.Scalar"),
+        (capped, "such as aten.silu.default"),
+    ],
+)
+def test_a_pattern_of_something_that_no_graph_holds_says_what_to_write(operator, advice):
+    with pytest.raises(TypeError, match=advice):
+        call(operator, Operand("x"))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "function"),
+    [
+        (call(aten.rsqrt.default, Operand("x")), torch.rsqrt),
+        (call(aten.div.Tensor, Operand("x"), 49), lambda x: x / 49),
+        (Operand("x") / 49, lambda x: x / 49),
+        (call(aten.pow.Tensor_Scalar, Operand("x"), Number("n")), lambda x: x**3),
+        (call(aten.sub.Tensor, Operand("x"), call(aten.neg.default, Operand("x"))), lambda x: x - -x),
+    ],
+)
+def test_a_pattern_may_be_written_as_the_graph_shows_it(pattern, function):
+    rule = type("AsShown", (SoftCap,), {"pattern": pattern, "check": lambda *_: require(False, "it was found")})
+    assert_refuses("soft_cap", "it was found", function, torch.rand(4, 8) + 1, rules=[rule])
+    assert_refuses("soft_cap", None, torch.sqrt, torch.rand(4, 8), rules=[rule])
+
+
+def test_one_rule_or_pass_can_be_disabled():
+    def two_norms(x):
+        return torch.rms_norm(x, (8,)), x * torch.rsqrt(torch.dropout(x, 0, False).pow(2).mean(-1, keepdim=True))
+
+    def sites(*disable):
+        return rewrite(two_norms, torch.randn(4, 8), disable=disable).counts["rms_norm"]
+
+    assert [sites(), sites("StockRMSNorm"), sites("drop_no_ops"), sites("RMSNorm", "StockRMSNorm")] == [2, 1, 1, 0]

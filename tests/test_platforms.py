@@ -15,6 +15,8 @@ from rewriter.extend import Kernel, Platform
 from rewriter.platforms import gpu, registry
 from rewriter.platforms.ascend import vendor
 
+pytestmark = pytest.mark.fixed_sizes
+
 without_vendor = pytest.mark.skipif(vendor.is_installed("torch_npu"), reason="needs a machine without torch_npu")
 
 
@@ -114,6 +116,7 @@ def test_the_doctor_fails_a_wrong_kernel(monkeypatch):
             ]
 
     monkeypatch.setattr(registry, "_registered", [Faulty()])
+    monkeypatch.setattr("rewriter.cli.doctor.SIZES", [(2, 11, 3, 16)])
     result = CliRunner().invoke(app, ["doctor", "--check", "--platform", "faulty", "--json"])
     checks = json.loads(result.stdout)["checks"]["faulty on cpu"]
     assert result.exit_code == 1

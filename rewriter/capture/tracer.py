@@ -26,6 +26,7 @@ from rewriter.torch_internals.dynamo import (
 )
 from rewriter.torch_internals.limits import LOOP_NEEDS_FIXED_SIZES
 
+_SYMBOLIC_SIZES = True  # from the first call on, so that a new size costs no compile
 _serial = itertools.count()
 
 
@@ -39,8 +40,8 @@ class Tracer:
         self._backend = dynamo_backend(options, faults)
         self._platforms = platforms()
         self._codes: list[CodeType] = []
-        self._whole = self._entry(dynamic=True, fullgraph=True)
-        self._in_pieces = self._entry(dynamic=True)
+        self._whole = self._entry(dynamic=_SYMBOLIC_SIZES, fullgraph=True)
+        self._in_pieces = self._entry(dynamic=_SYMBOLIC_SIZES)
         self.failures: dict[Hashable, Fallback] = {}  # to capture in one piece, by the `likeness` of the call
         self.exhausted = 0  # regions that have used up their compiles
 

@@ -111,9 +111,9 @@ def _check_kernels(platform: Platform, device: torch.device) -> Iterator[Check]:
     for dtype, size, op in product(_DTYPES if kernels else (), SIZES, Op.sampled):
         for case in (Case(op, sample) for sample in op.samples(Draw(size, dtype, device))):
             with torch.no_grad(), platform.while_tracing():
-                nodes = _unit(platform, case).graph.nodes
-                concerned = {i: kernel for i, kernel in enumerate(kernels) if any(map(kernel.concerns, nodes))}
-                checks = [_check(platform, kernel, kernels, case, dtype) for kernel in concerned.values()]
+                unit = _unit(platform, case)
+                concerned = {i: k for i, k in enumerate(kernels) if any(map(k.concerns, unit.graph.nodes))}
+                checks = [_check(unit.copy(), kernel, kernels, case, dtype) for kernel in concerned.values()]
             untested = {i: kernel for i, kernel in untested.items() if i not in concerned}
             yield from checks
     for kernel in untested.values():
@@ -126,9 +126,9 @@ def _unit(platform: Platform, case: Case) -> Unit:
     return Unit(trace(case, [mode.from_tensor(x, static_shapes=True) for x in case.tensors]), Plan(), {}, "")
 
 
-def _check(platform: Platform, kernel: Kernel, kernels: Sequence[Kernel], case: Case, dtype: torch.dtype) -> Check:
+def _check(unit: Unit, kernel: Kernel, kernels: Sequence[Kernel], case: Case, dtype: torch.dtype) -> Check:
     names = (kernel.op_name, kernel.name, dtype_name(dtype), case.label)
-    unit, tensors = _unit(platform, case), case.tensors
+    tensors = case.tensors
     (node,) = unit.graph.find_nodes(op="call_function", target=case.op.target)
     flops = case.op.flops(**dict(zip(case.op.parameters, value(list(arguments(node).values())), strict=True)))
     for_inner_ops = [other for other in kernels if other.name == kernel.name and other.target != kernel.target]

@@ -16,14 +16,16 @@ def simulate(*arguments):
     return result.stdout
 
 
-def run_tests(machine, tests=""):
-    options = "-q", "-p", "no:cacheprovider", "-p", "no:logging"
-    simulate(*machine.split(), "-m", "pytest", *options, HERE / "simulated" / tests)
+def run_tests(machine, tests="", *options):
+    simulate(*machine.split(), "-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "simulated" / tests, *options)
 
 
-@pytest.mark.parametrize("tests", sorted(path.name for path in HERE.glob("simulated/test_*.py")))
-def test_on_an_a2(tests):
-    run_tests("--chip a2", tests)
+def test_models_on_an_a2():
+    run_tests("--chip a2", "test_models.py")
+
+
+def test_the_rest_on_an_a2():
+    run_tests("--chip a2", "", "--ignore", HERE / "simulated" / "test_models.py")
 
 
 @pytest.mark.parametrize("chip", ["a3", "a5", "duo"])

@@ -106,6 +106,7 @@ def test_the_epilogue_is_called_with_the_right_operands():
     assert set(tuner.measure(runners)) == {"plain", "gelu_epilogue"}
 
 
+@pytest.mark.fixed_sizes
 def test_nothing_is_measured_without_a_gpu():
     report = rewriter.find_matches(qwen.tiny(blocks=1), kwargs=qwen.inputs(), platform="cuda")
     (site,) = [site for site in report.matches if site.op == "attention"]

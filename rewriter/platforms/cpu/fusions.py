@@ -87,7 +87,11 @@ def _for_part(kernel: Kernel, op: Op, left_out: Callable[..., dict[str, Any]]) -
     def adapted(step: Any) -> Callable[..., Any]:
         return lambda **args: step(**args, **left_out(**args))
 
-    return Kernel(kernel.name, op, adapted(kernel.run), adapted(kernel.check), adapted(kernel.worthwhile))
+    def run(**args: Any) -> Tensor:
+        results = adapted(kernel.run)(**args)
+        return results if isinstance(results, Tensor) else results[0]  # each smaller group has one
+
+    return Kernel(kernel.name, op, run, adapted(kernel.check), adapted(kernel.worthwhile))
 
 
 _NORM_ROPE = Kernel(

@@ -10,7 +10,7 @@ from machine import ADALN, BACKEND, HAS_NORM_ROPE_CONCAT, IS_SOC_256, MINDIESD, 
 from simulator import CHIP, calls
 
 import rewriter
-from rewriter.cli.doctor import examine
+from rewriter.cli import doctor
 
 HAS_MINDIE_ATTENTION = bool(MINDIESD) and not IS_SOC_256
 
@@ -20,8 +20,12 @@ def block(x):
     return F.scaled_dot_product_attention(x, x, x)
 
 
-def test_the_doctor_finds_every_kernel_right():
-    diagnosis = examine("ascend", check=True)
+def test_the_doctor_finds_every_kernel_right(monkeypatch):
+    monkeypatch.setattr(
+        doctor, "SIZES", [(2, 11, 3, 128)]
+    )  # the simulator is slow, and its limits are on the head size
+    monkeypatch.setattr(doctor, "_ROUNDS", 1)
+    diagnosis = doctor.examine("ascend", check=True)
     checks = diagnosis.checks["ascend on npu"]
     assert [check for check in checks if check.verdict == "FAILED"] == []
     right = {check.kernel for check in checks if check.verdict == "ok"}

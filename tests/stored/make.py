@@ -1,0 +1,31 @@
+"""Writes the files that the current rewriter stores for a user into a folder: python tests/stored/make.py FOLDER
+
+Each folder here was written by the release that it is named after, and is never written again. Its surface.json
+lists that release's public names, each with its parameters.
+"""
+
+import json
+import sys
+import types
+from pathlib import Path
+
+import torch
+
+import rewriter
+
+# Compiled under a bare name, so that the files hold no absolute path.
+toys = sys.modules["toys"] = types.ModuleType("toys")
+exec(compile((Path(__file__).parent.parent / "toys.py").read_text(), "toys.py", "exec"), vars(toys))
+
+(folder := Path(sys.argv[1])).mkdir()
+torch.manual_seed(0)
+model, x = toys.Stack(), torch.randn(2, 16)
+rewriter.export(model, folder / "graph.json", (x,))
+rewriter.export(model, folder / "fused.py", (x,))
+rewriter.export(model, folder / "lowered.py", (x,), stage="lowered", kernels={"gelu_mlp": "onednn"})
+with torch.no_grad():
+    expected = rewriter.optimize(model, backend="eager", disable=["cpp_gemm"], kernels={"gelu_mlp": "onednn"})(x)
+(folder / "report.json").write_text(json.dumps(rewriter.report(model).to_dict(), indent=1) + "\n")
+torch.save({"model": model, "x": x, "expected": expected}, folder / "model.pt")
+for file in folder.glob("*.json"):
+    file.write_text(file.read_text().replace(f"{Path(torch.__file__).parent.parent}/", ""))
