@@ -37,3 +37,6 @@ def sizes(request, monkeypatch):
     """Half of the suite's time would go to torch's arithmetic on symbolic sizes, which most tests are not about."""
     if request.node.get_closest_marker("fixed_sizes") and not request.config.getoption("symbolic"):
         monkeypatch.setattr("rewriter.capture.tracer._SYMBOLIC_SIZES", False)
+    elif request.path.parent.name in ("rules", "cpu") or request.path.stem == "test_models":
+        # With symbolic sizes and few repeats, filling this cache of torch's takes longer than it saves.
+        monkeypatch.setattr("torch._dynamo.config.fake_tensor_cache_enabled", False)

@@ -1,5 +1,6 @@
 """Other people's rules and platforms."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -9,8 +10,10 @@ from audio_dit import AudioDiT, sample
 from helpers import Function, Spy, assert_matches, assert_refuses, assert_within_policy, rewrite
 from own_platform import Acme
 from own_rule import Head, SoftCap
+from rewriter.passes import PASSES, RULES
 
 import rewriter
+from rewriter import ops
 from rewriter.extend import Number, Operand, aten, call, require
 from rewriter.platforms import plugins, registry
 
@@ -51,13 +54,24 @@ def test_a_rule_is_exported_and_verified(tmp_path):
     assert [(site.op, site.kernel, site.ok) for site in verification.sites] == [("soft_cap", "in_place", True)]
 
 
-@pytest.mark.parametrize("name", ["own_platform", "own_rule"])
+@pytest.mark.parametrize("name", ["own_kernel", "own_platform", "own_rule"])
 def test_the_docs_show_the_example(name):
     text = (ROOT / "examples" / f"{name}.py").read_text()
-    shown = text[
-        text.index("import torch") : text.index("\n\n\nclass Head" if name == "own_rule" else "\n\n\nif __name__")
-    ]
+    end = "\n\n\nif __name__" if name == "own_platform" else text[text.rindex("\n\n\nclass ") :]
+    shown = text[text.index("import torch") : text.index(end)]
     assert shown in (ROOT / "docs" / "extending.md").read_text()
+
+
+def test_the_example_kernel(capsys):
+    runpy.run_path(str(ROOT / "examples" / "own_kernel.py"), run_name="__main__")
+    assert re.search(r"attention +1 +acme", capsys.readouterr().out)
+
+
+def test_the_docs_give_each_ops_signature_and_name_each_rule_and_pass():
+    text = (ROOT / "docs" / "ops.md").read_text()
+    signatures = [f"{name}({', '.join(getattr(ops, name).parameters)})" for name in ops.__all__]
+    names = [*signatures, *(type(rule).__name__ for rule in RULES), *(step.name for step in PASSES)]
+    assert [name for name in names if f"`{name}`" not in text] == []
 
 
 def test_the_example_platform(capsys):

@@ -6,18 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from rewriter.extend import (
-    Memory,
-    Pass,
-    Refusal,
-    Stage,
-    Unit,
-    aten,
-    is_reshape,
-    is_tensor,
-    replace,
-    source_of,
-)
+from rewriter.extend import Memory, Pass, Refusal, Stage, Unit, aten, is_reshape, is_tensor, replace, source_of
 
 _ANY_STRIDES: dict[Any, Any] = {aten.view.default: aten.reshape.default, aten.view_as.default: aten.reshape_as.default}
 

@@ -5,18 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rewriter.extend import (
-    Found,
-    Pattern,
-    arguments,
-    as_pattern,
-    aten,
-    is_tensor,
-    read,
-    reshaped,
-    same_shape,
-    value,
-)
+from rewriter.extend import Found, Pattern, arguments, as_pattern, aten, is_tensor, read, reshaped, same_shape, value
 
 from .contractions import read_einsum, subscripts
 

@@ -3,17 +3,7 @@
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.extend import (
-    Anything,
-    Exact,
-    Match,
-    Pattern,
-    Rule,
-    aten,
-    call,
-    require,
-    same_size,
-)
+from rewriter.extend import Anything, Exact, Match, Pattern, Rule, aten, call, require, same_size
 
 from ..patterns.heads import Shared, Swapped
 

@@ -6,16 +6,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from rewriter import ops
-from rewriter.extend import (
-    Exact,
-    Match,
-    Rule,
-    Through,
-    is_reshape,
-    require,
-    same_shape,
-    value,
-)
+from rewriter.extend import Exact, Match, Rule, Through, is_reshape, require, same_shape, value
 
 from ..patterns.activations import Elementwise
 from ..patterns.linears import Linear

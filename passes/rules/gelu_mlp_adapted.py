@@ -7,18 +7,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from rewriter import ops
-from rewriter.extend import (
-    Exact,
-    Found,
-    Match,
-    Pattern,
-    Rule,
-    aten,
-    is_cast,
-    is_conversion,
-    is_reshape,
-    value,
-)
+from rewriter.extend import Exact, Found, Match, Pattern, Rule, aten, is_cast, is_conversion, is_reshape, value
 
 from ..patterns.activations import Elementwise
 

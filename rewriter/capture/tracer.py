@@ -18,12 +18,7 @@ from rewriter.options import Options
 from rewriter.plan.graph import Fallback
 from rewriter.platforms.registry import platforms
 from rewriter.torch_internals.dispatch import has_function_mode
-from rewriter.torch_internals.dynamo import (
-    CaptureError,
-    capture_settings,
-    forget_compiled,
-    prepare_trace,
-)
+from rewriter.torch_internals.dynamo import CaptureError, capture_settings, forget_compiled, prepare_trace
 from rewriter.torch_internals.limits import LOOP_NEEDS_FIXED_SIZES
 
 _SYMBOLIC_SIZES = True  # from the first call on, so that a new size costs no compile

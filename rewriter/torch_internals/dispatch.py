@@ -6,12 +6,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _disable_current_modes,
-    _pop_mode,
-    _push_mode,
-)
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
 
 # Entering a mode by `with` would also set flags that all threads share.
 push_dispatch_mode, pop_dispatch_mode = _push_mode, _pop_mode

@@ -125,6 +125,7 @@ def test_norm_and_rope_leave_no_opaque_call():
 
 
 @ON_THE_CPU
+@pytest.mark.fixed_sizes
 def test_qwen_image_edit_as_lowered_for_a_gpu(timings):
     spy, inputs = Spy(), qwen.inputs("edit", torch.bfloat16, valid=[3, 9])
     model = qwen.tiny("edit", torch.bfloat16)
