@@ -143,7 +143,7 @@ class Options:
         """Decided graph by graph, so that a model may move to another device after `optimize`."""
         return detect_platform(x.device for x in tensors) if self.platform == AUTO else find_platform(self.platform)
 
-    def passes_for(self, platform: Platform) -> list[Pass]:
+    def enabled_passes(self, platform: Platform) -> list[Pass]:
         return [
             step for step in (*import_module(_BUILT_IN).PASSES, *platform.passes()) if step.name not in self.disable
         ]

@@ -23,7 +23,7 @@ from rewriter.measure.blame import Bisection, Culprit, Faults, left_out, suspect
 from rewriter.measure.check import Compiled, Rewrite
 from rewriter.measure.effects import effects_of
 from rewriter.options import Options
-from rewriter.plan.graph import SNAPSHOTS
+from rewriter.plan.graph import SNAPSHOTS, Plan
 from rewriter.platforms.backends import EAGER, Backend
 from rewriter.platforms.platform import Platform
 from rewriter.torch_internals.tensors import fake_mode, retracing
@@ -55,17 +55,9 @@ def compile_graph(
         backend = options.backend_for(platform, faults)
         plan.backend = backend.name
     lowered, run = copy_of(unit.module), _hand_over(unit.module, example_inputs, backend)
-
-    # The first call is checked. If it is wrong, the graph is rewritten again with less and less, to find the culprit.
-    def without(culprits: Sequence[Culprit]) -> GraphModule:
-        again, all_faults = captured.copy(), {**earlier_faults, **dict.fromkeys(culprits, "it is under suspicion")}
-        with retracing(fake_mode(value(again.graph.find_nodes(op="placeholder")))):
-            run_passes(again, passes_for(options, platform, all_faults))
-        return again.module
-
-    earlier_faults = dict(faults)
-    everything = suspects(plan, options.passes_for(platform), options.all_rules, options.kernels_for(platform))
-    compiled.rewrite = Rewrite(run, lowered, Bisection(everything, without, earlier_faults), options.checks)
+    compiled.rewrite = Rewrite(
+        run, lowered, _bisection(captured, plan, options, platform, dict(faults)), options.checks
+    )
     return compiled
 
 
@@ -73,7 +65,7 @@ def passes_for(options: Options, platform: Platform, faults: Faults = MappingPro
     """Without what is disabled or at fault. Each runs in its own stage, and within that stage in this order."""
     rules = [rule for rule in options.enabled_rules if ("rule", name_of(rule)) not in faults]
     kernels = options.kernels_for(platform, faults)
-    sound = [step for step in options.passes_for(platform) if ("pass", step.name) not in faults]
+    sound = [step for step in options.enabled_passes(platform) if ("pass", step.name) not in faults]
     return [
         *recognizing([rule for rule in rules if not isinstance(rule, Fusion)]),
         *(step for step in sound if step.stage < Stage.LOWER),
@@ -104,3 +96,16 @@ def _hand_over(module: GraphModule, example_inputs: Sequence[Any], backend: Back
         return lambda inputs, step: whole(*inputs)
     main = backend.compile(module, prologue.example_inputs(example_inputs))
     return lambda inputs, step: main(*prologue.inputs(inputs, step))
+
+
+def _bisection(captured: Unit, plan: Plan, options: Options, platform: Platform, faults: Faults) -> Bisection:
+    """If the first call fails its check, the graph is rewritten again with parts left out, to find the culprit."""
+
+    def without(culprits: Sequence[Culprit]) -> GraphModule:
+        unit, all_faults = captured.copy(), {**faults, **dict.fromkeys(culprits, "it is under suspicion")}
+        with retracing(fake_mode(value(unit.graph.find_nodes(op="placeholder")))):
+            run_passes(unit, passes_for(options, platform, all_faults))
+        return unit.module
+
+    parts = options.enabled_passes(platform), options.enabled_rules, options.kernels_for(platform)
+    return Bisection(suspects(plan, *parts), without, faults)
