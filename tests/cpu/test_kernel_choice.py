@@ -37,7 +37,6 @@ def test_only_a_clear_winner_is_used(measured, seconds, kernel):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"is_causal": True}, "causal"),
         ({"size": 20}, "head size of 20"),
         ({"dtype": torch.float64}, "float64"),
         ({"mask": torch.ones(40, 40).bool()}, "by query"),
@@ -49,6 +48,11 @@ def test_the_kernel_declines_with_a_reason(measured, options, reason):
     site = attention_site(**options)
     assert site.kernel == "plain"
     assert reason in site.declined["cpp_flash"]
+
+
+def test_causal_attention_is_taken(measured):
+    measured(plain=1, cpp_flash=0.1)
+    assert attention_site(is_causal=True).kernel == "cpp_flash"
 
 
 def test_the_users_choice_beats_the_measurement(measured):

@@ -75,6 +75,27 @@ def test_attention(dtype, queries, keys, size, key_heads, group, masked, layout)
     check_attention(tensor(key_heads * group, queries), tensor(key_heads, keys), tensor(key_heads, keys), keep)
 
 
+@seeded(20)
+@given(queries=st.integers(1, 500), more_keys=st.sampled_from([0, 0, 1, 200, -1, -100]), group=st.integers(1, 2))
+def test_causal_attention(dtype, queries, more_keys, group):
+    query = torch.randn(2, 2 * group, queries, 24).to(dtype)
+    key, value = torch.randn(2, 2, 2, max(queries + more_keys, 1), 24).to(dtype)
+
+    def causal(*operands):
+        return F.scaled_dot_product_attention(*operands, is_causal=True, scale=0.4, enable_gqa=True)
+
+    actual = native.attention(query, key, value, None, 0.4, True)
+    assert_within_policy(actual, causal(query, key, value), causal(query.double(), key.double(), value.double()))
+
+
+def test_a_later_key_does_not_reach_an_earlier_query(dtype):
+    query, key, value = torch.randn(3, 1, 1, 300, 16).to(dtype)
+    before = native.attention(query, key, value, None, 0.25, True)
+    key[..., 201, :], value[..., 201, :] = torch.nan, 1e4
+    after = native.attention(query, key, value, None, 0.25, True)
+    assert torch.equal(after[..., :201, :], before[..., :201, :]) and after[..., 201:, :].isnan().all()
+
+
 def test_attention_in_several_waves_with_sharp_scores(dtype):
     query, key, value = torch.randn(3, 2, 37, 200, 16).to(dtype)
     check_attention(query * 8, key * 8, value * 1e3)

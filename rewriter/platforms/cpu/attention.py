@@ -21,16 +21,18 @@ _FEW_QUERIES = 32  # below this most lanes would idle
 
 
 @torch.library.custom_op("rewriter::cpu_attention", mutates_args=(), device_types="cpu")
-def cpu_attention(query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, scale: float) -> Tensor:
+def cpu_attention(
+    query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, scale: float, causal: bool = False
+) -> Tensor:
     # Decided here and not when compiling, where it would tie the graph to a range of lengths.
     if query.size(2) >= _FEW_QUERIES:
-        return native.attention(query, key, value, keep, scale)
+        return native.attention(query, key, value, keep, scale, causal)
     mask = None if keep is None else keep[:, None, None]
-    return native.dense_like(query).copy_(ops.attention.plain(query, key, value, mask, scale, False, True))
+    return native.dense_like(query).copy_(ops.attention.plain(query, key, value, mask, scale, causal, True))
 
 
 @cpu_attention.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, scale: float) -> Tensor:
+def _(query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, scale: float, causal: bool = False) -> Tensor:
     return native.dense_like(query)
 
 
@@ -39,7 +41,7 @@ def _check(**args: Any) -> None:
     require_cpu_floats(*call.operands)
     require(all(x.dim() == 4 for x in call.operands), "it takes tensors of rank 4")
     (query, key, value), mask = map(call.swapped, call.operands), call.mask
-    require(not call.causal, "it has no causal form")
+    require(mask is None or not call.causal, "it takes a mask or the causal flag, not both")
     require(same_shape(key.shape, value.shape), "keys and values have different shapes")
     require(same_size(query.size(0), key.size(0)), "it does not broadcast over the batch")
     require(not same_size(query.size(2), 1), "a single query is faster in PyTorch's kernel")
@@ -51,22 +53,22 @@ def _check(**args: Any) -> None:
     toolchain.library(query.dtype)
 
 
-def _is_faster(query: Tensor, **_: object) -> None:
+def _is_faster(query: Tensor, causal: bool, **_: object) -> None:
     require(torch.backends.cuda.flash_sdp_enabled(), "flash attention is turned off for SDPA")
-    require_win(NAME, timings(_runners, query.dtype, int(query.size(-1))), "on this CPU")
+    require_win(NAME, timings(_runners, query.dtype, int(query.size(-1)), causal), "on this CPU")
 
 
 def _run(**args: Any) -> Tensor:
     call = AttentionCall(**args)
     keep = None if call.mask is None else call.kept_keys()
-    return call.swapped(cpu_attention(*map(call.swapped, call.operands), keep, call.factor))
+    return call.swapped(cpu_attention(*map(call.swapped, call.operands), keep, call.factor, call.causal))
 
 
-def _runners(dtype: torch.dtype, size: int) -> Runners:
+def _runners(dtype: torch.dtype, size: int, causal: bool) -> Runners:
     query, key, value = sample(3, 1, 1536, torch.get_num_threads(), size, dtype=dtype).transpose(2, 3)
     return {
-        PLAIN: lambda: F.scaled_dot_product_attention(query, key, value),
-        NAME: lambda: native.attention(query, key, value, None, size**-0.5),
+        PLAIN: lambda: F.scaled_dot_product_attention(query, key, value, is_causal=causal),
+        NAME: lambda: native.attention(query, key, value, None, size**-0.5, causal),
     }
 
 

@@ -34,7 +34,7 @@ class _AttentionArgs(ctypes.Structure):
     _fields_ = (
         fields(Strided, "query key value out")
         + fields(c_void_p, "keep")
-        + fields(c_int64, "batches heads key_heads queries keys size threads")
+        + fields(c_int64, "batches heads key_heads queries keys size causal threads")
         + fields(c_double, "scale")
     )
 
@@ -85,8 +85,10 @@ def dense_like(x: Tensor) -> Tensor:
     return out if out.stride(-1) == 1 else x.new_empty(x.shape)
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, scale: float) -> Tensor:
-    """On `[batch, heads, tokens, size]`. `keep` is bool and broadcasts to `[batch, keys]`."""
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, scale: float, causal: bool = False
+) -> Tensor:
+    """On `[batch, heads, tokens, size]`. `keep` is bool and broadcasts to `[batch, keys]`, and None if `causal`."""
     out = in_huge_pages(dense_like(query))
     if not out.numel() or not key.numel():
         return out.zero_()
@@ -96,7 +98,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, sc
     args = _AttentionArgs(
         *map(strided, tensors),
         None if keep is None else keep.data_ptr(),
-        *(batches, heads, key_heads, queries, keys, size),
+        *(batches, heads, key_heads, queries, keys, size, causal),
         torch.get_num_threads(),
         scale,
     )

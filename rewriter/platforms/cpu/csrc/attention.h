@@ -3,6 +3,7 @@
 // It works on the transposes, S^T = K Q^T and O^T = V^T P^T, so that each vector lane is one query:
 // the softmax then needs no sum across lanes, and P^T comes out as the panel that the second product reads.
 // Masked keys are left out when K and V are packed, so padding costs nothing.
+// In causal attention a panel of queries stops at its last query's key, which halves the work.
 #pragma once
 
 #include <cfloat>
@@ -13,7 +14,7 @@
 struct AttentionArgs {
   Strided query, key, value, out;  // [batch, head, token, channel]
   const bool* keep;  // [batch, keys], or null
-  Index batches, heads, key_heads, queries, keys, size, threads;
+  Index batches, heads, key_heads, queries, keys, size, causal, threads;  // `causal` rules out `keep`
   double scale;
 };
 
@@ -126,7 +127,11 @@ class Attention {
     }
 
     for (Index k = 0; k < keys; k += kKeyBlock, packed += 2 * block_words)
-      for (Index p = 0; p < panels; ++p) add_keys(panel(p), packed, std::min(kKeyBlock, keys - k), scores);
+      for (Index p = 0; p < panels; ++p) {
+        const Index diagonal = a.causal ? first + p * kPanel - k : kKeyBlock;  // the first query's own key
+        const Index seen = std::min({kKeyBlock, keys - k, diagonal + kPanel});
+        if (seen > 0) add_keys(panel(p), packed, seen, diagonal, scores);
+      }
 
     for (Index q = 0; q < count; ++q) {
       const Panel state = panel(q / kPanel);
@@ -139,8 +144,10 @@ class Attention {
   }
 
   // One step of the online softmax, in base 2.
-  void add_keys(Panel state, const Word* packed, Index count, Word* scores) const {
+  void add_keys(Panel state, const Word* packed, Index count, Index diagonal, Word* scores) const {
     score(state.query, packed, count, scores);
+    for (Index k = std::max<Index>(diagonal + 1, 0); k < count; ++k)
+      std::fill_n(scores + k * kPanel, k - diagonal, -INFINITY);  // for the queries that come before this key
     Floats decay[kTileVectors];
     for (int v = 0; v < kTileVectors; ++v) decay[v] = weigh(scores + v * kLanes, count, at(state.top + v * kLanes), at(state.total + v * kLanes));
     accumulate(state.out, packed + block_words, scores, ceil_div(count, kPerWord), decay);
