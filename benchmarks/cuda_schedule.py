@@ -75,7 +75,7 @@ def main() -> None:
     model, inputs = models.build(args, torch.device("meta"))
     snapshots = {}
 
-    def keep(region: str, graph: Any, given: Any) -> Any:
+    def keep(region: str, graph: Any, given: Any, step: Any) -> Any:
         snapshots.setdefault(region, graph.snapshots)
         return graph(given)
 

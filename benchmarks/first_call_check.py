@@ -10,6 +10,7 @@ import torch
 
 from rewriter.capture.session import watching
 from rewriter.measure.check import Compiled
+from rewriter.measure.timing import hardware, interleave
 from rewriter.options import Options
 from rewriter.reports.report import build_report
 
@@ -22,9 +23,9 @@ def main() -> None:
     reference, inputs = models.build(args, args.device)
     model, graphs = harness.twin(reference), {}
 
-    def run_graph(region: str, graph: Compiled, given: Sequence[Any]) -> Any:
+    def run_graph(region: str, graph: Compiled, given: Sequence[Any], step: Any) -> Any:
         graphs[id(graph)] = graph
-        return graph(given)
+        return graph(given, step)
 
     def checked() -> None:
         """Each graph is checked as on its first call, but without the compile, whose time would drown the check's."""
@@ -35,9 +36,9 @@ def main() -> None:
     runs = {"eager": lambda: reference(**inputs), "rewriter": lambda: model(**inputs), "with the check": checked}
     with torch.no_grad(), watching(model, Options(strict=True, check=True, intercept=run_graph)) as session:
         model(**inputs)
-        results = harness.interleave(runs, args.device, args.rounds)
+        results = interleave(runs, args.device, args.rounds)
         assert not build_report(session.plan()).unchecked
-    print(f"{args.model}, {args.dtype}, {args.blocks} blocks, {args.tokens} tokens: {harness.hardware(args.device)}")
+    print(f"{args.model}, {args.dtype}, {args.blocks} blocks, {args.tokens} tokens: {hardware(args.device)}")
     for name, result in results.items():
         print(f"{name}: {result.median:.2f} s, {result.working_bytes / 1e6:.0f} MB added")
 

@@ -3,16 +3,20 @@
 import argparse
 import json
 import statistics
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import models
 import torch
-from harness import BASELINES, hardware, interleave, matmul_rate, twin, variant
+from harness import BASELINES, twin, variant
 from torch.utils.flop_counter import FlopCounterMode
 
 import rewriter
+from rewriter.measure.timing import hardware, interleave, matmul_rate
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -22,6 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--baselines", nargs="*", choices=BASELINES, default=BASELINES, help="to run beside rewriter")
     parser.add_argument("--backend", default="auto", help="rewriter's, such as inductor_cudagraphs")
     parser.add_argument("--disable", nargs="*", default=(), help="rules and kernels to leave out")
+    parser.add_argument("--profile", action="store_true", help="print `rewriter.profile`, op by op, instead")
     parser.add_argument("--record", type=Path, help="a file to append the figures to, for chart.py")
     return parser.parse_args()
 
@@ -56,7 +61,14 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         run(name)
     rates: list[float] = []
     runs = {name: partial(run, name) for name in variants}
-    results = interleave(runs, args.device, args.rounds, lambda: rates.append(matmul_rate(args.device, model.dtype)))
+
+    @contextmanager
+    def beside_the_matmul_rate(name: str) -> Iterator[None]:
+        print(f"running {name}", file=sys.stderr)
+        yield
+        rates.append(matmul_rate(args.device, model.dtype))
+
+    results = interleave(runs, args.device, args.rounds, beside_the_matmul_rate)
     print(rewriter.report(variants["rewriter"]), end="\n\n")
     return {
         **{name: getattr(args, name) for name in ("model", "dtype", "tokens", "blocks")},
@@ -78,7 +90,7 @@ def show(case: dict[str, Any]) -> None:
     print("| | median s | range s | of the matmul rate | peak MB | beyond the weights | error against fp32 |")
     print("| --- " * 7 + "|")
     for name, result in case["variants"].items():
-        times, working = result["times"], result["working_bytes"]
+        times, working = result["times"], result["working_bytes"] or 0
         print(
             f"| {name} | {medians[name]:.3f} | {min(times):.3f} to {max(times):.3f} "
             f"| {flops / medians[name] / rate:.0%} | {(case['weight_bytes'] + working) / 1e6:.0f} "
@@ -91,6 +103,12 @@ def show(case: dict[str, Any]) -> None:
 
 if __name__ == "__main__":
     arguments = parse_arguments()
+    if arguments.profile:
+        model, inputs = models.build(arguments, arguments.device)
+        options = {name: getattr(arguments, name) for name in ("rounds", "backend", "disable")}
+        against = "compile" if "compile" in arguments.baselines else None
+        print(rewriter.profile(model, kwargs=inputs, against=against, **options))
+        sys.exit()
     figures = measure(arguments)
     show(figures)
     if arguments.record:

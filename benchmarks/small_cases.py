@@ -7,11 +7,12 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from harness import Run, hardware, interleave, twin
+from harness import twin
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rewriter
+from rewriter.measure.timing import Run, hardware, interleave
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 from audio_dit import AudioDiT, sample

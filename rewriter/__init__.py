@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rewriter.errors import RewriteError, RewriteWarning
 
 if TYPE_CHECKING:
-    from rewriter.api import export, find_matches, optimize, report, restore, verify
+    from rewriter.api import export, find_matches, optimize, profile, report, restore, verify
     from rewriter.cli.sources import load_model
     from rewriter.platforms.registry import register_platform
     from rewriter.reports.report import Report
@@ -20,6 +20,7 @@ __all__ = [
     "find_matches",
     "load_model",
     "optimize",
+    "profile",
     "register_platform",
     "report",
     "restore",
@@ -28,7 +29,7 @@ __all__ = [
 
 # Loaded at first use, because torch's compiler stack takes seconds to import.
 _HOMES = {
-    **dict.fromkeys(["export", "find_matches", "optimize", "report", "restore", "verify"], "api"),
+    **dict.fromkeys(["export", "find_matches", "optimize", "profile", "report", "restore", "verify"], "api"),
     "Report": "reports.report",
     "load_model": "cli.sources",
     "register_platform": "platforms.registry",

@@ -1,6 +1,7 @@
 """The functions that users call."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,17 +14,21 @@ from rewriter.capture.hook_chain import stand_ins
 from rewriter.capture.region import Region, running_as_written
 from rewriter.capture.session import SESSION, Session, watching
 from rewriter.capture.survey import survey
+from rewriter.capture.variants import PEERS, Variants
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.rule import Rule
-from rewriter.errors import RewriteError
+from rewriter.errors import RewriteError, unknown
 from rewriter.measure.accuracy import error
 from rewriter.measure.precision import HigherPrecision
+from rewriter.measure.profile import Profiler
+from rewriter.measure.timing import hardware, interleave, matmul_rate
 from rewriter.measure.verdict import Verification
 from rewriter.measure.verify import Checker
 from rewriter.options import AUTO, Options
 from rewriter.plan.model import ModelPlan
 from rewriter.platforms.backends import CompileFunction
-from rewriter.reports.files import as_text, check_destination, drafting
+from rewriter.reports.files import as_text, check_export, drafting
+from rewriter.reports.profile import Profile
 from rewriter.reports.report import Report, build_report
 from rewriter.torch_internals import pytree
 
@@ -114,7 +119,7 @@ def export(
 
     The model stays as it was. If the export fails, so does any file at `path`.
     """
-    check_destination(path := Path(path), stage)
+    check_export(path := Path(path), stage)
     settings, ending = Options(platform, preview=True, keep_graphs=True, **options), path.suffix.lower()
     with drafting(path) as draft:
         if ending == ".onnx":
@@ -134,9 +139,7 @@ def verify(
     **options: Any,
 ) -> Verification:
     """Runs the model as `optimize` would with these options, and measures each error. The model stays as it was."""
-    module = module_of(model)
-    if any(x.is_meta for x in module.parameters()):
-        raise RewriteError("verify needs real weights, and this model is on the meta device")
+    module = _with_weights(model, "verify")
     checker = Checker()
     settings = Options(platform, keep_graphs=True, intercept=checker.run_graph, **{**options, "check": False})
     settings.platform_for(module.parameters()).set_up(settings.target)
@@ -159,15 +162,70 @@ def verify(
     return checker.verdict(*errors, build_report(session.plan()).fallbacks)
 
 
+def profile(
+    model: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    platform: str = AUTO,
+    against: str | None = None,
+    rounds: int = 5,
+    **options: Any,
+) -> Profile:
+    """Times the model with and without what `optimize` would do, as a whole and op by op. It stays as it was.
+
+    Args:
+        against: "compile" adds torch.compile to the comparison.
+        rounds: how often each variant is timed, after its warm-up.
+    """
+    module = _with_weights(model, "profile")
+    _require_tuple(args)
+    if against not in (None, *PEERS):
+        raise unknown("peer", against, PEERS)
+    if rounds < 1:
+        raise ValueError(f"rounds must be 1 or more, not {rounds}")
+    tensors = [x for x in pytree.tree_leaves((args, kwargs, list(module.parameters()))) if isinstance(x, torch.Tensor)]
+    device = next((x.device for x in tensors if x.device.type != "cpu"), torch.device("cpu"))
+    floats = [x for x in tensors if x.dtype in (torch.float16, torch.bfloat16, torch.float32)]
+    profiler = Profiler(device, min(rounds, 3))
+    settings = Options(platform, keep_graphs=True, intercept=profiler.run_graph, **options)
+    settings.platform_for(tensors).set_up(settings.target)
+    with closing(Variants(session := Session(module, settings), args, kwargs or {}, against)) as variants:
+        interleave(variants.runs, device, 1 if device.type == "cpu" else 2, variants.around)  # compiles, and warms up
+        timings = interleave(variants.runs, device, rounds, variants.around)
+        profiler.is_recording = True
+        with variants.around("optimized"):
+            variants.runs["optimized"]()
+    return Profile(
+        hardware=hardware(device),
+        times={name: timing.times for name, timing in timings.items()},
+        peak_bytes={name: timing.working_bytes for name, timing in timings.items()},
+        ops=profiler.op_times(),
+        matmul_rate=matmul_rate(device, max(floats, key=torch.numel).dtype if floats else torch.float32),
+        fallbacks=build_report(session.plan()).fallbacks,
+    )
+
+
 def preview(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, options: Options) -> ModelPlan:
     module = module_of(model)
-    if isinstance(args, torch.Tensor | Mapping):
-        raise TypeError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}")
+    _require_tuple(args)
     modules = nn.ModuleList([module, *(x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, nn.Module))])
     with watching(module, options) as session, leaving_no_trace(modules):
         own_args, own_kwargs = copied((args, kwargs or {}))
         module(*own_args, **own_kwargs)
     return session.plan()
+
+
+def _require_tuple(args: Sequence[Any]) -> None:
+    if isinstance(args, torch.Tensor | Mapping):
+        raise TypeError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}")
+
+
+def _with_weights(model: Any, purpose: str) -> nn.Module:
+    module = module_of(model)
+    if any(x.is_meta for x in module.parameters()):
+        raise RewriteError(f"{purpose} needs real weights, and this model is on the meta device")
+    return module
 
 
 def _lone_regions(module: nn.Module) -> list[Region]:

@@ -42,7 +42,7 @@ class Options:
     check: bool | None = None  # None leaves it to the environment
     preview: bool = False  # plan what would be done, and run the original code
     keep_graphs: bool = False  # keep a copy of each graph at each stage
-    intercept: Callable[..., Any] | None = None  # called instead of a compiled graph: (region, graph, inputs)
+    intercept: Callable[..., Any] | None = None  # runs each compiled graph: (region, graph, inputs, step)
 
     def __post_init__(self) -> None:
         disable = [self.disable] if isinstance(self.disable, str) else self.disable

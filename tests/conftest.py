@@ -1,9 +1,11 @@
 import gc
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import torch
+import torch._dynamo
 
 pytest.register_assert_rewrite("helpers")
 
@@ -39,4 +41,5 @@ def sizes(request, monkeypatch):
         monkeypatch.setattr("rewriter.capture.tracer._SYMBOLIC_SIZES", False)
     elif request.path.parent.name in ("rules", "cpu") or request.path.stem == "test_models":
         # With symbolic sizes and few repeats, filling this cache of torch's takes longer than it saves.
-        monkeypatch.setattr("torch._dynamo.config.fake_tensor_cache_enabled", False)
+        request.addfinalizer((undo := ExitStack()).close)
+        undo.enter_context(torch._dynamo.config.patch(fake_tensor_cache_enabled=False))

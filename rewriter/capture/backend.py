@@ -113,7 +113,7 @@ def _run(
         call.step.forget()
     try:
         if options.intercept:
-            return options.intercept(call.path, graph, given)
+            return options.intercept(call.path, graph, given, call.step)
         return graph(given, call.step)
     except Faulty as faulty:
         faults[faulty.culprit] = faulty.fault

@@ -230,7 +230,7 @@ def _sizes(*values: Any) -> Hashable:
 
 def _note_outer_compile(key: str) -> None:
     region = _regions[key]
-    if region.installed and not region.matchless and current_call.get(None) is None:
+    if region.installed and not region.matchless and current_call.get(None) is None and not _as_written.get():
         region.fall_back(_OUTER_COMPILE)
 
 

@@ -54,11 +54,15 @@ class Session:
             self._hooks = [hook for module in callers for hook in mark_steps(module)]
 
     def uninstall(self) -> None:
+        self.step_aside()
+        self.compiler.close()
+
+    def step_aside(self) -> None:
+        """The model is as it was, but the graphs are kept for the next `install`."""
         for region in self.regions:
             region.uninstall()
         while self._hooks:
             self._hooks.pop().remove()
-        self.compiler.close()
 
 
 @contextmanager

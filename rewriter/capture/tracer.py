@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.profiler import record_function
 
 from rewriter.capture.backend import dynamo_backend
 from rewriter.capture.call import Call, current_call
@@ -17,7 +18,7 @@ from rewriter.measure.blame import Culprit
 from rewriter.options import Options
 from rewriter.plan.graph import Fallback
 from rewriter.platforms.registry import platforms
-from rewriter.torch_internals.dispatch import has_function_mode
+from rewriter.torch_internals.dispatch import has_function_mode, is_profiling
 from rewriter.torch_internals.dynamo import CaptureError, capture_settings, forget_compiled, prepare_trace
 from rewriter.torch_internals.limits import LOOP_NEEDS_FIXED_SIZES
 
@@ -67,6 +68,8 @@ class Tracer:
             settings.enter_context(capture_settings(in_pieces=in_pieces))
             for platform in self._platforms:
                 settings.enter_context(platform.while_tracing())
+            if is_profiling():
+                settings.enter_context(record_function(f"rewriter: {call.path or type(call.module).__name__}"))
             if has_function_mode():
                 settings.enter_context(_TraceableUnflatten())
             return (self._in_pieces if in_pieces else self._run_whole)(forward, args, kwargs, not in_pieces)

@@ -15,7 +15,7 @@ from rewriter.cli.sources import LoadedModel, load_model, split_name
 from rewriter.cli.sources.errors import blaming, without_logs
 from rewriter.cli.terminal import complain, show, working
 from rewriter.errors import RewriteError
-from rewriter.reports.files import check_destination
+from rewriter.reports.files import check_destination, check_export, drafting
 from rewriter.reports.table import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -108,7 +108,7 @@ def export(
 ) -> None:
     """Write the rewritten graphs as a page, a picture, code, data or an ONNX model."""
     with working(debug) as progress:
-        check_destination(output, stage)
+        check_export(output, stage)
         output, options = output.absolute(), _options(platform, chip, backend, disable, kernels)
         loaded = _load(progress, source, module, size, script_args)
         if output.exists() and any(file.exists() and file.samefile(output) for file in loaded.files):
@@ -143,6 +143,38 @@ def verify(
             result = rewriter.verify(loaded.model, loaded.args, loaded.kwargs, rules=loaded.rules, **options)
     show(result.to_dict() if as_json else [*_origin(loaded), *result.parts()])
     raise typer.Exit(0 if result.ok else 1)
+
+
+@app.command()
+def profile(
+    source: Source,
+    script_args: ScriptArgs = None,
+    against: Annotated[str | None, typer.Option(help="`compile` adds torch.compile to the comparison.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="How often each variant is timed.")] = 5,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="An .svg file to draw the chart in.")] = None,
+    module: Module = None,
+    platform: Platform = "auto",
+    chip: Chip = None,
+    backend: Backend = "auto",
+    disable: Disable = None,
+    kernels: Kernels = None,
+    as_json: AsJson = False,
+    debug: Debug = False,
+) -> None:
+    """Time the model before and after, as a whole and op by op."""
+    with working(debug) as progress:
+        if output:
+            check_destination(output := output.absolute(), [".svg"])
+        options = _options(platform, chip, backend, disable, kernels)
+        options.update(against=against, rounds=rounds)
+        loaded = _load(progress, source, module, None, script_args)
+        progress("Compiling and timing")
+        with _calling(loaded, source, debug):
+            result = rewriter.profile(loaded.model, loaded.args, loaded.kwargs, rules=loaded.rules, **options)
+        if output:
+            with drafting(output) as draft:
+                draft.write_text(result.to_svg(), encoding="utf-8")
+    show(result.to_dict() if as_json else [*_origin(loaded), *result.parts()])
 
 
 @app.command()

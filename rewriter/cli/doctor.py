@@ -20,7 +20,7 @@ from rewriter.engine.nodes import arguments, dtype_name, value
 from rewriter.engine.unit import Unit
 from rewriter.errors import summary
 from rewriter.measure.accuracy import error, is_within_policy
-from rewriter.measure.tuner import seconds_of
+from rewriter.measure.timing import seconds_of
 from rewriter.ops.op import Op
 from rewriter.ops.samples import SIZES, Case, Draw
 from rewriter.pipeline import run_passes

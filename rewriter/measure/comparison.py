@@ -28,14 +28,14 @@ class Replay:
     """Each run starts from the inputs' values and the random state that held when this was made."""
 
     def __init__(self, inputs: Sequence[Any], written: Sequence[int], may_draw: bool) -> None:
-        self._inputs, self._written = inputs, [inputs[i] for i in written]
+        self.inputs, self._written = inputs, [inputs[i] for i in written]
         devices = {x.device for x in inputs if isinstance(x, Tensor) and x.device.type not in ("cpu", "meta")}
         self._devices = [torch.device("cpu"), *devices] if may_draw else []
         self._start = self._outcome(())
 
     def run(self, function: Callable[..., Any]) -> Outcome:
         self.rewind()
-        return self._outcome(function(*self._inputs))
+        return self._outcome(function(*self.inputs))
 
     def has_drawn(self, outcome: Outcome) -> bool:
         return not all(map(torch.equal, outcome.random_states, self._start.random_states))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rewriter.engine.refusal import require
+from rewriter.measure.timing import seconds_of
 from rewriter.plan.cache import cached_file, digest
 from rewriter.plan.graph import PLAIN
 
@@ -57,12 +58,3 @@ def _agrees(run: Callable[[], Tensor], expected: Tensor) -> bool:
         raise
     except Exception:  # a package may be built for another GPU or another torch
         return False
-
-
-def seconds_of(run: Callable[[], Tensor], device: torch.device) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize(device)
-    start = time.perf_counter()
-    run()
-    synchronize(device)
-    return time.perf_counter() - start

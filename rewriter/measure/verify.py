@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rewriter.engine.step import Step
 from rewriter.measure.accuracy import FLOOR, is_within_policy
 from rewriter.measure.blame import Culprit, approximations
 from rewriter.measure.check import Compiled
@@ -21,9 +22,9 @@ class Checker:
     graphs: list[GraphCheck] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
 
-    def run_graph(self, region: str, graph: Compiled, inputs: Sequence[Any]) -> Any:
+    def run_graph(self, region: str, graph: Compiled, inputs: Sequence[Any], step: Step | None) -> Any:
         if not self.is_checking or graph.rewrite is None:
-            return graph(inputs)
+            return graph(inputs, step)
         before = len(self.faults)
         self._check_sites(region, graph, inputs)
         return self._check_graph(region, graph, inputs, has_faulty_site=len(self.faults) > before)

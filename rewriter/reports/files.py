@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,11 +15,15 @@ from rewriter.reports.document import describe
 ENDINGS = (".html", ".svg", ".py", ".json", ".onnx")
 
 
-def check_destination(path: Path, stage: str) -> None:
-    if path.suffix.lower() not in ENDINGS:
-        raise unknown("file ending", path.suffix, ENDINGS)
+def check_export(path: Path, stage: str) -> None:
+    check_destination(path, ENDINGS)
     if stage not in SNAPSHOTS:
         raise unknown("stage", stage, SNAPSHOTS)
+
+
+def check_destination(path: Path, endings: Sequence[str]) -> None:
+    if path.suffix.lower() not in endings:
+        raise unknown("file ending", path.suffix, endings)
     if not path.parent.is_dir() or path.is_dir():
         raise ValueError(f"cannot write {path}: it is a folder, or its folder does not exist")
 

@@ -44,18 +44,22 @@ class _Figure:
 def as_page(document: Data) -> str:
     script = _asset("page.js")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return _render("page.html.jinja", document, script=script, script_digest=digest)
+    return _draw("page.html.jinja", document, script=script, script_digest=digest)
 
 
 def as_svg(document: Data) -> str:
-    return _render("picture.svg.jinja", document)
+    return _draw("picture.svg.jinja", document)
 
 
-def _render(template: str, document: Data, **extra: str) -> str:
+def _draw(template: str, document: Data, **extra: str) -> str:
     figures = [_figure(f"g{index}", graph) for index, graph in enumerate(document["graphs"])]
     ops = {*document["counts"], *(match["op"] for graph in document["graphs"] for match in graph["matches"])}
     colors = dict(zip(sorted(ops), cycle(_PALETTE)))
-    return _TEMPLATES.get_template(template).render(document=document, figures=figures, colors=colors, **extra)
+    return render(template, document=document, figures=figures, colors=colors, **extra)
+
+
+def render(template: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(template).render(**values)
 
 
 def _figure(key: str, graph: Data) -> _Figure:

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 # Entering a mode by `with` would also set flags that all threads share.
 push_dispatch_mode, pop_dispatch_mode = _push_mode, _pop_mode
+is_profiling = torch.autograd._profiler_enabled
 without_function_overrides = torch._C.DisableTorchFunctionSubclass
 
 

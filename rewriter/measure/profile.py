@@ -1,0 +1,184 @@
+"""Finds out how the time of each graph divides among its ops, before and after the rewrite.
+
+Each form of a graph is stepped through on the real inputs, and each node is timed. A backend merges the light nodes
+into loops of its own, so those share what is left of the compiled graph's time, in proportion to their times.
+"""
+
+import re
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
+
+from rewriter import ops
+from rewriter.engine.edit import ORIGIN, WITHIN
+from rewriter.engine.step import Step
+from rewriter.measure.check import Compiled
+from rewriter.measure.comparison import Replay
+from rewriter.measure.timing import seconds_of
+from rewriter.ops.op import Op
+from rewriter.plan.graph import NO_BACKEND, PLAIN, Group, Plan, Site
+from rewriter.reports.profile import OTHER, OpTime
+from rewriter.torch_internals import OpOverload, TorchDispatchMode
+from rewriter.torch_internals.tensors import fake_mode
+
+_MATMULS = re.compile(r"mm\b|matmul|linear|einsum|attention|conv")
+Seconds = dict[Node, float]
+
+
+@dataclass
+class _Row:
+    after: float = 0.0
+    before: float = 0.0
+    flops: int = 0
+    kernels: set[str] = field(default_factory=set)
+
+
+@dataclass
+class Profiler:
+    device: torch.device
+    rounds: int
+    is_recording: bool = False
+    _calls: Counter[Hashable] = field(default_factory=Counter)
+    _rows: dict[Hashable, Mapping[str, _Row]] = field(default_factory=dict)
+
+    def run_graph(self, region: str, graph: Compiled, inputs: Sequence[Any], step: Step | None) -> Any:
+        """Like blocks are measured once. A graph that must run exactly once, such as one with a collective, is not."""
+        if self.is_recording and graph.snapshots and graph.effects and not graph.effects.unrepeatable:
+            key = graph.plan, tuple(x.shape if isinstance(x, Tensor) else x for x in inputs)
+            if key not in self._rows:
+                self._rows[key] = self._measure(graph, inputs)
+            self._calls[key] += 1
+        return graph(inputs, step)
+
+    def op_times(self) -> list[OpTime]:
+        """For one call of the model, the longest first."""
+        totals: dict[str, _Row] = defaultdict(_Row)
+        for key, calls in self._calls.items():
+            for op, row in self._rows[key].items():
+                total = totals[op]
+                total.after, total.before = total.after + calls * row.after, total.before + calls * row.before
+                total.flops, total.kernels = total.flops + calls * row.flops, total.kernels | row.kernels
+        times = (OpTime(op, row.after, row.before, row.flops, sorted(row.kernels)) for op, row in totals.items())
+        return sorted(times, key=lambda time: -time.seconds)
+
+    def _measure(self, graph: Compiled, inputs: Sequence[Any]) -> dict[str, _Row]:
+        assert graph.snapshots
+        plan, replay = graph.plan, graph.replay(inputs)
+        forms = graph.snapshots["normalized"], graph.snapshots["lowered" if graph.rewrite else "normalized"]
+        rounds = [[self._step_through(form, replay) for form in forms] for _ in range(self.rounds)]
+        before, after = (
+            {node: statistics.median(each[node] for each in times) for node in times[0]}
+            for times in zip(*rounds, strict=True)
+        )
+        if graph.rewrite and plan.backend not in ("", NO_BACKEND):
+            light = [node for node in after if not _is_heavy(node.target)]
+            left = statistics.median(self._light_seconds(graph, replay) for _ in range(self.rounds))
+            factor = min(1, left / (sum(after[node] for node in light) or 1))
+            after |= {node: after[node] * factor for node in light}
+        replay.rewind()
+        rows = _by_op(plan, before, after)
+        for op, flops in _flops(graph.snapshots["fused" if graph.rewrite else "normalized"], inputs).items():
+            rows[op].flops = flops
+        return rows
+
+    def _step_through(self, module: GraphModule, replay: Replay) -> Seconds:
+        seconds: Seconds = {}
+
+        def timed(node: Node, call: Callable[[], Any]) -> Any:
+            results = []
+            seconds[node] = seconds_of(lambda: results.append(call()), self.device)
+            return results[0]
+
+        replay.run(_Watched(module, timed).run)
+        return seconds
+
+    def _light_seconds(self, graph: Compiled, replay: Replay) -> float:
+        """Both times come from one run, since the difference between two runs would be noise."""
+        replay.rewind()
+        with _HeavyCalls(self.device) as heavy:
+            total = seconds_of(partial(graph, replay.inputs), self.device)
+        return total - heavy.seconds
+
+
+def _by_op(plan: Plan, before: Seconds, after: Seconds) -> dict[str, _Row]:
+    rows: dict[str, _Row] = defaultdict(_Row)
+    site_at = {name: site for site in (*plan.other_sites, *plan.matches) for name in site.nodes}  # the largest wins
+    earlier: dict[Site | None, float] = defaultdict(float)
+
+    def row_of(node: Node, site: Site | None) -> _Row:
+        row = rows[site.op if site else ops.linear.name if node.target == ops.linear.target else OTHER]
+        row.kernels |= {site.kernel, *site.inner_kernels} if site else {PLAIN}
+        return row
+
+    for node, seconds in before.items():
+        row_of(node, site := site_at.get(node.name)).before += seconds
+        earlier[site] += seconds
+    for node, seconds in after.items():
+        site = (node.meta.get(WITHIN) or [site_at.get(node.meta.get(ORIGIN, node.name))])[0]
+        # The members of a fusion share its time as they shared theirs before.
+        members = [plan.matches[index] for index in site.members] if isinstance(site, Group) else []
+        for member in members:
+            row_of(node, member).after += seconds * earlier[member] / (sum(earlier[each] for each in members) or 1)
+        if not members:
+            row_of(node, site).after += seconds
+    return rows
+
+
+def _flops(module: GraphModule, inputs: Sequence[Any]) -> Counter[str]:
+    """From this call's sizes. It is empty for a graph that cannot run on fake tensors."""
+    flops: Counter[str] = Counter()
+
+    def counted(node: Node, call: "partial[Any]") -> Any:
+        if op := ops.linear if node.target == ops.linear.target else Op.of(node):
+            flops[op.name] += op.flops(**dict(zip(op.parameters, call.args, strict=False)), **call.keywords)
+        return call()
+
+    with suppress(Exception), fake_mode([]) as mode:
+        mode.allow_non_fake_inputs = True
+        _Watched(module, counted).run(*(mode.from_tensor(x) if isinstance(x, Tensor) else x for x in inputs))
+        return flops
+    return Counter()
+
+
+def _is_heavy(target: Any) -> bool:
+    """Whether a backend leaves the call as it is: a kernel's own operator, or a matmul."""
+    if not isinstance(target, OpOverload):
+        return False
+    return target.namespace not in ("aten", "prims", "inductor") or bool(_MATMULS.search(target.__name__))
+
+
+class _Watched(Interpreter):
+    """Each call goes through `watch(node, call)`."""
+
+    def __init__(self, module: GraphModule, watch: Callable[..., Any]) -> None:
+        super().__init__(module)
+        self._watch = watch
+
+    def run_node(self, node: Node) -> Any:
+        if node.op != "call_function" or not callable(node.target):
+            return super().run_node(node)
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        return self._watch(node, partial(node.target, *args, **kwargs))
+
+
+class _HeavyCalls(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device, self.seconds = device, 0.0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _is_heavy(op):
+            return op(*args, **(kwargs or {}))
+        results = []
+        self.seconds += seconds_of(lambda: results.append(op(*args, **(kwargs or {}))), self._device)
+        return results[0]
