@@ -21,7 +21,7 @@ from rewriter.errors import RewriteError, unknown
 from rewriter.measure.accuracy import error
 from rewriter.measure.precision import HigherPrecision
 from rewriter.measure.profile import Profiler
-from rewriter.measure.timing import hardware, interleave, matmul_rate
+from rewriter.measure.timing import device_of, hardware, interleave, matmul_rate
 from rewriter.measure.verdict import Verification
 from rewriter.measure.verify import Checker
 from rewriter.options import AUTO, Options
@@ -185,7 +185,7 @@ def profile(
     if rounds < 1:
         raise ValueError(f"rounds must be 1 or more, not {rounds}")
     tensors = [x for x in pytree.tree_leaves((args, kwargs, list(module.parameters()))) if isinstance(x, torch.Tensor)]
-    device = next((x.device for x in tensors if x.device.type != "cpu"), torch.device("cpu"))
+    device = device_of(tensors)
     floats = [x for x in tensors if x.dtype in (torch.float16, torch.bfloat16, torch.float32)]
     profiler = Profiler(device, min(rounds, 3))
     settings = Options(platform, keep_graphs=True, intercept=profiler.run_graph, **options)

@@ -1,9 +1,10 @@
 """The way through: from one captured graph to what runs in its place, with the Plan of what was decided.
 
-captured ─ normalize ─ recognize ─ fuse ─ lower ─ backend ─ check ─ run
+captured ─ normalize ─ recognize ─ fuse ─ tune ─ lower ─ backend ─ check ─ run
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -11,20 +12,23 @@ from torch.fx import GraphModule
 
 from rewriter.engine.edit import ORIGIN, copy_of
 from rewriter.engine.fuse import fusing
-from rewriter.engine.lower import lowering
+from rewriter.engine.lower import Offer, Rank, lowering
 from rewriter.engine.nodes import value
 from rewriter.engine.prologue import split_prologue
 from rewriter.engine.recognize import recognizing
-from rewriter.engine.rule import Fusion, name_of
+from rewriter.engine.rule import Fusion, Rule, name_of
 from rewriter.engine.sdpa_choice import keeping_sdpa_choices
 from rewriter.engine.stages import Pass, Stage, run_pass
 from rewriter.engine.unit import Unit
 from rewriter.measure.blame import Bisection, Culprit, Faults, left_out, suspects
 from rewriter.measure.check import Compiled, Rewrite
 from rewriter.measure.effects import effects_of
-from rewriter.options import Options
+from rewriter.measure.pace import Pace, activations
+from rewriter.measure.timing import device_of
+from rewriter.measure.tuner import Bench, Tuner
+from rewriter.options import AUTO, Options
 from rewriter.plan.graph import SNAPSHOTS, Plan
-from rewriter.platforms.backends import EAGER, Backend
+from rewriter.platforms.backends import EAGER, INDUCTOR, Backend
 from rewriter.platforms.platform import Platform
 from rewriter.torch_internals.tensors import fake_mode, retracing
 
@@ -42,7 +46,12 @@ def compile_graph(
     plan, captured = unit.plan, unit.copy()
     compiled = Compiled(plan, original, effects_of(unit.module), unit.snapshots)
 
-    run_passes(unit, passes_for(options, platform, faults))
+    before, after = _around_lowering(options, platform, faults)
+    run_passes(unit, before, until=Stage.FUSE)
+    bench = _bench(unit.copy(), captured, options, platform, faults)
+    tuner = bench.tune(example_inputs) if bench.is_worth_timing() else Tuner()
+    run_passes(unit, [*before, *_lowering(options, platform, faults, tuner.rank), *after], since=Stage.LOWER)
+
     plan.fallbacks += (left_out(*fault) for fault in faults.items())
     if needs_a_match and not plan.changes_anything:
         return compiled
@@ -55,30 +64,47 @@ def compile_graph(
         backend = options.backend_for(platform, faults)
         plan.backend = backend.name
     lowered, run = copy_of(unit.module), _hand_over(unit.module, example_inputs, backend)
-    compiled.rewrite = Rewrite(
-        run, lowered, _bisection(captured, plan, options, platform, dict(faults)), options.checks
-    )
+
+    bisection = _bisection(captured, plan, options, platform, dict(faults), tuner)
+    choose_again = None if callable(options.backend) else partial(bench.would_choose_otherwise, plan)
+    pace = Pace(activations(example_inputs), choose_again, may_give_way=options.backend == AUTO and not options.kernels)
+    compiled.rewrite = Rewrite(run, lowered, bisection, pace, options.checks)
     return compiled
 
 
-def passes_for(options: Options, platform: Platform, faults: Faults = MappingProxyType({})) -> list[Pass]:
+def passes_for(
+    options: Options, platform: Platform, faults: Faults = MappingProxyType({}), tuner: Tuner | None = None
+) -> list[Pass]:
     """Without what is disabled or at fault. Each runs in its own stage, and within that stage in this order."""
-    rules = [rule for rule in options.enabled_rules if ("rule", name_of(rule)) not in faults]
-    kernels = options.kernels_for(platform, faults)
-    sound = [step for step in options.enabled_passes(platform) if ("pass", step.name) not in faults]
+    before, after = _around_lowering(options, platform, faults)
+    return [*before, *_lowering(options, platform, faults, (tuner or Tuner()).rank), *after]
+
+
+def _around_lowering(options: Options, platform: Platform, faults: Faults) -> tuple[list[Pass], list[Pass]]:
+    rules = [rule for rule in _sound_rules(options, faults) if not isinstance(rule, Fusion)]
+    passes = [step for step in options.enabled_passes(platform) if ("pass", step.name) not in faults]
+    return (
+        [*recognizing(rules), *(step for step in passes if step.stage < Stage.LOWER)],
+        [*(step for step in passes if step.stage == Stage.LOWER), keeping_sdpa_choices],
+    )
+
+
+def _lowering(options: Options, platform: Platform, faults: Faults, rank: Rank) -> list[Pass]:
+    offer = Offer(options.kernels_for(platform, faults), options.chosen, rank)
     return [
-        *recognizing([rule for rule in rules if not isinstance(rule, Fusion)]),
-        *(step for step in sound if step.stage < Stage.LOWER),
-        fusing([rule for rule in rules if isinstance(rule, Fusion)], kernels, options.chosen),
-        lowering(kernels, options.chosen),
-        *(step for step in sound if step.stage == Stage.LOWER),
-        keeping_sdpa_choices,
+        fusing([rule for rule in _sound_rules(options, faults) if isinstance(rule, Fusion)], offer),
+        lowering(offer),
     ]
 
 
-def run_passes(unit: Unit, passes: Sequence[Pass]) -> None:
-    unit.snapshot(SNAPSHOTS[0])
-    for stage in Stage:
+def _sound_rules(options: Options, faults: Faults) -> list[Rule]:
+    return [rule for rule in options.enabled_rules if ("rule", name_of(rule)) not in faults]
+
+
+def run_passes(unit: Unit, passes: Sequence[Pass], since: Stage = Stage.NORMALIZE, until: Stage = Stage.LOWER) -> None:
+    if since == Stage.NORMALIZE:
+        unit.snapshot(SNAPSHOTS[0])
+    for stage in list(Stage)[since - 1 : until]:
         for step in passes:
             if step.stage == stage:
                 run_pass(step, unit)
@@ -87,6 +113,18 @@ def run_passes(unit: Unit, passes: Sequence[Pass]) -> None:
                 node.meta[ORIGIN] = node.name
         unit.snapshot(SNAPSHOTS[stage])
     unit.module.recompile()
+
+
+def _bench(graph: Unit, captured: Unit, options: Options, platform: Platform, faults: Faults) -> Bench:
+    def lower(unit: Unit, rank: Rank) -> None:
+        run_passes(unit, _lowering(options, platform, known, rank), since=Stage.LOWER)
+
+    known = dict(faults)
+    is_here = platform.owns(device_of(value(graph.graph.find_nodes(op="placeholder"))))  # not so in some previews
+    backend = options.backend_for(platform, faults) if is_here else EAGER
+    fingerprint = platform.name, platform.fingerprint(options.target), sorted(options.disable), options.chosen
+    fuse = INDUCTOR.compile if backend.name.startswith(INDUCTOR.name) else None
+    return Bench(graph, captured, options.kernels_for(platform, faults), lower, fuse, platform.fake_result, fingerprint)
 
 
 def _hand_over(module: GraphModule, example_inputs: Sequence[Any], backend: Backend) -> Callable[..., Any]:
@@ -98,13 +136,15 @@ def _hand_over(module: GraphModule, example_inputs: Sequence[Any], backend: Back
     return lambda inputs, step: main(*prologue.inputs(inputs, step))
 
 
-def _bisection(captured: Unit, plan: Plan, options: Options, platform: Platform, faults: Faults) -> Bisection:
+def _bisection(
+    captured: Unit, plan: Plan, options: Options, platform: Platform, faults: Faults, tuner: Tuner
+) -> Bisection:
     """If the first call fails its check, the graph is rewritten again with parts left out, to find the culprit."""
 
     def without(culprits: Sequence[Culprit]) -> GraphModule:
         unit, all_faults = captured.copy(), {**faults, **dict.fromkeys(culprits, "it is under suspicion")}
         with retracing(fake_mode(value(unit.graph.find_nodes(op="placeholder")))):
-            run_passes(unit, passes_for(options, platform, all_faults))
+            run_passes(unit, passes_for(options, platform, all_faults, tuner))
         return unit.module
 
     parts = options.enabled_passes(platform), options.enabled_rules, options.kernels_for(platform)

@@ -2,10 +2,13 @@ import gc
 import os
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch._dynamo
+
+from rewriter.measure.tuner import Tuner
 
 pytest.register_assert_rewrite("helpers")
 
@@ -43,3 +46,16 @@ def sizes(request, monkeypatch):
         # With symbolic sizes and few repeats, filling this cache of torch's takes longer than it saves.
         request.addfinalizer((undo := ExitStack()).close)
         undo.enter_context(torch._dynamo.config.patch(fake_tensor_cache_enabled=False))
+
+
+@pytest.fixture
+def measured(monkeypatch):
+    """Stands in for the timing, at any size. It takes each kernel's seconds, or a function of the kind of site."""
+
+    def give(of_kind=None, **seconds):
+        timings = SimpleNamespace(get=lambda kind, default: of_kind(kind) if of_kind else seconds)
+        monkeypatch.setattr("rewriter.measure.trials.LEAST_ELEMENTS", 0)
+        monkeypatch.setattr("rewriter.measure.tuner.Bench.tune", lambda *_: Tuner(timings))
+        return Tuner(timings)
+
+    return give

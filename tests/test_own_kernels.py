@@ -12,7 +12,7 @@ import rewriter
 from rewriter import ops
 from rewriter.extend import Kernel, Op, Operand, Platform, Rule, aten, call, require
 from rewriter.platforms import plugins, registry
-from rewriter.platforms.cpu import fusions, tuning
+from rewriter.platforms.cpu import fusions
 
 pytestmark = pytest.mark.fixed_sizes
 X = torch.linspace(-1, 1, 64).view(4, 16)
@@ -104,8 +104,8 @@ def products_of(**options):
 
 
 @pytest.mark.parametrize("op", [ops.linear, aten.linear.default])
-def test_one_matmul_kernel_runs_every_linear(op, monkeypatch):
-    monkeypatch.setattr(tuning, "_results", lambda *case: {"plain": 1, "cpp_gemm": 0.1, "onednn": 1})
+def test_one_matmul_kernel_runs_every_linear(op, measured):
+    measured(plain=1, cpp_gemm=0.1, onednn=1)
     ran, report = products_of(kernels={"linear": Kernel("own", op, matmul)})
     assert ran == [(256, 128), (128, 256), (128, 128)]
     assert kernels_of(report.tuned) == [("linear", "own")] * 3
@@ -113,7 +113,9 @@ def test_one_matmul_kernel_runs_every_linear(op, monkeypatch):
 
 
 @pytest.mark.parametrize(("for_mlp", "count"), [(None, 3), ("plain", 1), ("onednn", 1)])
-def test_a_choice_for_the_mlp_holds_for_its_linears(for_mlp, count, monkeypatch):
+def test_a_choice_for_the_mlp_holds_for_its_linears(for_mlp, count, monkeypatch, measured):
+    measured()
+
     class Matmuls(Platform):
         name = device_type = "matmuls"
 

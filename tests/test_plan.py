@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -27,8 +28,9 @@ def block(x, weight, cos):
 
 @pytest.fixture(scope="module")
 def plan():
-    inputs = torch.randn(4096, 64), torch.randn(8, 64), torch.randn(4096, 64)
-    return preview(Function(block), inputs, None, Options(preview=True, keep_graphs=True))
+    inputs = torch.randn(3, 8, 64).unbind()
+    with mock.patch("rewriter.platforms.cpu.fusions._FEW_ELEMENTS", 0):
+        return preview(Function(block), inputs, None, Options(preview=True, keep_graphs=True))
 
 
 def test_the_json_holds_all_of_it(plan):

@@ -14,6 +14,7 @@ from rewriter.engine.unit import Unit
 from rewriter.errors import RewriteError, summary
 from rewriter.measure.blame import Culprit, Faults, Faulty
 from rewriter.measure.check import Compiled
+from rewriter.measure.pace import Outgrown
 from rewriter.options import Options
 from rewriter.plan.graph import Fallback, Plan
 from rewriter.torch_internals import dynamo, pytree
@@ -115,6 +116,12 @@ def _run(
         if options.intercept:
             return options.intercept(call.path, graph, given, call.step)
         return graph(given, call.step)
+    except Outgrown:
+        if call.in_pieces:
+            call.is_outdated = True
+            return graph(given, call.step)
+        graph.plan.withdraw()
+        raise
     except Faulty as faulty:
         faults[faulty.culprit] = faulty.fault
         if not call.in_pieces:

@@ -13,7 +13,7 @@ from rewriter.options import Options
 from rewriter.plan.graph import Fallback
 
 # These say what the user's call or machine rules out, not that something has gone wrong.
-_NEVER_RAISED = ("gradients", "traced", "choice", "aliases")
+_NEVER_RAISED = ("gradients", "traced", "choice", "aliases", "slower")
 
 
 class Compiler:

@@ -19,6 +19,7 @@ from rewriter.capture.tracer import Tracer
 from rewriter.engine.step import is_intercepted
 from rewriter.errors import summary
 from rewriter.measure.blame import Faulty
+from rewriter.measure.pace import Outgrown
 from rewriter.plan.graph import Fallback
 from rewriter.plan.pickles import saved_as
 from rewriter.torch_internals import pytree
@@ -124,7 +125,7 @@ class Region(StandIn):
             return forward(*args, **kwargs)
         try:
             result, failure = (tracer.run(call, in_pieces=True), known) if known else self._run(tracer, call)
-        except Faulty:
+        except (Faulty, Outgrown):
             self.compiler.start_afresh(self.module)
             return self(*args, **kwargs)
         if call.is_outdated:

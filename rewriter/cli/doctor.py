@@ -15,7 +15,7 @@ from rich.console import RenderableType
 import rewriter
 from rewriter.engine.edit import trace
 from rewriter.engine.kernel import Kernel
-from rewriter.engine.lower import lowering
+from rewriter.engine.lower import Offer, lowering
 from rewriter.engine.nodes import arguments, dtype_name, value
 from rewriter.engine.unit import Unit
 from rewriter.errors import summary
@@ -133,7 +133,7 @@ def _check(unit: Unit, kernel: Kernel, kernels: Sequence[Kernel], case: Case, dt
     flops = case.op.flops(**dict(zip(case.op.parameters, value(list(arguments(node).values())), strict=True)))
     for_inner_ops = [other for other in kernels if other.name == kernel.name and other.target != kernel.target]
     try:
-        run_passes(unit, [lowering([kernel, *for_inner_ops], {})])
+        run_passes(unit, [lowering(Offer([kernel, *for_inner_ops]))])
         if reason := next(site for site in unit.plan.sites if site.op == kernel.op_name).declined.get(kernel.name):
             return Check(*names, "FAILED" if reason.startswith(BROKEN) else "declined", reason)
         exact = case(*(x.cpu().double() if x.is_floating_point() else x.cpu() for x in tensors))

@@ -1,7 +1,8 @@
 """Gives a group of ops to one kernel. A group that no kernel takes stays apart, for the backend to fuse."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from torch import Tensor
@@ -10,8 +11,8 @@ from torch.fx import Node
 from rewriter.engine.driver import Candidate, drive
 from rewriter.engine.edit import origins, replace_all
 from rewriter.engine.kernel import Kernel, call_with, named, require_suited
-from rewriter.engine.lower import assign, first_that_takes, sites_of
-from rewriter.engine.nodes import arguments, value
+from rewriter.engine.lower import Offer, assign, first_that_takes, sites_of
+from rewriter.engine.nodes import arguments, is_tensor, value
 from rewriter.engine.refusal import Refusal, require
 from rewriter.engine.rule import Fusion
 from rewriter.engine.stages import Pass, Stage
@@ -22,15 +23,12 @@ from rewriter.torch_internals import pytree
 from rewriter.torch_internals.tensors import symbolically
 
 
-def fusing(fusions: Sequence[Fusion], kernels: Sequence[Kernel], chosen: Collection[str]) -> Pass:
-    """`chosen` names the ops whose kernel the user chose."""
-    offered = [fusion for fusion in fusions if any(kernel.op is fusion.op for kernel in kernels)]
-    return Pass("fusions", Stage.LOWER, partial(drive, offered, partial(_take, kernels, chosen)))
+def fusing(fusions: Sequence[Fusion], offer: Offer) -> Pass:
+    offered = [fusion for fusion in fusions if any(kernel.op is fusion.op for kernel in offer.kernels)]
+    return Pass("fusions", Stage.LOWER, partial(drive, offered, partial(_take, offer)))
 
 
-def _take(
-    kernels: Sequence[Kernel], chosen: Collection[str], unit: Unit, candidate: Candidate, taken: set[Node]
-) -> set[Node] | None:
+def _take(offer: Offer, unit: Unit, candidate: Candidate, taken: set[Node]) -> set[Node] | None:
     op, covered = candidate.rule.op, set(candidate.found.covered)
     if covered & taken:
         return None
@@ -43,13 +41,17 @@ def _take(
     def apply(kernel: Kernel) -> None:
         """The user's choice for a member stands, and so does a member's kernel that the platform prefers."""
         for member in filter(None, map(Op.of, members)):
-            require(member.name not in chosen, f"a kernel was chosen for {member.name}")
-        for other in kernels[: kernels.index(kernel)]:
+            require(member.name not in offer.chosen, f"a kernel was chosen for {member.name}")
+        for other in takewhile(lambda other: (other.name, other.op) != (kernel.name, op), offer.kernels):
             is_preferred = any(_would_take(other, node) for node in members)
             require(not is_preferred, f"the kernel {other.name} comes first, and takes one of its members")
         _replace(candidate, kernel)
 
-    if kernel := first_that_takes([k for k in kernels if k.op is op], apply, candidate.root, group, sites):
+    operands = value(
+        [arg for node in sorted(covered) for arg in node.all_input_nodes if arg not in covered and is_tensor(arg)]
+    )
+    kernels = offer.ranked(group, operands, [k for k in offer.kernels if k.op is op], offer.chosen.get(op.name))
+    if kernel := first_that_takes(kernels, apply, candidate.root, group, sites):
         assign(kernel, [group, *sites])
         unit.plan.fusions.append(group)
     return covered if kernel else None

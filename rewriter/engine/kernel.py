@@ -70,7 +70,11 @@ class Kernel:
         vars(self).update({"check": _always, "worthwhile": _always, **state})
 
 
-class Epilogue(Kernel):
+class Challenger(Kernel):
+    """Stands against a tuned library of PyTorch's own, and so is used only where it has been timed and has won."""
+
+
+class Epilogue(Challenger):
     """Runs a linear itself, with the next step as its epilogue. So it gives way to a user's kernel for linears."""
 
 

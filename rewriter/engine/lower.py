@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from torch.fx import Node
 
 from rewriter.engine.edit import KERNEL, SDPA_CHOICE, SITES, WITHIN, marking, origins, replace
 from rewriter.engine.kernel import Kernel
-from rewriter.engine.nodes import arguments, source_of
+from rewriter.engine.nodes import arguments, source_of, value
 from rewriter.engine.prologue import HOIST, once_per_step
 from rewriter.engine.refusal import Missing, Refusal
 from rewriter.engine.stages import Pass, Stage
@@ -17,43 +19,61 @@ from rewriter.errors import summary
 from rewriter.ops.op import Op
 from rewriter.plan.graph import BROKEN, PLAIN, Site
 
-
-def lowering(kernels: Sequence[Kernel], chosen: Mapping[str, str]) -> Pass:
-    """`chosen` has the names of the kernels that the user chose, by op."""
-    return Pass("kernels", Stage.LOWER, partial(_lower, kernels, chosen))
+# Gets a site, its operands as fakes and the kernels for it. Returns those to try, in order.
+Rank = Callable[[Site, Sequence[Any], Sequence[Kernel]], Sequence[Kernel]]
 
 
-def _lower(kernels: Sequence[Kernel], chosen: Mapping[str, str], unit: Unit) -> None:
+def as_offered(site: Site, operands: Sequence[Any], kernels: Sequence[Kernel]) -> Sequence[Kernel]:
+    return kernels
+
+
+@dataclass(frozen=True)
+class Offer:
+    kernels: Sequence[Kernel]
+    chosen: Mapping[str, str] = field(default_factory=dict)  # the names of those that the user chose, by op
+    rank: Rank = as_offered
+
+    def ranked(
+        self, site: Site, operands: Sequence[Any], kernels: Sequence[Kernel], choice: str | None
+    ) -> list[Kernel]:
+        """What the user chose comes first, whatever the ranking says."""
+        first = [kernel.chosen() for kernel in kernels if kernel.name == choice]
+        return [*first, *self.rank(site, operands, [kernel for kernel in kernels if kernel.name != choice])]
+
+
+def lowering(offer: Offer) -> Pass:
+    return Pass("kernels", Stage.LOWER, partial(_lower, offer))
+
+
+def _lower(offer: Offer, unit: Unit) -> None:
     seen: set[Node] = set()
     while fresh := [node for node in unit.graph.nodes if node not in seen]:
         seen.update(fresh)
         for node in fresh:
-            op, candidates = Op.of(node), [kernel for kernel in kernels if kernel.concerns(node)]
+            op, candidates = Op.of(node), [kernel for kernel in offer.kernels if kernel.concerns(node)]
             if not node.users or not (op or candidates) or op is once_per_step:
                 continue
             name = op.name if op else candidates[0].op_name
             if node.meta.get(WITHIN):
-                _lower_inner(unit, node, name, candidates, chosen)
-            elif sites := sites_of(unit, node):
-                _choose(node, candidates, sites)
-            else:
-                unit.plan.other_sites.append(site := Site(name, unit.place(node), origins([node])))
-                _choose(node, candidates, [site])
+                _lower_inner(offer, unit, node, name, candidates)
+                continue
+            if not (sites := sites_of(unit, node)):
+                unit.plan.other_sites += (sites := [Site(name, unit.place(node), origins([node]))])
+            _choose(offer, node, candidates, offer.chosen.get(name), sites)
     for marker in unit.graph.find_nodes(op="call_function", target=once_per_step.target):
         source_of(marker).meta[HOIST] = True
         marker.replace_all_uses_with(source_of(marker))
         unit.graph.erase_node(marker)
 
 
-def _lower_inner(unit: Unit, node: Node, op: str, candidates: Sequence[Kernel], chosen: Mapping[str, str]) -> None:
+def _lower_inner(offer: Offer, unit: Unit, node: Node, op: str, candidates: Sequence[Kernel]) -> None:
     """An op inside another's kernel or plain form. It is listed only where the outer site does not tell its story."""
     within = node.meta[WITHIN]
     outer, site = within[-1], Site(op, within[-1].place)
-    choice = None if op in chosen else chosen.get(outer.op)  # a choice for the outer op holds inside it too
+    choice = offer.chosen.get(op, offer.chosen.get(outer.op))  # a choice for the outer op holds inside it too
     if choice == PLAIN or any(other.op == op for other in within):  # the second keeps a kernel from meeting itself
         candidates = []
-    first = [kernel.chosen() for kernel in candidates if kernel.name == choice]
-    _choose(node, [*first, *(kernel for kernel in candidates if kernel.name != choice)], [site])
+    _choose(offer, node, candidates, choice, [site])
     is_told = (site.kernel, site.approximation) == (outer.kernel, outer.approximation)
     if candidates and not (is_told and site.declined.keys() <= outer.declined.keys()):
         unit.plan.other_sites.append(site)
@@ -69,9 +89,10 @@ def sites_of(unit: Unit, node: Node) -> list[Site]:
     return node.meta.get(SITES, [])
 
 
-def _choose(node: Node, candidates: Sequence[Kernel], sites: Sequence[Site]) -> None:
-    if choice := node.meta.get(SDPA_CHOICE):
-        candidates = [kernel.declining(Refusal(choice.reason)) for kernel in candidates]
+def _choose(offer: Offer, node: Node, candidates: Sequence[Kernel], choice: str | None, sites: Sequence[Site]) -> None:
+    candidates = offer.ranked(sites[0], value(list(arguments(node).values())), candidates, choice)
+    if of_the_model := node.meta.get(SDPA_CHOICE):
+        candidates = [kernel.declining(Refusal(of_the_model.reason)) for kernel in candidates]
 
     def apply(kernel: Kernel) -> None:
         sites[0].declined.pop(kernel.name, None)  # its reason for a group that the site is in
@@ -81,6 +102,8 @@ def _choose(node: Node, candidates: Sequence[Kernel], sites: Sequence[Site]) -> 
     if not kernel and (op := Op.of(node)):
         with marking(node, _inside(node, sites[0])), suppress(Refusal):  # in an autocast block, the backend expands it
             replace(node, op.plain, *arguments(node).values())
+    elif not kernel:  # ATen's own operator is its own plain form
+        node.meta.update(_inside(node, sites[0]))
     assign(kernel, sites)
 
 

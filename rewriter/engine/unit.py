@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from os.path import commonprefix
@@ -12,7 +13,7 @@ from pathlib import Path
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from rewriter.engine.edit import copy_of
+from rewriter.engine.edit import SITES, copy_of
 from rewriter.engine.listing import describe
 from rewriter.plan.graph import Place, Plan
 from rewriter.torch_internals import OpOverload
@@ -41,8 +42,12 @@ class Unit:
         return self.log
 
     def copy(self) -> "Unit":
-        """The graph as it is now, with an empty Plan."""
-        return replace(self, module=copy_of(self.module), log=Plan(), snapshots=None)
+        """The graph as it is now, with a Plan of its own that holds only its matches."""
+        twins = dict(zip(self.plan.matches, deepcopy(self.plan.matches), strict=True))
+        copy = replace(self, module=copy_of(self.module), log=Plan(matches=list(twins.values())), snapshots=None)
+        for node in copy.graph.nodes:
+            node.meta[SITES] = [twins[site] for site in node.meta.get(SITES, ())]
+        return copy
 
     def snapshot(self, name: str) -> None:
         calls = (node.target for node in self.graph.nodes if isinstance(node.target, OpOverload))

@@ -1,6 +1,7 @@
 """Runs a compiled graph: checks its first call against the original, and recovers when it fails."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from rewriter.errors import summary
 from rewriter.measure.blame import Bisection, Culprit, Faulty, approximations, failing_kernel, is_accepted, left_out
 from rewriter.measure.comparison import Outcome, Reference, Replay, agree
 from rewriter.measure.effects import Effects
+from rewriter.measure.pace import Pace
 from rewriter.plan.graph import NO_BACKEND, Fallback, Plan
 from rewriter.torch_internals.tensors import is_ordinary, storage_id
 
@@ -25,6 +27,7 @@ class Rewrite:
     run: Callable[[Sequence[Any], Step | None], Any]
     lowered: GraphModule  # as it was before the backend had it
     bisection: Bisection
+    pace: Pace
     needs_check: bool
     has_run: bool = False
 
@@ -55,12 +58,17 @@ class Compiled:
             if _OVERLAP not in self.plan.fallbacks:
                 self.plan.fallbacks.append(_OVERLAP)
             return self.captured(*inputs)
-        return self._run(rewrite, lambda *given: rewrite.run(given, step), inputs)
 
-    def _run(self, rewrite: Rewrite, run: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+        def run(*given: Any) -> Any:
+            return rewrite.run(given, step)
+
+        is_new = not rewrite.has_run or rewrite.pace.has_grown(inputs)
+        return self._run(rewrite, run, inputs, is_new and not effects.unrepeatable)
+
+    def _run(self, rewrite: Rewrite, run: Callable[..., Any], inputs: Sequence[Any], is_watched: bool) -> Any:
         assert self.effects
         # An operator that the machine lacks fails on the first call, so only that one pays for copies of the inputs.
-        replay = None if rewrite.has_run or self.effects.unrepeatable else self.replay(inputs)
+        replay = self.replay(inputs) if is_watched else None
         reference = self._reference_if_possible(replay, inputs) if rewrite.needs_check and not rewrite.has_run else None
         try:
             outcome = replay.run(run) if replay else Outcome(run(*inputs), [], [])
@@ -71,6 +79,10 @@ class Compiled:
         else:
             if replay and reference:
                 outcome = self._checked(rewrite, replay, reference, outcome)
+            if replay:
+                with suppress(torch.OutOfMemoryError):  # of the original, which is then no way out
+                    if self.rewrite and (loss := rewrite.pace.loss(replay, self.captured, run)):
+                        self.give_up(loss)
                 replay.settle_on(outcome)
             rewrite.has_run = True
             return outcome.returned

@@ -25,7 +25,7 @@ class Effects(NamedTuple):
 def effects_of(module: GraphModule) -> Effects:
     graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
     calls = [node for graph in graphs for node in graph.nodes if isinstance(node.target, OpOverload)]
-    reasons = filter(None, map(_why_only_once, calls))
+    reasons = filter(None, map(why_only_once, calls))
     return Effects(
         written_inputs(module.graph), any(map(_may_draw, calls)), any(map(_decides, calls)), next(reasons, "")
     )
@@ -48,7 +48,7 @@ def _may_draw(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and not is_pure(node)
 
 
-def _why_only_once(node: Node) -> str:
+def why_only_once(node: Node) -> str:
     assert isinstance(node.target, OpOverload)
     operator, is_foreign = node.target, node.target.namespace not in _SELF_CONTAINED
     # One rank may compile where another does not, so a second run would leave it waiting.

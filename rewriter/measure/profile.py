@@ -4,10 +4,9 @@ Each form of a graph is stepped through on the real inputs, and each node is tim
 into loops of its own, so those share what is left of the compiled graph's time, in proportion to their times.
 """
 
-import re
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,22 +14,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
 
 from rewriter import ops
 from rewriter.engine.edit import ORIGIN, WITHIN
 from rewriter.engine.step import Step
 from rewriter.measure.check import Compiled
 from rewriter.measure.comparison import Replay
+from rewriter.measure.stepping import Seconds, Watched, is_heavy, step_through
 from rewriter.measure.timing import seconds_of
 from rewriter.ops.op import Op
 from rewriter.plan.graph import NO_BACKEND, PLAIN, Group, Plan, Site
 from rewriter.reports.profile import OTHER, OpTime
-from rewriter.torch_internals import OpOverload, TorchDispatchMode
+from rewriter.torch_internals import TorchDispatchMode
 from rewriter.torch_internals.tensors import fake_mode
-
-_MATMULS = re.compile(r"mm\b|matmul|linear|einsum|attention|conv")
-Seconds = dict[Node, float]
 
 
 @dataclass
@@ -79,7 +76,7 @@ class Profiler:
             for times in zip(*rounds, strict=True)
         )
         if graph.rewrite and plan.backend not in ("", NO_BACKEND):
-            light = [node for node in after if not _is_heavy(node.target)]
+            light = [node for node in after if not is_heavy(node.target)]
             left = statistics.median(self._light_seconds(graph, replay) for _ in range(self.rounds))
             factor = min(1, left / (sum(after[node] for node in light) or 1))
             after |= {node: after[node] * factor for node in light}
@@ -91,13 +88,7 @@ class Profiler:
 
     def _step_through(self, module: GraphModule, replay: Replay) -> Seconds:
         seconds: Seconds = {}
-
-        def timed(node: Node, call: Callable[[], Any]) -> Any:
-            results = []
-            seconds[node] = seconds_of(lambda: results.append(call()), self.device)
-            return results[0]
-
-        replay.run(_Watched(module, timed).run)
+        replay.run(partial(step_through, module, self.device, seconds))
         return seconds
 
     def _light_seconds(self, graph: Compiled, replay: Replay) -> float:
@@ -143,30 +134,9 @@ def _flops(module: GraphModule, inputs: Sequence[Any]) -> Counter[str]:
 
     with suppress(Exception), fake_mode([]) as mode:
         mode.allow_non_fake_inputs = True
-        _Watched(module, counted).run(*(mode.from_tensor(x) if isinstance(x, Tensor) else x for x in inputs))
+        Watched(module, counted).run(*(mode.from_tensor(x) if isinstance(x, Tensor) else x for x in inputs))
         return flops
     return Counter()
-
-
-def _is_heavy(target: Any) -> bool:
-    """Whether a backend leaves the call as it is: a kernel's own operator, or a matmul."""
-    if not isinstance(target, OpOverload):
-        return False
-    return target.namespace not in ("aten", "prims", "inductor") or bool(_MATMULS.search(target.__name__))
-
-
-class _Watched(Interpreter):
-    """Each call goes through `watch(node, call)`."""
-
-    def __init__(self, module: GraphModule, watch: Callable[..., Any]) -> None:
-        super().__init__(module)
-        self._watch = watch
-
-    def run_node(self, node: Node) -> Any:
-        if node.op != "call_function" or not callable(node.target):
-            return super().run_node(node)
-        args, kwargs = self.fetch_args_kwargs_from_env(node)
-        return self._watch(node, partial(node.target, *args, **kwargs))
 
 
 class _HeavyCalls(TorchDispatchMode):
@@ -177,7 +147,7 @@ class _HeavyCalls(TorchDispatchMode):
         self._device, self.seconds = device, 0.0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not _is_heavy(op):
+        if not is_heavy(op):
             return op(*args, **(kwargs or {}))
         results = []
         self.seconds += seconds_of(lambda: results.append(op(*args, **(kwargs or {}))), self._device)

@@ -5,7 +5,7 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,6 +20,12 @@ from rewriter.torch_internals.operators import onednn_linear, onednn_takes
 Run = Callable[[], Any]
 _MATMUL_SIZES = (768, 1536, 3072, 8192)
 _LONG_ENOUGH = 0.1  # seconds for one matmul, after which a larger one is no faster
+
+
+def device_of(values: Iterable[Any]) -> torch.device:
+    """An accelerator wins over the CPU, since a model on one may still be handed CPU scalars."""
+    devices = (x.device for x in values if isinstance(x, torch.Tensor))
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
 def seconds_of(run: Run, device: torch.device) -> float:

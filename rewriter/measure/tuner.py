@@ -1,60 +1,137 @@
-"""Chooses among kernels by a short measurement, which is cached, so that no machine gets slower."""
+"""Chooses kernels by timing them on a graph's real call. The times are cached, so a later process only reads them."""
 
 import json
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rewriter.engine.refusal import require
-from rewriter.measure.timing import seconds_of
+import rewriter
+from rewriter.engine.kernel import Challenger, Kernel, call_with
+from rewriter.engine.lower import Rank
+from rewriter.engine.nodes import value
+from rewriter.engine.refusal import Refusal
+from rewriter.engine.unit import Unit
+from rewriter.errors import summary
+from rewriter.measure.rehearsal import at_real_sizes
+from rewriter.measure.timing import device_of, hardware
+from rewriter.measure.trials import Timings, Trials, Verdict, kind_of
+from rewriter.ops.numerics import autocast_dtype
+from rewriter.ops.op import Op
 from rewriter.plan.cache import cached_file, digest
-from rewriter.plan.graph import PLAIN
+from rewriter.plan.graph import PLAIN, Plan, Site
+from rewriter.torch_internals import OpOverload
+from rewriter.torch_internals.dispatch import has_function_override, without_function_overrides
+from rewriter.torch_internals.tensors import outside_dynamo, size_hint
 
-Runners = Mapping[str, Callable[[], Tensor]]  # by kernel; PLAIN is PyTorch's own
-_MIN_ROUNDS, _MAX_ROUNDS, _SECONDS = 3, 15, 0.3
-_MARGIN = 1.05  # a smaller lead is noise, and goes to PyTorch
-_HOPELESS = 3  # a runner that is this many times slower than the best is not timed again
-
-
-def winner(seconds: Mapping[str, float]) -> str:
-    return min(seconds, key=lambda name: seconds[name] / (_MARGIN if name == PLAIN else 1))
+_MARGIN = 1.03  # a smaller lead is noise
 
 
-def require_win(kernel: str, seconds: Mapping[str, float], where: str) -> None:
-    require(kernel in seconds, f"it fails, or its result differs from PyTorch's, {where}")
-    best = winner(seconds)
-    rival = "PyTorch's kernel" if best == PLAIN else best
-    require(best == kernel, f"it measured {seconds[kernel] / seconds[best]:.2f} times the time of {rival} {where}")
+class _NotToBeKept(Exception):
+    """A kernel was wrong or failed. Whoever mends it must not have to clear the cache."""
 
 
-def recorded(make_runners: Callable[[], Runners], *key: object) -> dict[str, float]:
-    """The first process to ask measures. Others, such as the ranks of one job, read its figures."""
-    entry = cached_file("timings", digest(torch.__version__, key), lambda: json.dumps(measure(make_runners())).encode())
-    return json.loads(entry.read_bytes())
+@dataclass
+class Tuner:
+    """Without timings, kernels come in the order in which they are offered, and no challenger is used."""
+
+    timings: Timings = field(default_factory=dict)
+    why_untimed: str = "it has not been timed at this site"
+
+    def rank(self, site: Site, operands: Sequence[Any], kernels: Sequence[Kernel]) -> list[Kernel]:
+        kind = kind_of(site.op, operands)
+        verdict = self.timings.get(kind, {}) if kind else {}
+        site.seconds = {name: time for name, time in verdict.items() if not isinstance(time, str)}
+        untimed = self.why_untimed if kind else "the site is too small to time it"
+        incumbent = next((k.name for k in kernels if k.name in site.seconds and not isinstance(k, Challenger)), PLAIN)
+        in_play = [name for name in (*(kernel.name for kernel in kernels), PLAIN) if name in site.seconds]
+        winner = min(in_play, key=lambda name: site.seconds[name] / (_MARGIN if name == incumbent else 1), default="")
+        return [_judged(kernel, verdict, winner, untimed) for kernel in kernels]
 
 
-@torch.no_grad()
-def measure(runners: Runners) -> dict[str, float]:
-    """The best time of each runner that runs, and agrees with PyTorch."""
-    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        expected = runners[PLAIN]()
-        seconds = {name: float("inf") for name, run in runners.items() if name == PLAIN or _agrees(run, expected)}
-        deadline = time.perf_counter() + _SECONDS
-        for finished in range(_MAX_ROUNDS):
-            if finished >= _MIN_ROUNDS and time.perf_counter() > deadline:
-                break
-            for name in [name for name in seconds if finished < 2 or seconds[name] < _HOPELESS * min(seconds.values())]:
-                seconds[name] = min(seconds[name], seconds_of(runners[name], expected.device))
-    return seconds
+def _judged(kernel: Kernel, verdict: Verdict, winner: str, untimed: str) -> Kernel:
+    if (time := verdict.get(kernel.name)) is None or not kernel.run:
+        return _if_it_could_run(kernel, untimed) if isinstance(kernel, Challenger) else kernel
+    if isinstance(time, str):
+        return kernel.declining(Refusal(time))
+    rival, ratio = "the plain form" if winner == PLAIN else winner, time / (float(verdict[winner]) or 1)
+    reason = f"it measured {ratio:.2f} times the time of {rival}" + ", which is no clear lead" * (ratio < 1)
+    return kernel if kernel.name == winner else kernel.declining(Refusal(reason))
 
 
-def _agrees(run: Callable[[], Tensor], expected: Tensor) -> bool:
-    tolerance = max(4 * torch.finfo(expected.dtype).eps, 1e-5) * expected.float().norm()
-    try:
-        return bool((run() - expected).float().norm() <= tolerance)
-    except torch.OutOfMemoryError:  # says nothing about the kernel, so it must not be cached
-        raise
-    except Exception:  # a package may be built for another GPU or another torch
-        return False
+def _if_it_could_run(kernel: Kernel, reason: str) -> Kernel:
+    """The kernel's own reason for declining says more, if it has one."""
+
+    def decline(**arguments: Any) -> None:
+        call_with(kernel.worthwhile, arguments)
+        raise Refusal(f"it is used only where it measures faster, and {reason}")
+
+    return replace(kernel, worthwhile=decline)
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What it takes to time one graph's kernels, on this call or on a later one."""
+
+    graph: Unit  # as it is before lowering
+    captured: Unit
+    kernels: Sequence[Kernel]
+    lower: Callable[[Unit, Rank], None]
+    fuse: Callable[..., Callable[..., Any]] | None  # the backend, if it merges light operators
+    fake_result: Callable[..., Any]
+    fingerprint: object  # of the platform's libraries and of the user's choices
+
+    def is_worth_timing(self) -> bool:
+        def is_offered(node: Any) -> bool:
+            return bool(Op.of(node)) or any(kernel.concerns(node) for kernel in self.kernels)
+
+        nodes = filter(is_offered, self.graph.graph.nodes) if any(kernel.run for kernel in self.kernels) else ()
+        return any(kind_of("", value(node.args)) for node in nodes)
+
+    def tune(self, inputs: Sequence[Any]) -> Tuner:
+        """One process measures. Others on the machine, such as the ranks of a job, wait for it and read its times."""
+        inputs = list(map(size_hint, inputs))
+        if any(isinstance(x, Tensor) and x.is_meta for x in inputs):
+            return Tuner(why_untimed="a model on the meta device cannot be timed")
+
+        def measured() -> bytes:
+            graph, original = (at_real_sizes(unit, inputs, self.fake_result) for unit in (self.graph, self.captured))
+            timings = Trials(graph, original.module, inputs, self.lower, self.fuse).run()
+            if any(isinstance(time, str) for verdict in timings.values() for time in verdict.values()):
+                raise _NotToBeKept(timings)
+            return json.dumps(timings).encode()
+
+        overrides = without_function_overrides() if any(map(has_function_override, inputs)) else nullcontext()
+        try:
+            with outside_dynamo(), overrides, torch.no_grad():
+                return Tuner(json.loads(cached_file("timings", self._key(inputs), measured).read_bytes()))
+        except _NotToBeKept as fresh:
+            return Tuner(fresh.args[0])
+        except Exception as error:
+            return Tuner(why_untimed=f"timing this graph failed: {summary(error)}")
+
+    def would_choose_otherwise(self, plan: Plan, inputs: Sequence[Any]) -> bool:
+        tuner = self.tune(inputs)
+        try:
+            with outside_dynamo():
+                self.lower(unit := at_real_sizes(self.graph, inputs, self.fake_result), tuner.rank)
+        except Exception:  # then it could not be timed either
+            return False
+        return bool(tuner.timings) and _choices(unit.plan) != _choices(plan)
+
+    def _key(self, inputs: Sequence[Any]) -> str:
+        def described(x: Any) -> Any:
+            return (x.dtype, x.shape, x.layout == torch.strided and x.stride()) if isinstance(x, Tensor) else x
+
+        calls = [(str(n.target), n.args, n.kwargs) for n in self.graph.graph.nodes if isinstance(n.target, OpOverload)]
+        offered = [(kernel.name, kernel.op_name) for kernel in self.kernels if kernel.run]
+        device = device_of(inputs)
+        machine = rewriter.__version__, hardware(device), autocast_dtype(device), self.fingerprint, bool(self.fuse)
+        return digest(machine, offered, calls, list(map(described, inputs)))
+
+
+def _choices(plan: Plan) -> list[tuple[str, str]]:
+    return sorted((site.op, site.kernel) for site in plan.sites if site.kernel != PLAIN)

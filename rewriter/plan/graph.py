@@ -27,6 +27,7 @@ class Site:
     approximation: str = ""
     declined: dict[str, str] = field(default_factory=dict)
     unusable: list[str] = field(default_factory=list)  # those of `declined` that are missing or broken, not unsuited
+    seconds: dict[str, float] = field(default_factory=dict)  # of each kernel that was timed, and of the plain form
     inner_kernels: list[str] = field(default_factory=list)  # other kernels that run ops inside this one
 
 
@@ -106,8 +107,13 @@ class Plan:
     def changes_anything(self) -> bool:
         return bool(self.matches) or any(site.kernel != PLAIN for site in self.other_sites)
 
-    def give_up(self, why: Fallback) -> None:
-        self.matches, self.fusions, self.other_sites, self.has_given_up = [], [], [], True
+    def withdraw(self) -> None:
+        """Its sites no longer run."""
+        self.matches, self.fusions, self.other_sites = [], [], []
         for line in (line for lines in self.listings.values() for line in lines):
             line.sites.clear()
+
+    def give_up(self, why: Fallback) -> None:
+        self.withdraw()
         self.fallbacks.append(why)
+        self.has_given_up = True

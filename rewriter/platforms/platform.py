@@ -63,6 +63,10 @@ class Platform:
     def machine(self, target: Target) -> Machine:
         return Machine()
 
+    def fingerprint(self, target: Target) -> object:
+        """What its kernels' speed depends on, besides the device and torch. Cached timings are filed under its repr."""
+        return self.machine(target)
+
     def while_tracing(self) -> AbstractContextManager[None]:
         """Entered around each call of a region, on any device, since Dynamo may trace during any of them."""
         return nullcontext()

@@ -1,12 +1,12 @@
 """Fake tensors, symbolic sizes and storages."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
+from torch._guards import detect_fake_mode, tracing
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -47,6 +47,11 @@ def adjust_fake_results(mode: FakeTensorMode, adjust: Callable[[OpOverload, Any,
             is_inner = False
 
     mode.dispatch = adjusting  # type: ignore[method-assign, assignment]
+
+
+def outside_dynamo() -> AbstractContextManager[Any]:
+    """In a backend, new fakes and new compiles would otherwise join the trace that is under way."""
+    return tracing(None)
 
 
 def is_fake(x: Any) -> bool:

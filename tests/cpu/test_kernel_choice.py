@@ -7,15 +7,9 @@ from helpers import assert_matches, assert_within_policy, rewrite
 from toys import COUNTS, Stack
 
 import rewriter
-from rewriter.measure.tuner import measure
-from rewriter.platforms.cpu import linear, toolchain, tuning
+from rewriter.platforms.cpu import toolchain
 
 pytestmark = pytest.mark.skipif(toolchain.instruction_set() is None, reason="needs an x86-64 CPU with AVX2")
-
-
-@pytest.fixture
-def measured(monkeypatch):
-    return lambda **seconds: monkeypatch.setattr(tuning, "_results", lambda *case: seconds)
 
 
 def attention_site(size=16, mask=None, dtype=torch.bfloat16, disable=(), kernels=None, **options):
@@ -67,14 +61,6 @@ def test_a_kernel_can_be_disabled(measured):
     assert attention_site(disable=["cpp_flash"]).kernel == "plain"
 
 
-def test_a_kernel_with_a_wrong_result_is_not_timed():
-    x = torch.randn(64)
-    assert set(measure({"plain": x.sin, "right": x.sin, "wrong": x.cos, "nan": x.log})) == {
-        "plain",
-        "right",
-    }
-
-
 def run_stack():
     model, x = Stack(width=128), torch.randn(2, 5, 128)
     expected = model(x)
@@ -88,10 +74,10 @@ def test_the_mlp_follows_the_measurement(measured, winner):
     assert run_stack() == {winner}
 
 
-def test_each_linear_follows_the_measurement_for_its_rows(monkeypatch):
-    winners = {1: "cpp_gemm", 64: "onednn", 512: "plain"}  # by the rows that are timed
+def test_each_linear_follows_the_measurement_for_its_rows(measured):
+    winners = {2: "cpp_gemm", 77: "onednn", 256: "plain"}
     seconds = {"plain": 1, "cpp_gemm": 1, "onednn": 1}
-    monkeypatch.setattr(tuning, "_results", lambda runners, case, *machine: seconds | {winners[case[1]]: 0.5})
+    measured(lambda kind: seconds | {winner: 0.5 for rows, winner in winners.items() if f"[{rows}, 128]" in kind})
 
     def streams(weight, modulation, text, image):
         one_row = F.linear(modulation, weight)
@@ -101,12 +87,11 @@ def test_each_linear_follows_the_measurement_for_its_rows(monkeypatch):
     report = rewrite(streams, *(torch.randn(rows, 128) for rows in (128, 2, 77, 256)))
     sites = sorted(report.tuned, key=lambda site: int(site.source.rpartition(":")[2]))
     assert [site.kernel for site in sites] == list(winners.values())
-    assert "for 5 to 192 rows" in sites[1].declined["cpp_gemm"]
+    assert "2.00 times the time of onednn" in sites[1].declined["cpp_gemm"]
 
 
-def test_with_matmul_instructions_gelu_goes_into_onednns_epilogue(measured, monkeypatch):
-    measured(plain=1, cpp_gemm=2, onednn=1)
-    monkeypatch.setattr(linear, "_has_instructions", lambda dtype: True)
+def test_gelu_goes_into_an_epilogue_whose_matmul_only_equals_pytorchs(measured):
+    measured(lambda kind: {"plain": 1, "cpp_gemm": 2, "onednn": 0.9 if kind.startswith("gelu_mlp") else 1})
     assert run_stack() == {"onednn"}
 
 

@@ -1,24 +1,25 @@
 """The GPU platform's decisions on fake CUDA tensors with stand-in timings, and its arithmetic on the CPU."""
 
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import qwen
 import torch
 import torch.nn.functional as F
-from helpers import Spy, assert_matches, assert_within_policy, in_fp32, rewrite
+from helpers import Function, Spy, assert_matches, assert_within_policy, error, in_fp32, rewrite
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import rewriter
 from rewriter import ops
+from rewriter.api import preview
 from rewriter.engine.edit import trace
 from rewriter.engine.unit import Unit
-from rewriter.measure import tuner
 from rewriter.options import Options
 from rewriter.pipeline import passes_for, run_passes
 from rewriter.plan.graph import Plan
-from rewriter.platforms.gpu import attention, libraries, mlp, replay, tuning
+from rewriter.platforms.gpu import libraries, mlp, operands, replay
 from rewriter.platforms.registry import find_platform
 from rewriter.torch_internals.operators import gpu_sdpa
 
@@ -27,11 +28,12 @@ TIMINGS = {"plain": 1, "cudnn": 0.9, "flash": 0.8, "efficient": 2}
 
 
 @pytest.fixture
-def timings(monkeypatch):
-    """The seconds that every timing gives; `cases` are those that were asked for."""
-    stand_in = SimpleNamespace(seconds=dict(TIMINGS), cases=[])
-    monkeypatch.setattr(tuning, "is_gpu", lambda device: True)
-    monkeypatch.setattr(tuning, "timings", lambda _, device, case: stand_in.cases.append(case) or stand_in.seconds)
+def timings(monkeypatch, measured):
+    """The seconds that every timing gives; `kinds` are the kinds of site that were asked about."""
+    stand_in = SimpleNamespace(seconds=dict(TIMINGS), kinds=[])
+    tuner = measured(lambda kind: stand_in.kinds.append(kind) or stand_in.seconds)
+    monkeypatch.setattr(operands, "is_gpu", lambda device: True)
+    monkeypatch.setitem(globals(), "passes_for", partial(passes_for, tuner=tuner))
     return stand_in
 
 
@@ -65,7 +67,7 @@ def test_the_fastest_attention_is_chosen(timings, seconds, kernel):
     timings.seconds |= seconds
     site, operators = attention_site()
     assert (site.kernel, operators) == (kernel, set() if kernel == "plain" else {"gpu_attention"})
-    assert set(timings.cases) == {(torch.bfloat16, 16, 1, 4096, 4096, 128, False, False, (True,) * 3)}
+    assert [kind.count("(torch.bfloat16, [2, 24, 4173, 128])") for kind in timings.kinds] == [3]
     assert kernel == "cudnn" or "times the time of" in site.declined["cudnn"]
 
 
@@ -102,8 +104,9 @@ def test_gelu_goes_into_the_epilogue_where_that_is_faster(timings, seconds, dtyp
 
 
 def test_the_epilogue_is_called_with_the_right_operands():
-    runners = mlp._runners(torch.device("cpu"), (torch.bfloat16, 8, 32, 16))
-    assert set(tuner.measure(runners)) == {"plain", "gelu_epilogue"}
+    """On the CPU its GELU is the erf form, which is close enough to tell."""
+    x, weight, bias = torch.randn(8, 16), torch.randn(32, 16) / 4, torch.randn(32)
+    assert error(mlp.linear_gelu(x[None], weight, bias)[0], ops.gelu_mlp(x, weight, bias, None, None)) < 1e-3
 
 
 @pytest.mark.fixed_sizes
@@ -173,8 +176,15 @@ def test_the_tuner_keeps_the_kernels_that_run_and_agree(flash_attn, monkeypatch,
 
     monkeypatch.setattr(libraries, "gpu_sdpa", stand_in)
     monkeypatch.setattr(libraries, "IN_PYTORCH", dict.fromkeys(libraries.IN_PYTORCH, lambda params: True))
-    runners = attention._runners(torch.device("cpu"), attention._Case(torch.float16, 2, 2, 16, 32, 16, causal, padded))
-    assert set(tuner.measure(runners)) == {"plain", "flash", *["flash_attn_2"] * (not causal)}
+    monkeypatch.setattr(operands, "is_gpu", lambda device: True)
+    monkeypatch.setattr("rewriter.measure.trials.LEAST_ELEMENTS", 0)
+    mask = (torch.arange(32) != 1)[None, None, None] if padded else None
+    args = torch.randn(1, 4, 16, 16).half(), *torch.randn(2, 1, 2, 32, 16).half(), mask
+    model = Function(lambda *args: ops.attention(*args, None, causal, True))
+    (graph,) = preview(model, args, None, Options("cuda", preview=True)).graphs
+    (site,) = graph.matches
+    assert set(site.seconds) == {"plain", "flash", *["flash_attn_2"] * (not causal)}
+    assert "accuracy policy" in site.declined["cudnn"] and "no kernel for this GPU" in site.declined["efficient"]
 
 
 class StandInRecorder:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from rewriter.engine.kernel import Kernel
 from rewriter.platforms.backends import EAGER, INDUCTOR, Backend
 from rewriter.platforms.cpu import attention, fusions, linear, recurrence, toolchain
@@ -20,6 +22,14 @@ class CPU(Platform):
         if compiler.available:
             return []
         return [f"{compiler.detail}. Until then, rewritten graphs run without Inductor and the C++ kernels"]
+
+    def fingerprint(self, target: Target) -> object:
+        return (
+            toolchain.processor(),
+            toolchain.build_key([]),
+            toolchain.instruction_set(),
+            torch.backends.mkldnn.enabled,
+        )
 
     def kernels(self, target: Target) -> Sequence[Kernel]:
         return [*fusions.KERNELS, *attention.KERNELS, *linear.KERNELS, *recurrence.KERNELS]

@@ -3,18 +3,15 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.engine.kernel import Kernel
+from rewriter.engine.kernel import Challenger
 from rewriter.engine.nodes import same_shape, same_size
 from rewriter.engine.refusal import require
-from rewriter.measure.tuner import Runners, require_win
-from rewriter.plan.graph import PLAIN
 from rewriter.platforms.attention_call import AttentionCall
 from rewriter.platforms.cpu import native, toolchain
-from rewriter.platforms.cpu.tuning import require_cpu_floats, sample, timings
+from rewriter.platforms.cpu.operands import require_cpu_floats
 
 NAME = "cpp_flash"
 _FEW_QUERIES = 32  # below this most lanes would idle
@@ -53,9 +50,8 @@ def _check(**args: Any) -> None:
     toolchain.library(query.dtype)
 
 
-def _is_faster(query: Tensor, causal: bool, **_: object) -> None:
+def _is_allowed(**_: object) -> None:
     require(torch.backends.cuda.flash_sdp_enabled(), "flash attention is turned off for SDPA")
-    require_win(NAME, timings(_runners, query.dtype, int(query.size(-1)), causal), "on this CPU")
 
 
 def _run(**args: Any) -> Tensor:
@@ -64,12 +60,4 @@ def _run(**args: Any) -> Tensor:
     return call.swapped(cpu_attention(*map(call.swapped, call.operands), keep, call.factor, call.causal))
 
 
-def _runners(dtype: torch.dtype, size: int, causal: bool) -> Runners:
-    query, key, value = sample(3, 1, 1536, torch.get_num_threads(), size, dtype=dtype).transpose(2, 3)
-    return {
-        PLAIN: lambda: F.scaled_dot_product_attention(query, key, value, is_causal=causal),
-        NAME: lambda: native.attention(query, key, value, None, size**-0.5, causal),
-    }
-
-
-KERNELS = [Kernel(NAME, ops.attention, _run, _check, _is_faster)]
+KERNELS = [Challenger(NAME, ops.attention, _run, _check, _is_allowed)]

@@ -14,7 +14,7 @@ from rewriter.engine.refusal import require
 from rewriter.ops import fused
 from rewriter.ops.op import Op
 from rewriter.platforms.cpu import native_rows, toolchain
-from rewriter.platforms.cpu.tuning import require_cpu_floats
+from rewriter.platforms.cpu.operands import require_cpu_floats
 from rewriter.torch_internals.tensors import is_ordinary, size_hint
 
 _FEW_ELEMENTS = 1 << 17  # below this the call costs more than it saves

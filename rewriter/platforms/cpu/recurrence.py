@@ -6,7 +6,7 @@ from torch import Tensor
 from rewriter import ops
 from rewriter.engine.kernel import Kernel
 from rewriter.platforms.cpu import native, toolchain
-from rewriter.platforms.cpu.tuning import require_cpu_floats
+from rewriter.platforms.cpu.operands import require_cpu_floats
 
 
 @torch.library.custom_op("rewriter::cpu_recurrence", mutates_args=(), device_types="cpu")

@@ -48,9 +48,27 @@ def _probe(command: str) -> Capability:
 def instruction_set() -> str | None:
     """Follows PyTorch's own choice, and so ATEN_CPU_CAPABILITY."""
     name = torch.backends.cpu.get_cpu_capability().lower()
-    if name == "avx512" and cpu_has_bf16_dot():
-        return "avx512_bf16"
     return name if name in INSTRUCTION_SETS else None
+
+
+def _fastest_build(name: str, dtype: torch.dtype) -> str:
+    """`vdpbf16ps` is twice as fast as fp32 on AMD's CPUs, and half as fast on some of Intel's. So it is timed."""
+    if name != "avx512" or dtype != torch.bfloat16 or not cpu_has_bf16_dot():
+        return name
+
+    def measured() -> bytes:
+        probe = ctypes.CDLL(str(_built("probe", INSTRUCTION_SETS["avx512_bf16"])))
+        return b"avx512_bf16" if probe.pairs_are_faster() else b"avx512"
+
+    return cached_file("cpu-build", digest(processor(), build_key([])), measured).read_text()
+
+
+@cache
+def processor() -> list[str]:
+    """Machines with different CPUs may share a home folder."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return sorted({line for line in lines if line.startswith(("model", "cpu family", "flags", "CPU part"))})
 
 
 def build_key(flags: Sequence[str]) -> str:
@@ -59,16 +77,18 @@ def build_key(flags: Sequence[str]) -> str:
 
 
 def build(flags: Sequence[str], dtype: torch.dtype) -> Path:
-    flags = [*flags, f"-DELEMENT={ELEMENTS[dtype]}"]
+    return _built("kernels", [*flags, f"-DELEMENT={ELEMENTS[dtype]}"])
 
+
+def _built(source: str, flags: Sequence[str]) -> Path:
     def run_compiler() -> bytes:
         with tempfile.TemporaryDirectory() as folder:
             output = Path(folder, "kernels.so")
-            command = [_command(), *_FLAGS, *flags, str(_SOURCES / "kernels.cpp"), "-o", str(output)]
+            command = [_command(), *_FLAGS, *flags, str(_SOURCES / f"{source}.cpp"), "-o", str(output)]
             subprocess.run(command, capture_output=True, text=True, check=True)
             return output.read_bytes()
 
-    return cached_file("cpu-kernels", build_key(flags), run_compiler)
+    return cached_file(f"cpu-{source}", build_key(flags), run_compiler)
 
 
 def library(dtype: torch.dtype) -> ctypes.CDLL:
@@ -81,8 +101,9 @@ def library(dtype: torch.dtype) -> ctypes.CDLL:
 
 def kernels(dtype: torch.dtype = torch.bfloat16) -> Capability:
     loaded = _load(_command(), dtype)
-    available = not isinstance(loaded, str)
-    return Capability("C++ kernels", available, str(instruction_set() if available else loaded))
+    if isinstance(loaded, str):
+        return Capability("C++ kernels", False, loaded)
+    return Capability("C++ kernels", True, _fastest_build(str(instruction_set()), dtype))
 
 
 @cache
@@ -93,7 +114,7 @@ def _load(command: str, dtype: torch.dtype) -> ctypes.CDLL | str:
     if not compiler().available:
         return compiler().detail
     try:
-        return ctypes.CDLL(str(build(INSTRUCTION_SETS[name], dtype)))
+        return ctypes.CDLL(str(build(INSTRUCTION_SETS[_fastest_build(name, dtype)], dtype)))
     except subprocess.CalledProcessError as error:
         first = next((line for line in error.stderr.splitlines() if "error" in line), "no message")
         return f"{command} could not build the C++ kernels: {first}"

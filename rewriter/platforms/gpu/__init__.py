@@ -7,7 +7,7 @@ import torch
 
 from rewriter.engine.kernel import Kernel
 from rewriter.platforms.backends import EAGER, INDUCTOR, Backend
-from rewriter.platforms.gpu import attention, mlp, rope
+from rewriter.platforms.gpu import attention, libraries, mlp, rope
 from rewriter.platforms.gpu.replay import CUDA_GRAPHS
 from rewriter.platforms.platform import Capability, Platform, Target
 
@@ -43,6 +43,9 @@ class _TritonPlatform(Platform):
         if inductor.available or target.backend != "auto":
             return []
         return [f"{inductor.detail}, so rewritten graphs run without Inductor"]
+
+    def fingerprint(self, target: Target) -> object:
+        return torch.backends.cudnn.version(), libraries.installed(), libraries.switches()
 
     def kernels(self, target: Target) -> Sequence[Kernel]:
         may_wait = target.backend not in (CUDA_GRAPHS.name, "cudagraphs")

@@ -10,6 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import rewriter
 from rewriter import ops
+from rewriter.api import preview
+from rewriter.options import Options
 
 UNMASKED = "attention_forward" if MINDIESD else "npu_fusion_attention"
 
@@ -287,3 +289,15 @@ def test_norms_joins_and_rotations_are_one_call(options, operands):
 def test_look_alikes_of_that_call(options, operands):
     ran, _ = run(joint_attention(**options), *joint_operands(**operands))
     assert "norm_rope_concat" not in ran
+
+
+@only_a2
+def test_kernels_are_timed_by_the_devices_own_clock(monkeypatch, tmp_path):
+    """On the simulator, that clock counts launches."""
+    monkeypatch.setenv("REWRITER_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("rewriter.measure.trials.LEAST_ELEMENTS", 0)
+    x = on_npu(torch.randn(2, 3, 8))
+    model = Function(lambda x: F.rms_norm(x, [8]) + x[:, :1] * x.cos())
+    (graph,) = preview(model, (x,), None, Options(preview=True)).graphs
+    assert graph.matches[0].seconds["npu_rms_norm"] == pytest.approx(1e-3) < graph.matches[0].seconds["plain"]
+    assert graph.matches[0].kernel == "npu_rms_norm"

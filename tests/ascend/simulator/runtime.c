@@ -18,7 +18,10 @@ static __thread char reason[512];
 
 void simulator_listen(Listener new_listener) { listener = new_listener; }
 
+static int64_t launches;
+
 static int tell(enum Event event, const char *name) {
+    launches += event != WAIT;
     reason[0] = 0;
     if (listener) return listener(event, name, reason, sizeof reason) ? INTERNAL : OK;
     if (event != COMPUTE) return OK;
@@ -66,7 +69,7 @@ int aclrtMemsetAsync(void *to, size_t room, int byte, size_t size) { return aclr
 
 // Streams and events. Each is told from the others by its address, and has always finished.
 
-#define CREATES(name) int name(void **handle) { return allocate(handle, 1); }
+#define CREATES(name) int name(void **handle) { return allocate(handle, sizeof launches); }
 CREATES(aclrtCreateStream)
 CREATES(aclrtCreateStreamWithConfig)
 CREATES(aclrtCreateEvent)
@@ -79,6 +82,10 @@ WAITS(aclrtSynchronizeStreamWithTimeout)
 WAITS(aclrtSynchronizeDevice)
 WAITS(aclrtSynchronizeDeviceWithTimeout)
 WAITS(aclrtSynchronizeEvent)
+
+// The device's clock. A launch takes a millisecond, whatever it does.
+int aclrtRecordEvent(int64_t *event) { *event = launches; return OK; }
+int aclrtEventElapsedTime(float *ms, const int64_t *start, const int64_t *end) { *ms = *end - *start; return OK; }
 
 int aclrtGetCurrentContext(void **context) { *context = &current; return OK; }
 int aclrtQueryEventStatus(void *event, int *recorded) { *recorded = 1; return OK; }

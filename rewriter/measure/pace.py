@@ -1,0 +1,57 @@
+"""Keeps a compiled graph from being slower than it need be: than the original, or than kernels chosen for its size."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from rewriter.measure.comparison import Replay
+from rewriter.measure.timing import device_of, seconds_of
+from rewriter.plan.graph import Fallback
+
+LARGE_ACTIVATIONS, LARGE_IN_ALL = 1 << 17, 1 << 22  # elements; for a smaller call, nothing here applies
+_GROWTH = 4
+_RATIO, _SECONDS, _ROUNDS = 1.1, 1e-3, 5  # a clear loss, which has to show in every round
+
+
+class Outgrown(Exception):
+    """Other kernels suit this much larger call. Nothing has run, and the region is to be compiled again."""
+
+
+def activations(inputs: Sequence[Any]) -> int:
+    return sum(x.numel() for x in inputs if isinstance(x, Tensor) and not isinstance(x, nn.Parameter))
+
+
+@dataclass
+class Pace:
+    size: int  # the activations of the call that the kernels were chosen for
+    would_choose_otherwise: Callable[[Sequence[Any]], bool] | None
+    may_give_way: bool  # to the original
+
+    def has_grown(self, inputs: Sequence[Any]) -> bool:
+        """Raises Outgrown if the growth calls for other kernels."""
+        if (size := activations(inputs)) < max(_GROWTH * self.size, LARGE_ACTIVATIONS):
+            return False
+        self.size = size
+        if self.would_choose_otherwise and self.would_choose_otherwise(inputs):
+            raise Outgrown
+        return True
+
+    def loss(self, replay: Replay, original: Callable[..., Any], ours: Callable[..., Any]) -> Fallback | None:
+        tensors = [x for x in replay.inputs if isinstance(x, Tensor)]
+        is_large = activations(tensors) >= LARGE_ACTIVATIONS or sum(map(Tensor.numel, tensors)) >= LARGE_IN_ALL
+        if not self.may_give_way or not is_large or any(x.is_meta for x in tensors):
+            return None
+
+        def seconds(run: Callable[..., Any]) -> float:
+            replay.rewind()
+            return seconds_of(lambda: run(*replay.inputs), device_of(tensors))
+
+        before = after = float("inf")
+        for _ in range(_ROUNDS):
+            before, after = min(before, seconds(original)), min(after, seconds(ours))
+            if after < max(_RATIO * before, before + _SECONDS):
+                return None
+        times = f"{after * 1e3:.1f} ms a call, against {before * 1e3:.1f} ms"
+        return Fallback("slower", f"the compiled graph took {times} for the original, so it runs as captured")

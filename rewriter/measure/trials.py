@@ -1,0 +1,214 @@
+"""Times a graph's kernels by running the whole graph, each time with other kernels at its sites.
+
+A kernel so meets its real operands, with caches as cold as they are in the model. Like sites pool their times. The
+first run has plain forms only. Each later one tries what has not been tried, or else what has been timed least.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from rewriter.engine.edit import ORIGIN, WITHIN
+from rewriter.engine.kernel import Kernel
+from rewriter.engine.lower import Rank
+from rewriter.engine.prologue import split_prologue
+from rewriter.engine.unit import Unit
+from rewriter.errors import summary
+from rewriter.measure.comparison import Outcome, Reference, Replay, agree
+from rewriter.measure.effects import effects_of
+from rewriter.measure.rehearsal import alone
+from rewriter.measure.stepping import Seconds, is_heavy, step_through
+from rewriter.measure.timing import device_of, seconds_of
+from rewriter.plan.graph import PLAIN, Group, Site
+from rewriter.torch_internals import pytree
+from rewriter.torch_internals.tensors import size_hint
+
+BUDGET_IN_CALLS, LEAST_BUDGET = 8, 0.5  # calls of the graph with its fastest kernels, and seconds
+LEAST_ELEMENTS = 1 << 16  # in a site's operands; a smaller site takes microseconds, which is below the noise
+_ENOUGH_RUNS = 5
+_HOPELESS = 1.5  # times the best time; such a kernel is not run a third time
+_WARM_UP = 1.0  # the seconds that a library may spend on a first call; a kernel that loses by more runs only once
+_WORTH_A_COMPILE = 0.02  # the share of the graph's time
+
+Verdict = dict[str, float | str]  # by kernel: its seconds, or why it must not be used
+Timings = Mapping[str, Verdict]  # by kind of site
+
+
+def kind_of(op: str, operands: Sequence[Any]) -> str | None:
+    """Sites of one kind get one kernel. None for a site that is too small to time."""
+
+    def described(x: Any) -> Any:
+        return (x.dtype, list(map(size_hint, x.shape))) if isinstance(x, Tensor) else size_hint(x)
+
+    leaves = pytree.tree_leaves(list(operands))
+    elements = sum(size_hint(x.numel()) or 0 for x in leaves if isinstance(x, Tensor))
+    return f"{op}{list(map(described, leaves))}" if elements >= LEAST_ELEMENTS else None
+
+
+@dataclass
+class _Kind:
+    untried: list[str]
+    best: dict[str, float] = field(default_factory=dict)
+    runs: Counter[str] = field(default_factory=Counter)
+    banned: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def contenders(self) -> list[str]:
+        """Those that have run least come first."""
+        limit = _HOPELESS * min(self.best.values(), default=0)
+        names = (name for name, time in self.best.items() if time <= limit + _WARM_UP * (self.runs[name] < 2))
+        return sorted(names, key=self.runs.__getitem__)
+
+
+@dataclass
+class _Variant:
+    """The graph as it was lowered for one run."""
+
+    module: GraphModule
+    prepare: Callable[[Sequence[Any]], Sequence[Any]]
+    sites: list[tuple[str, Site, list[Node]]]  # each with its kind and its nodes
+
+
+class Trials:
+    def __init__(
+        self,
+        graph: Unit,
+        original: GraphModule,
+        inputs: Sequence[Any],
+        lower: Callable[[Unit, Rank], None],
+        fuse: Callable[[GraphModule, list[Any]], Callable[..., Any]] | None,
+    ) -> None:
+        """`fuse` is the backend, if it merges light operators into loops of its own."""
+        self._graph, self._original, self._lower, self._fuse = graph, original, lower, fuse
+        self._effects, self._device = effects_of(original), device_of(inputs)
+        private = [x.clone() if i in self._effects.written else x for i, x in enumerate(inputs)]
+        self._replay = Replay(private, self._effects.written, self._effects.may_draw)
+        self._kinds: dict[str, _Kind] = {}
+        self._variants: dict[str, _Variant] = {}
+        self._durations: list[float] = []
+
+    def run(self) -> Timings:
+        plain = self._variant({})
+        if not any(self._kinds[kind].untried for kind, _, _ in plain.sites):
+            return {}
+        try:
+            self._plain = self._time(plain)
+            self._explore()
+            twice = 2 * len(self._durations)
+            while self._needs_another_run(twice):
+                self._time(self._variant({key: kind.contenders[:1] for key, kind in self._kinds.items()}))
+            self._compile_plain_forms(plain)
+        finally:
+            self._replay.rewind()
+        return {key: {**kind.best, **kind.banned} for key, kind in self._kinds.items()}
+
+    def _needs_another_run(self, twice: int) -> bool:
+        """A first call may be slow for once, so each kernel has a second even past the budget."""
+        runs = [kind.runs[kind.contenders[0]] for kind in self._kinds.values() if len(kind.contenders) > 1]
+        fewest, done = min(runs, default=_ENOUGH_RUNS), len(self._durations)
+        has_time = sum(self._durations) < max(LEAST_BUDGET, BUDGET_IN_CALLS * min(self._durations))
+        return (fewest < 2 and done < twice) or (fewest < _ENOUGH_RUNS and has_time and done < 3 * twice)
+
+    def _explore(self) -> None:
+        """Each kernel runs once, whatever that takes. If a run goes wrong, its new kernels are tried one by one."""
+        while True:
+            variant = self._variant({key: kind.untried + kind.contenders[:1] for key, kind in self._kinds.items()})
+            new = dict.fromkeys(
+                (key, site.kernel) for key, site, _ in variant.sites if site.kernel in self._kinds[key].untried
+            )
+            if not new:
+                return
+            if fault := self._fault_of(variant):
+                for key, name in new:
+                    if reason := fault if len(new) == 1 else self._fault_of(self._variant({key: [name]})):
+                        self._kinds[key].banned[name] = reason
+            for key, name in new:
+                self._kinds[key].untried.remove(name)
+
+    def _fault_of(self, variant: _Variant) -> str | None:
+        """Its times count only if there is none."""
+        try:
+            outcome, seconds = self._run(variant)
+        except torch.OutOfMemoryError:  # says nothing about a kernel
+            raise
+        except Exception as error:
+            return f"it failed to run: {summary(error)}"
+        if not agree(outcome, self._plain, 1) and not self._reference.accepts(outcome):
+            return f"with it the result is outside the accuracy policy, with {self._reference.judge(outcome)}"
+        self._record(variant, seconds)
+        return None
+
+    @cached_property
+    def _reference(self) -> Reference:
+        return Reference(self._replay, self._original, self._effects.decides)
+
+    def _variant(self, wishes: Mapping[str, Sequence[str]]) -> _Variant:
+        """Each kind of site gets the first of its wishes that takes it, or else its plain form."""
+        if (known := repr(wishes)) in self._variants:
+            return self._variants[known]
+        unit, ranked = self._graph.copy(), dict[Site, tuple[str, list[str]]]()
+
+        def rank(site: Site, operands: Sequence[Any], kernels: Sequence[Kernel]) -> Sequence[Kernel]:
+            by_name = {kernel.name: kernel for kernel in reversed(kernels) if kernel.run}
+            if (key := kind_of(site.op, operands)) is None or not by_name:
+                return []
+            self._kinds.setdefault(key, _Kind(list(reversed(by_name))))
+            ranked[site] = key, [PLAIN, *by_name]
+            names = [*wishes.get(key, ()), PLAIN]
+            return [by_name[name] for name in names[: names.index(PLAIN)] if name in by_name]
+
+        self._lower(unit, rank)
+        prologue = split_prologue(unit.module)  # what blocks share costs next to nothing
+        for site in ranked:
+            site.kernel = site.kernel or PLAIN  # a group that stays apart
+        open_sites = [(key, site) for site, (key, names) in ranked.items() if site.kernel in names]  # not the user's
+        sites = [(key, site, list(_nodes_of(site, unit.module))) for key, site in open_sites]
+        prepare = partial(prologue.inputs, step=None) if prologue else list
+        return self._variants.setdefault(known, _Variant(unit.module, prepare, sites))
+
+    def _run(self, variant: _Variant) -> tuple[Outcome, Seconds]:
+        seconds: Seconds = {}
+        run = partial(step_through, variant.module, self._device, seconds)
+        outcome = self._replay.run(lambda *inputs: run(*variant.prepare(inputs)))
+        self._durations.append(sum(seconds.values()))
+        return outcome, seconds
+
+    def _record(self, variant: _Variant, seconds: Seconds) -> None:
+        """Noise only ever adds time, so the least counts."""
+        for key, site, nodes in variant.sites:
+            best, time = self._kinds[key].best, sum(seconds.get(node, 0) for node in nodes)
+            best[site.kernel] = min(best.get(site.kernel, time), time)
+        for key, name in {(key, site.kernel) for key, site, _ in variant.sites}:
+            self._kinds[key].runs[name] += 1
+
+    def _time(self, variant: _Variant) -> Outcome:
+        outcome, seconds = self._run(variant)
+        self._record(variant, seconds)
+        return outcome
+
+    def _compile_plain_forms(self, plain: _Variant) -> None:
+        """A backend calls the same matmuls, but may run a plain form of light operators several times as fast."""
+        counts = Counter(key for key, _, _ in plain.sites)
+        for key, nodes in {key: nodes for key, _, nodes in plain.sites}.items() if self._fuse else ():
+            best = self._kinds[key].best
+            is_at_stake = counts[key] * min(best.values()) >= _WORTH_A_COMPILE * min(self._durations)
+            if is_at_stake and min(best.values()) < best[PLAIN] and not any(is_heavy(node.target) for node in nodes):
+                module, inputs = alone(nodes)
+                compiled = partial(self._fuse(module, inputs), *inputs)  # type: ignore[misc]
+                best[PLAIN] = min(best[PLAIN], *(seconds_of(compiled, self._device) for _ in range(_ENOUGH_RUNS)))
+
+
+def _nodes_of(site: Site, module: GraphModule) -> Iterator[Node]:
+    """Those that do its work. For a group that stays apart, they are its members' and those between them."""
+    names = set(site.nodes) if isinstance(site, Group) else set()
+    for node in module.graph.nodes:
+        within = node.meta.get(WITHIN) or ()
+        is_a_member = names.issuperset(within[0].nodes[-1:] or [""]) if within else node.meta.get(ORIGIN) in names
+        if site in within or is_a_member:
+            yield node

@@ -1,0 +1,17 @@
+"""What all the GPU's kernels require."""
+
+import torch
+from torch import Tensor
+
+from rewriter.engine.refusal import require
+from rewriter.torch_internals.tensors import is_ordinary
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_available()
+
+
+def require_on_gpu(*tensors: Tensor) -> None:
+    require(all(is_gpu(x.device) for x in tensors), "the tensors are not on a GPU")
+    require(all(map(is_ordinary, tensors)), "it takes no sparse tensors and no tensor subclasses")
+    require(len({x.dtype for x in tensors}) == 1, "the tensors have different dtypes")
