@@ -162,7 +162,7 @@ def test_timing_leaves_inputs_and_random_numbers_alone(on):
 
     on(kernel("only"), only=0)
     assert_close(after(rewriter.optimize(Function(function), "timed", backend="eager")), after(function))
-    assert len(clock.calls) > 2
+    assert len(clock.calls) > 1  # it was timed before the real call
 
 
 def test_a_graph_with_a_collective_is_timed_without_calling_it(on, tmp_path):

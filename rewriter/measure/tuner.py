@@ -54,20 +54,21 @@ class Tuner:
 
 def _judged(kernel: Kernel, verdict: Verdict, winner: str, untimed: str) -> Kernel:
     if (time := verdict.get(kernel.name)) is None or not kernel.run:
-        return _if_it_could_run(kernel, untimed) if isinstance(kernel, Challenger) else kernel
+        reason = f"it is used only where it measures faster, and {untimed}"
+        return _left_out(kernel, reason) if isinstance(kernel, Challenger) else kernel
     if isinstance(time, str):
-        return kernel.declining(Refusal(time))
+        return _left_out(kernel, time)
     rival, ratio = "the plain form" if winner == PLAIN else winner, time / (float(verdict[winner]) or 1)
     reason = f"it measured {ratio:.2f} times the time of {rival}" + ", which is no clear lead" * (ratio < 1)
-    return kernel if kernel.name == winner else kernel.declining(Refusal(reason))
+    return kernel if kernel.name == winner else _left_out(kernel, reason)
 
 
-def _if_it_could_run(kernel: Kernel, reason: str) -> Kernel:
+def _left_out(kernel: Kernel, reason: str) -> Kernel:
     """The kernel's own reason for declining says more, if it has one."""
 
     def decline(**arguments: Any) -> None:
         call_with(kernel.worthwhile, arguments)
-        raise Refusal(f"it is used only where it measures faster, and {reason}")
+        raise Refusal(reason)
 
     return replace(kernel, worthwhile=decline)
 
