@@ -1,14 +1,13 @@
-"""Prints the performance page's table from the figures that qwen_image.py recorded, and draws its chart."""
+"""Prints the performance page's tables from the figures that qwen_image.py recorded, and draws its chart."""
 
 import argparse
 import json
 import math
 import statistics
+from collections.abc import Callable
 from html import escape
 from pathlib import Path
 from typing import Any
-
-from harness import BASELINES
 
 NAMES = {"qwen_image": "Qwen-Image", "qwen_image_edit": "Qwen-Image-Edit, padded", "flux": "FLUX", "wan": "Wan 1.3B"}
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
@@ -23,28 +22,45 @@ def medians(case: dict[str, Any]) -> dict[str, float]:
     return {name: statistics.median(result["times"]) for name, result in case["variants"].items()}
 
 
-def speed_up(case: dict[str, Any]) -> float:
+def best_peer(case: dict[str, Any]) -> str:
     seconds = medians(case)
-    return min(seconds[name] for name in BASELINES) / seconds["rewriter"]
+    return min(seconds.keys() - {"rewriter"}, key=seconds.__getitem__)
 
 
-def row(case: dict[str, Any]) -> list[str]:
-    seconds, ours, eager = medians(case), case["variants"]["rewriter"], case["variants"]["eager"]
+def speed_up(case: dict[str, Any], peer: str = "") -> float:
+    seconds = medians(case)
+    return seconds[peer or best_peer(case)] / seconds["rewriter"]
+
+
+def ratios(case: dict[str, Any]) -> dict[str, str]:
+    ours, eager = case["variants"]["rewriter"], case["variants"]["eager"]
     peaks = [case["weight_bytes"] + result["working_bytes"] for result in (ours, eager)]
-    return [
-        label(case),
-        f"{case['blocks']}, {len(ours['times'])}",
-        *(f"{seconds[name]:.3g}" for name in (*BASELINES, "rewriter")),
-        f"**{speed_up(case):.2f}**",
-        f"{case['flops'] / seconds['rewriter'] / case['matmul_rate']:.0%}",
-        f"{peaks[0] / peaks[1]:.2f}",
-        f"{ours['error'] / eager['error']:.2f}" if eager["error"] else f"{ours['error']:.0e}",
-    ]
+    return {
+        "blocks, rounds": f"{case['blocks']}, {len(ours['times'])}",
+        "best peer": best_peer(case),
+        "over the best peer": f"**{speed_up(case):.2f}**",
+        "over compile": f"{speed_up(case, 'compile'):.2f}",
+        "matmul rate": f"{case['flops'] / medians(case)['rewriter'] / case['matmul_rate']:.0%}",
+        "peak": f"{peaks[0] / peaks[1]:.2f}",
+        "error": f"{ours['error'] / eager['error']:.2f}" if eager["error"] else f"{ours['error']:.0e}",
+    }
+
+
+def seconds(case: dict[str, Any]) -> dict[str, str]:
+    return {name: f"{median:.3g}" for name, median in medians(case).items()}
+
+
+def print_table(cases: list[dict[str, Any]], cells: Callable[[dict[str, Any]], dict[str, str]]) -> None:
+    rows = [{"model, dtype, tokens": label(case), **cells(case)} for case in cases]
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    for line in (columns, ["---"] * len(columns), *([row.get(column, "") for column in columns] for row in rows)):
+        print(f"| {' | '.join(line)} |")
+    print()
 
 
 def chart(cases: list[dict[str, Any]]) -> str:
     most, bottom = math.ceil(max(map(speed_up, cases))), _ROW * (len(cases) + 2)
-    parts = [f'<text x="10" y="20">Times as fast as the best baseline: {escape(cases[0]["hardware"])}</text>']
+    parts = [f'<text x="10" y="20">Times as fast as the best peer: {escape(cases[0]["hardware"])}</text>']
     for index, case in enumerate(cases):
         y, width = _ROW * (index + 1.5), _WIDTH * speed_up(case) / most
         parts += [
@@ -68,18 +84,8 @@ def main() -> None:
     parser.add_argument("chart", type=Path, help="the SVG file to write")
     args = parser.parse_args()
     cases = [json.loads(line) for line in args.figures.read_text().splitlines()]
-    columns = [
-        "model, dtype, tokens",
-        "blocks, rounds",
-        *BASELINES,
-        "rewriter",
-        "speed-up",
-        "matmul rate",
-        "peak",
-        "error",
-    ]
-    for cells in (columns, ["---"] * len(columns), *map(row, cases)):
-        print(f"| {' | '.join(cells)} |")
+    print_table(cases, ratios)
+    print_table(cases, seconds)
     args.chart.write_text(chart(cases))
 
 

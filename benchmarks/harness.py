@@ -1,15 +1,16 @@
-"""The variants of one model that the benchmarks compare. `rewriter.measure.timing` times them."""
+"""What a user could pick instead of rewriter. `pip install ".[peers]"` adds zentorch and OpenVINO."""
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import models
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-import rewriter
-
-BASELINES = ("eager", "compile", "freezing")
+Run = Callable[[], Tensor]
+IN_FP32 = "_fp32"  # after a peer's name: it gets `model.float()`, which is faster on a CPU without bf16 instructions
 
 
 def twin(model: nn.Module) -> nn.Module:
@@ -17,18 +18,66 @@ def twin(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
 
 
-def variant(name: str, model: nn.Module, **options: Any) -> Callable[..., Any]:
-    if name == "eager":
-        return model
-    if name == "rewriter":
-        return rewriter.optimize(twin(model), strict=True, **options)
-    if name == "compile":
-        return torch.compile(twin(model))
-    compiled = torch.compile(twin(model), options={"freezing": True})
+def in_fp32(model: nn.Module, inputs: dict[str, Any]) -> models.Case:
+    wide = twin(model)
+    wide.load_state_dict({name: x.float() for name, x in model.state_dict().items()}, assign=True)
+    return wide, models.in_dtype(inputs, torch.float32)
 
-    def frozen(*args: Any, **kwargs: Any) -> Any:
-        # Dynamo must see the setting too, or it makes the weights inputs and nothing is left to freeze.
-        with torch._inductor.config.patch(freezing=True):
-            return compiled(*args, **kwargs)
 
-    return frozen
+def eager(model: Callable[..., Any], inputs: dict[str, Any]) -> Run:
+    return lambda: model(**inputs)[0]
+
+
+def compiled(model: nn.Module, inputs: dict[str, Any], freezing: bool = False, backend: str = "inductor") -> Run:
+    # Dynamo must see the setting too, or it makes the weights inputs and nothing is left to freeze.
+    setting = torch._inductor.config.patch(freezing=freezing)
+    options = {"freezing": True} if freezing and backend == "inductor" else None
+    return setting(eager(torch.compile(twin(model), backend=backend, options=options), inputs))
+
+
+def zentorch(model: nn.Module, inputs: dict[str, Any]) -> Run:
+    import zentorch  # noqa: F401 (it registers its backend)
+
+    return compiled(model, inputs, backend="zentorch")
+
+
+class _OnTensors(nn.Module):
+    """`torch.jit.trace` takes tensors alone, and in order."""
+
+    def __init__(self, model: nn.Module, inputs: dict[str, Any]) -> None:
+        super().__init__()
+        self.model, self.inputs = model, inputs
+        self.tensors = {name: x for name, x in inputs.items() if torch.is_tensor(x)}
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        return self.model(**{**self.inputs, **dict(zip(self.tensors, tensors, strict=True))})[0]
+
+
+def openvino(model: nn.Module, inputs: dict[str, Any]) -> Run:
+    """It converts an fp32 model, and runs that in bf16 by itself on a CPU that has the instructions."""
+    import openvino as ov
+
+    wrapper = _OnTensors(*in_fp32(model, inputs))
+    tensors = tuple(wrapper.tensors.values())
+    traced = torch.jit.trace(wrapper, tensors, check_trace=False)
+    converted = ov.convert_model(traced, example_input=tensors, input=[list(x.shape) for x in tensors])
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    settings |= {"ENABLE_HYPER_THREADING": True, "ENABLE_CPU_PINNING": False}  # the threads that the others have
+    precision = {"INFERENCE_PRECISION_HINT": "f32"} if model.dtype == torch.float32 else {}
+    ready = ov.Core().compile_model(converted, "CPU", settings | precision)
+    return lambda: torch.from_numpy(ready([x.numpy() for x in tensors])[0])
+
+
+_MAKERS: dict[str, Callable[[nn.Module, dict[str, Any]], Run]] = {
+    "eager": eager,
+    "compile": compiled,
+    "freezing": partial(compiled, freezing=True),
+    "zentorch": zentorch,
+    "openvino": openvino,
+}
+PEERS = (*_MAKERS, *(name + IN_FP32 for name in ("compile", "freezing", "zentorch")))
+
+
+def peer(name: str, model: nn.Module, inputs: dict[str, Any]) -> Run:
+    case = in_fp32(model, inputs) if name.endswith(IN_FP32) else (model, inputs)
+    return _MAKERS[name.removesuffix(IN_FP32)](*case)

@@ -1,4 +1,4 @@
-"""Qwen-Image, or another model, at its real width: eager, torch.compile, with freezing, and rewriter."""
+"""Qwen-Image, or another model, at its real width: rewriter beside eager, torch.compile and the other peers."""
 
 import argparse
 import json
@@ -10,20 +10,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import harness
 import models
 import torch
-from harness import BASELINES, twin, variant
 from torch.utils.flop_counter import FlopCounterMode
 
 import rewriter
+from rewriter.errors import summary
 from rewriter.measure.timing import hardware, interleave, matmul_rate
+
+_HOPELESS = 2  # times the best peer's time in the first round; such a peer gets no further round
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     models.add_arguments(parser)
     parser.add_argument("--rounds", type=int, default=3, help="after a call that compiles")
-    parser.add_argument("--baselines", nargs="*", choices=BASELINES, default=BASELINES, help="to run beside rewriter")
+    parser.add_argument(
+        "--peers", nargs="+", choices=harness.PEERS, default=harness.PEERS, help="to run beside rewriter"
+    )
     parser.add_argument("--backend", default="auto", help="rewriter's, such as inductor_cudagraphs")
     parser.add_argument("--disable", nargs="*", default=(), help="rules and kernels to leave out")
     parser.add_argument("--profile", action="store_true", help="print `rewriter.profile`, op by op, instead")
@@ -38,44 +43,60 @@ def count_flops(args: argparse.Namespace) -> int:
     return counter.get_total_flops()
 
 
-def in_fp32(model: torch.nn.Module, inputs: dict[str, Any]) -> torch.Tensor:
-    """The reference for the errors. An fp32 model's is its own eager result."""
-    precise = twin(model)
-    precise.load_state_dict({name: x.float() for name, x in model.state_dict().items()}, assign=True)
-    return precise(**models.in_dtype(inputs, torch.float32))[0]
+def warmed_up(run: harness.Run, device: torch.device) -> harness.Run:
+    for _ in range(1 if device.type == "cpu" else 3):  # a CUDA graph is recorded on a second call
+        run()
+    return run
+
+
+def peers(args: argparse.Namespace, case: models.Case, left_out: dict[str, str]) -> Iterator[tuple[str, harness.Run]]:
+    for name in args.peers:
+        is_redundant = name.endswith(harness.IN_FP32) and args.dtype == "float32"
+        if is_redundant or (args.device.type != "cpu" and name not in ("eager", "compile", "freezing")):
+            continue
+        print(f"preparing {name}", file=sys.stderr)
+        try:
+            run = harness.peer(name, *case)
+            # Eager on a CPU has nothing to warm up.
+            yield name, run if (name, args.device.type) == ("eager", "cpu") else warmed_up(run, args.device)
+        except Exception as error:  # it is not installed, or cannot take this model or this CPU
+            left_out[name] = summary(error)
 
 
 @torch.no_grad()
 def measure(args: argparse.Namespace) -> dict[str, Any]:
-    model, inputs = models.build(args, args.device)
-    variants = {name: variant(name, model) for name in args.baselines}
-    variants["rewriter"] = variant("rewriter", model, backend=args.backend, disable=args.disable)
+    model, inputs = case = models.build(args, args.device)
+    exact = harness.eager(*harness.in_fp32(*case))()
+    ours = rewriter.optimize(harness.twin(model), strict=True, backend=args.backend, disable=args.disable)
+    left_out: dict[str, str] = {}
+    variants = {"rewriter": warmed_up(harness.eager(ours, inputs), args.device), **dict(peers(args, case, left_out))}
     outputs: dict[str, torch.Tensor] = {}
+    rates: list[float] = []
 
     def run(name: str) -> None:
-        outputs[name] = variants[name](**inputs)[0]
-
-    exact = in_fp32(model, inputs)
-    # Eager on a CPU has nothing left to warm up; a CUDA graph is recorded on a second call.
-    for name in [name for name in variants if name != "eager"] if args.device.type == "cpu" else [*variants] * 3:
-        run(name)
-    rates: list[float] = []
-    runs = {name: partial(run, name) for name in variants}
+        outputs[name] = variants[name]()
 
     @contextmanager
     def beside_the_matmul_rate(name: str) -> Iterator[None]:
         print(f"running {name}", file=sys.stderr)
         yield
-        rates.append(matmul_rate(args.device, model.dtype))
+        if name == "rewriter":
+            rates.append(matmul_rate(args.device, model.dtype))
 
-    results = interleave(runs, args.device, args.rounds, beside_the_matmul_rate)
-    print(rewriter.report(variants["rewriter"]), end="\n\n")
+    runs = {name: partial(run, name) for name in variants}
+    results = interleave(runs, args.device, 1, beside_the_matmul_rate)
+    best = min((result.median for name, result in results.items() if name != "rewriter"), default=0)
+    runs = {name: run for name, run in runs.items() if name == "rewriter" or results[name].median < _HOPELESS * best}
+    if args.rounds > 1:  # the first round has only sorted out the hopeless, and warmed up the rest
+        results |= interleave(runs, args.device, args.rounds, beside_the_matmul_rate)
+    print(rewriter.report(ours), end="\n\n")
     return {
         **{name: getattr(args, name) for name in ("model", "dtype", "tokens", "blocks")},
         "hardware": hardware(args.device),
         "flops": count_flops(args),
         "matmul_rate": statistics.median(rates),
         "weight_bytes": sum(x.nbytes for x in model.parameters()),
+        "left_out": left_out,
         "variants": {
             name: {**vars(result), "error": float((outputs[name] - exact).norm() / exact.norm())}
             for name, result in results.items()
@@ -87,18 +108,19 @@ def show(case: dict[str, Any]) -> None:
     flops, rate = case["flops"], case["matmul_rate"]
     medians = {name: statistics.median(result["times"]) for name, result in case["variants"].items()}
     print(f"{case['hardware']}; {flops / 1e12:.2f} TFLOP a call; matmul rate {rate / 1e9:.0f} GFLOP/s\n")
-    print("| | median s | range s | of the matmul rate | peak MB | beyond the weights | error against fp32 |")
-    print("| --- " * 7 + "|")
+    print("| | median s | range s | of the matmul rate | MB that a call adds | error against fp32 |")
+    print("| --- " * 6 + "|")
     for name, result in case["variants"].items():
         times, working = result["times"], result["working_bytes"] or 0
         print(
             f"| {name} | {medians[name]:.3f} | {min(times):.3f} to {max(times):.3f} "
-            f"| {flops / medians[name] / rate:.0%} | {(case['weight_bytes'] + working) / 1e6:.0f} "
-            f"| {working / 1e6:.0f} | {result['error']:.2e} |"
+            f"| {flops / medians[name] / rate:.0%} | {working / 1e6:.0f} | {result['error']:.2e} |"
         )
     ours = medians.pop("rewriter")
     for name, seconds in medians.items():
         print(f"rewriter is {seconds / ours:.2f} times as fast as {name}")
+    for name, reason in case["left_out"].items():
+        print(f"{name} did not run: {reason}")
 
 
 if __name__ == "__main__":
@@ -106,7 +128,7 @@ if __name__ == "__main__":
     if arguments.profile:
         model, inputs = models.build(arguments, arguments.device)
         options = {name: getattr(arguments, name) for name in ("rounds", "backend", "disable")}
-        against = "compile" if "compile" in arguments.baselines else None
+        against = "compile" if "compile" in arguments.peers else None
         print(rewriter.profile(model, kwargs=inputs, against=against, **options))
         sys.exit()
     figures = measure(arguments)
