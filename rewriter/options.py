@@ -47,6 +47,8 @@ class Options:
     def __post_init__(self) -> None:
         disable = [self.disable] if isinstance(self.disable, str) else self.disable
         rules = [rule() if isinstance(rule, type) else rule for rule in self.rules]
+        if isinstance(self.kernels, Kernel) or any(isinstance(key, Kernel | Op) for key in self.kernels or ()):
+            raise TypeError('`kernels` goes by the names of ops, as in {"attention": kernel}')
         vars(self).update(disable=frozenset(disable), rules=rules, kernels=dict(self.kernels or {}))
         possible = platforms() if self.platform == AUTO else [find_platform(self.platform)]
         if self.backend != AUTO:
@@ -68,14 +70,16 @@ class Options:
             raise TypeError("`rules` takes subclasses of rewriter.extend.Rule, or their instances")
         known = [name for platform in platforms() for name in (platform.name, *platform.aliases)]
         for rule in self.rules:
-            for name in [name for name in rule.kernels if name not in known]:
-                # No error, since the platform may be a plug-in that only other machines have.
-                mistake = f"its kernels for {name!r} are never used: {unknown('platform', name, known)}"
+            if not isinstance(rule.kernels, Mapping) or any(isinstance(x, Kernel) for x in rule.kernels.values()):
+                raise TypeError(f'{type(rule).__name__}.kernels goes by platform, as in {{"cpu": [kernel]}}')
+            for mistake in _idle_kernels(rule, known):
                 warnings.warn(f"rewriter: in the rule {type(rule).__name__}, {mistake}", RewriteWarning, 5)
 
     def _check_kernels(self, possible: Sequence[Platform]) -> None:
         for op, kernel in self.kernels.items():
             if isinstance(kernel, Kernel):
+                if isinstance(kernel.op, str):
+                    raise TypeError(f"a kernel takes the op itself, not its name: Kernel(name, ops.{op}, function)")
                 target_of(kernel.op)
                 require_callable(kernel)
                 if kernel.op_name != op:
@@ -176,3 +180,15 @@ class Options:
                 site.declined[name] for site in plan.sites if name in site.unusable and name in site.declined
             }:
                 yield Fallback("choice", f"the kernel {name} was asked for, but {reason}")
+
+
+def _idle_kernels(rule: Rule, known_platforms: Sequence[str]) -> Iterator[str]:
+    """These are no errors, since a platform may be a plug-in that only other machines have."""
+    for name, kernels in rule.kernels.items():
+        if name not in known_platforms:
+            yield f"its kernels for {name!r} are never used: {unknown('platform', name, known_platforms)}"
+        for kernel in kernels:
+            try:
+                target_of(kernel.op)
+            except TypeError as error:
+                yield f"the kernel {kernel.name} is never used: {error}"

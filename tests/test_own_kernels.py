@@ -41,10 +41,57 @@ def wrapper_of_positions(*args):
     return ops.attention.plain(*args)
 
 
-@pytest.mark.parametrize("run", [in_another_order, some_by_name, own_names, wrapper_of_positions, ops.attention])
+def with_a_setting(key, query, value, smooth=True, **_):
+    assert smooth is True
+    return F.scaled_dot_product_attention(query, key, value)
+
+
+def one_renamed(query, key, value, mask, is_causal, scale, heads_first):
+    raise AssertionError("in order, `is_causal` would be the scale")
+
+
+DECORATED = [torch.no_grad()(in_another_order), torch.no_grad()(some_by_name), torch.no_grad()(own_names)]
+
+
+@pytest.mark.parametrize(
+    "run", [in_another_order, some_by_name, own_names, wrapper_of_positions, ops.attention, with_a_setting, *DECORATED]
+)
 def test_arguments_come_by_name_or_else_in_order(run):
     report = rewrite(F.scaled_dot_product_attention, *QKV, kernels={"attention": Kernel("own", ops.attention, run)})
     assert kernels_of(report.matches) == [("attention", "own")]
+
+
+@torch.library.custom_op("test_own_kernels::gated", mutates_args=())
+def gated(y: torch.Tensor, x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+    return x + gate * y
+
+
+gated.register_fake(lambda y, x, gate: torch.empty_like(x))
+
+
+def residual(x, gate, y):
+    return x + gate * y
+
+
+@pytest.mark.parametrize("run", [gated, lambda x, gate, y: x.add_(y.mul_(gate))])
+def test_a_custom_operator_gets_names_too_and_a_writer_gets_copies(run):
+    kernels, inputs = {"gated_residual": Kernel("own", ops.gated_residual, run)}, (X.clone(), X[0].clone(), X.cos())
+    model = rewriter.optimize(Function(residual), backend="eager", kernels=kernels, check=False)
+    torch.testing.assert_close((model(*inputs), *inputs), (residual(X, X[0], X.cos()), X, X[0], X.cos()))
+    assert kernels_of(rewriter.report(model).matches) == [("gated_residual", "own")]
+
+
+@pytest.mark.parametrize(("answer", "kernel"), [(False, "plain"), (True, "own"), (None, "own")])
+def test_a_check_that_returns_false_declines(answer, kernel):
+    own = Kernel("own", ops.attention, own_names, lambda **_: answer)
+    assert rewrite(F.scaled_dot_product_attention, *QKV, kernels={"attention": own}).matches[0].kernel == kernel
+
+
+def test_a_chosen_kernel_says_why_it_does_not_run_a_part_of_a_larger_op():
+    kernels = {"rms_norm": Kernel("own", ops.rms_norm, ops.rms_norm.plain)}
+    report = rewrite(lambda x, g: F.rms_norm(x, [16], eps=1e-5) * (1 + g) + g.cos(), X, X[0], kernels=kernels)
+    (site,) = (site for site in report.matches if site.op == "rms_norm")
+    assert "a part of a modulated_norm" in site.declined["own"]
 
 
 def test_where_it_declines_the_platforms_kernels_have_their_turn():
@@ -74,7 +121,9 @@ def test_a_wrong_one_is_caught_and_an_approximation_is_not():
         (Kernel("own", ops.attention, lambda query, key, value: query), TypeError, r"\(query, key, value, mask, "),
         (Kernel("own", ops.attention, own_names, lambda q: None), TypeError, "`check` of the kernel own"),
         (Kernel("own", ops.attention, None), TypeError, "`run` of the kernel own"),
-        (Kernel("own", "attention", own_names), TypeError, "neither an op nor one overload"),
+        (Kernel("own", "attention", own_names), TypeError, "the op itself, not its name"),
+        (Kernel("own", aten.tanh, own_names), TypeError, "neither an op nor one overload"),
+        (Kernel("own", ops.attention, one_renamed), TypeError, "but it takes .query, key, value, mask, is_causal"),
     ],
 )
 def test_a_mistake_says_what_to_write(kernel, error, message):
@@ -193,3 +242,20 @@ def test_a_rules_platforms_are_checked(platform, kernel, recwarn):
     assert kernels_of(report.matches) == [("squashed", kernel)]
     said = [str(warning.message) for warning in recwarn if warning.category is rewriter.RewriteWarning]
     assert ["'gpu'; choose from: cpu, " in message for message in said] == [True] * (platform == "gpu")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "matched", "other"),
+    [
+        (1 - Operand("x") ** 2, lambda x: 1 - x.pow(2), lambda x: x.pow(2) - 1),
+        (1 / (3 - Operand("x")), lambda x: 1 / (3 - x), lambda x: 1 / (3 + x)),
+        (2 / (Operand("x") + 3), lambda x: 2 / (x + 3), lambda x: (x + 3) / 2),
+    ],
+)
+def test_patterns_take_numbers_on_the_left_and_powers(pattern, matched, other):
+    def curve(x: torch.Tensor) -> torch.Tensor:
+        return matched(x)
+
+    op = Op(curve)
+    rule = type("Curve", (Rule,), {"op": op, "pattern": pattern, "result": lambda self, m: op(m.x)})
+    assert [rewrite(function, X, rules=[rule]).counts for function in (matched, other)] == [{"curve": 1}, {}]

@@ -12,7 +12,7 @@ from rewriter.engine.edit import origins
 from rewriter.engine.guards import guard
 from rewriter.engine.nodes import is_cast, is_reshape, is_tensor, is_widening, value
 from rewriter.engine.pattern import Found, variables
-from rewriter.engine.refusal import Refusal
+from rewriter.engine.refusal import Refusal, require_not_false
 from rewriter.engine.rule import Match, Rule
 from rewriter.engine.unit import Unit
 from rewriter.plan.graph import NearMiss
@@ -49,7 +49,7 @@ class Candidate:
 
     def check(self) -> None:
         """The rule's conditions, and then the engine's."""
-        self.rule.check(self.match())
+        require_not_false(self.rule.check(self.match()))  # type: ignore[func-returns-value]
         guard(self.root, self.found.covered, [node for node in self.results if node is not self.root])
 
 

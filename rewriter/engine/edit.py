@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
 from torch.fx.node import map_arg
 
-from rewriter.engine.effects import is_pure, storages
+from rewriter.engine.effects import is_pure, storages, written_inputs
 from rewriter.engine.nodes import aten, dtype_name, same_shape, same_size, source_of, value
 from rewriter.engine.refusal import require
 from rewriter.torch_internals import OpOverload, pytree
@@ -37,10 +38,13 @@ def emit(before: Node, function: Callable[..., Any], *args: Any) -> tuple[Any, l
     inputs: dict[Node, None] = {}
     map_arg(args, inputs.setdefault)
 
-    def on_fakes(*fakes: Any) -> Any:
-        return function(*map_arg(args, dict(zip(inputs, fakes, strict=True)).__getitem__))
+    def on_fakes(*fakes: Any, copied: Sequence[int] = ()) -> Any:
+        given = [x.clone() if position in copied else x for position, x in enumerate(fakes)]
+        return function(*map_arg(args, dict(zip(inputs, given, strict=True)).__getitem__))
 
     traced = trace(on_fakes, value(list(inputs)))
+    if before.meta.get(KERNEL) and (written := written_inputs(traced.graph)):  # its op leaves its arguments alone
+        traced = trace(partial(on_fakes, copied=written), value(list(inputs)))
     for cast in traced.graph.find_nodes(op="call_function", target=aten.to.dtype):
         if storages(cast) == storages(source_of(cast)):  # a cast to the dtype that it has already
             cast.replace_all_uses_with(source_of(cast))

@@ -2,18 +2,20 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from inspect import Parameter
 from typing import Any
 
 from torch.fx import Node
 
 from rewriter.engine.edit import replace
 from rewriter.engine.nodes import arguments, defaults, value
-from rewriter.engine.refusal import Refusal
+from rewriter.engine.refusal import Refusal, require_not_false
 from rewriter.ops.op import Op
 from rewriter.plan.pickles import saved_as
 from rewriter.torch_internals import OpOverload
+from rewriter.torch_internals.operators import body_of
 
 
 def _always(*args: Any, **kwargs: Any) -> None:
@@ -95,35 +97,55 @@ def named(kernel: Kernel, args: Sequence[Any]) -> dict[str, Any]:
 
 
 def require_suited(kernel: Kernel, fakes: Mapping[str, Any]) -> None:
-    call_with(kernel.check, fakes)
-    call_with(kernel.worthwhile, fakes)
+    require_not_false(call_with(kernel.check, fakes))
+    require_not_false(call_with(kernel.worthwhile, fakes))
 
 
 def call_with(function: Callable[..., Any], given: Mapping[str, Any]) -> Any:
-    return function(**given) if _takes_by_name(_signature(function), given) else function(*given.values())
+    return function(**given) if _takes_by_name(_signature(function), list(given)) else function(*given.values())
 
 
 def require_callable(kernel: Kernel) -> None:
-    """Raises TypeError, with what to write, unless each of its functions can take the op's arguments."""
+    """Raises TypeError, with what to write, unless each of its functions clearly takes the op's arguments."""
     names = parameters(kernel)
     for role in ("run", "check", "worthwhile"):
-        try:
-            signature = _signature(getattr(kernel, role))
-            signature.bind(**dict.fromkeys(names)) if _takes_by_name(signature, names) else signature.bind(*names)
-        except TypeError as error:
+        wanted = f"`{role}` of the kernel {kernel.name} must be a function of ({', '.join(names)})"
+        if not callable(function := getattr(kernel, role)):
+            raise TypeError(wanted)
+        signature = _signature(function)
+        takes_in_order = _binds(signature, *names) and not _misplaces(signature, names)
+        if not takes_in_order and not _takes_by_name(signature, names):
             raise TypeError(
-                f"`{role}` of the kernel {kernel.name} must be a function of ({', '.join(names)}), "
-                f"or of some of these and `**_`: {error}"
-            ) from None
+                f"{wanted}, or of some of these and `**_`, but it takes ({', '.join(signature.parameters)})"
+            )
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    """It looks through custom operators, and through decorators that pass everything on, such as `torch.no_grad`."""
     try:
-        return inspect.signature(function, follow_wrapped=False)
+        own = inspect.signature(body_of(function), follow_wrapped=False)
+        passes_on = [p.kind for p in own.parameters.values()] == [Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD]
+        return inspect.signature(body_of(function)) if passes_on else own
     except ValueError:  # a function in C, such as torch.sin
         return inspect.signature(_always)
 
 
-def _takes_by_name(signature: inspect.Signature, names: Collection[str]) -> bool:
-    leading = [p for p in signature.parameters.values() if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)][: len(names)]
-    return all(p.kind == p.POSITIONAL_OR_KEYWORD and p.name in names for p in leading)
+def _takes_by_name(signature: inspect.Signature, names: Sequence[str]) -> bool:
+    """Where the order serves too and contradicts no name, it is used, since it gives each parameter a value."""
+    by_order_will_do = _binds(signature, *names) and not _misplaces(signature, names)
+    return not by_order_will_do and _binds(signature, **dict.fromkeys(names))
+
+
+def _binds(signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> bool:
+    try:
+        return bool(signature.bind(*args, **kwargs))
+    except TypeError:
+        return False
+
+
+def _misplaces(signature: inspect.Signature, names: Sequence[str]) -> bool:
+    """Whether a call in order would give a parameter with one of the op's names anything but that argument."""
+    return any(
+        p.name in names and (p.kind == p.KEYWORD_ONLY or names.index(p.name) != position)
+        for position, p in enumerate(signature.parameters.values())
+    )

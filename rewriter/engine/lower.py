@@ -60,6 +60,9 @@ def _lower(offer: Offer, unit: Unit) -> None:
             if not (sites := sites_of(unit, node)):
                 unit.plan.other_sites += (sites := [Site(name, unit.place(node), origins([node]))])
             _choose(offer, node, candidates, offer.chosen.get(name), sites)
+            for part in sites[1:]:
+                if (choice := offer.chosen.get(part.op, PLAIN)) not in (PLAIN, part.kernel):
+                    part.declined[choice] = f"the site is a part of a {name}; disable that op to run it alone"
     for marker in unit.graph.find_nodes(op="call_function", target=once_per_step.target):
         source_of(marker).meta[HOIST] = True
         marker.replace_all_uses_with(source_of(marker))

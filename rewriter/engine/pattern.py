@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import Node
 
 from rewriter.engine.effects import same_value
-from rewriter.engine.nodes import defaults, is_cast, is_reshape, is_tensor, is_widening
+from rewriter.engine.nodes import aten, defaults, is_cast, is_reshape, is_tensor, is_widening
 from rewriter.engine.spellings import ADD, MUL, Expr, inverse, normal_form, number, read
 from rewriter.ops.op import Op, target_of
 from rewriter.torch_internals import OpOverload
@@ -77,6 +77,15 @@ class Pattern(ABC):
 
     def __truediv__(self, other: "Pattern | float") -> "Pattern":
         return self * _as_read(inverse(other))
+
+    def __rsub__(self, other: float) -> "Pattern":
+        return -self + other
+
+    def __rtruediv__(self, other: float) -> "Pattern":
+        return _as_read(inverse(self)) if other == 1 else _as_read(inverse(self)) * other
+
+    def __pow__(self, exponent: "Pattern | float") -> "Pattern":
+        return call(aten.pow.Tensor_Scalar, self, exponent)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """How a rule, a guard or a kernel says no."""
 
+from torch import SymBool
 from torch.fx import Node
 
 
@@ -19,3 +20,8 @@ class Missing(Refusal):
 def require(condition: object, reason: str, node: Node | None = None) -> None:
     if not condition:
         raise Refusal(reason, node)
+
+
+def require_not_false(answer: object) -> None:
+    """A check is meant to call `require`. One that returns its verdict instead must not pass for a yes."""
+    require(not isinstance(answer, bool | SymBool) or answer, "its check returned False")

@@ -26,11 +26,11 @@ class Match:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") and name not in vars(self).get("_values", ()):
             raise AttributeError(name)
-        return self._values[name] if name in self else None
-
-    def __contains__(self, name: str) -> bool:
         if name not in self._values and self._variables is not None and name not in self._variables:
             raise AttributeError(f"the pattern has no variable {name!r}; it has: {', '.join(sorted(self._variables))}")
+        return self._values.get(name)
+
+    def __contains__(self, name: str) -> bool:
         return name in self._values
 
     def __iter__(self) -> Iterator[str]:

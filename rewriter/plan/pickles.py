@@ -1,7 +1,8 @@
 """The format of an optimized model that is saved whole, as by `torch.save(model)`.
 
 Such a file names one thing of ours, `rewriter._revive`, so that our classes are free to move. Version 1 named Session,
-Region, Options and RegionLog by their modules, and those four names have to stay.
+Region, Options and RegionLog by their modules, and those names have to stay, as do those of the public classes that a
+user's rule may hold.
 """
 
 from collections.abc import Mapping

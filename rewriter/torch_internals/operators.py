@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.attention
+from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload
 from torch.fx import Graph
 
@@ -15,6 +16,11 @@ METADATA_ASSERTION = torch.ops.aten._assert_tensor_metadata.default  # torch.exp
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def body_of(function: Any) -> Any:
+    """The function that `torch.library.custom_op` was given, or else `function` itself."""
+    return function._init_fn if isinstance(function, CustomOpDef) else function
 
 
 def called_targets(graph: Graph) -> set[Any]:
