@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from rewriter.engine.edit import ORIGIN, copy_of
 from rewriter.engine.fuse import fusing
+from rewriter.engine.kernel import Kernel
 from rewriter.engine.lower import Offer, Rank, lowering
 from rewriter.engine.nodes import value
 from rewriter.engine.prologue import split_prologue
@@ -23,7 +24,7 @@ from rewriter.engine.unit import Unit
 from rewriter.measure.blame import Bisection, Culprit, Faults, left_out, suspects
 from rewriter.measure.check import Compiled, Rewrite
 from rewriter.measure.effects import effects_of
-from rewriter.measure.pace import Pace, activations
+from rewriter.measure.pace import Pace
 from rewriter.measure.timing import device_of
 from rewriter.measure.tuner import Bench, Tuner
 from rewriter.options import AUTO, Options
@@ -50,7 +51,7 @@ def compile_graph(
     run_passes(unit, before, until=Stage.FUSE)
     bench = _bench(unit.copy(), captured, options, platform, faults)
     tuner = bench.tune(example_inputs) if bench.is_worth_timing() else Tuner()
-    run_passes(unit, [*before, *_lowering(options, platform, faults, tuner.rank), *after], since=Stage.LOWER)
+    run_passes(unit, [*before, *_lowering(options, faults, bench.kernels, tuner.rank), *after], since=Stage.LOWER)
 
     plan.fallbacks += (left_out(*fault) for fault in faults.items())
     if needs_a_match and not plan.changes_anything:
@@ -66,9 +67,8 @@ def compile_graph(
     lowered, run = copy_of(unit.module), _hand_over(unit.module, example_inputs, backend)
 
     bisection = _bisection(captured, plan, options, platform, dict(faults), tuner)
-    choose_again = None if callable(options.backend) else partial(bench.would_choose_otherwise, plan)
-    pace = Pace(activations(example_inputs), choose_again, may_give_way=options.backend == AUTO and not options.kernels)
-    compiled.rewrite = Rewrite(run, lowered, bisection, pace, options.checks)
+    compiled.rewrite = Rewrite(run, lowered, bisection, options.checks)
+    compiled.pace = _pace(bench, plan, lowered, options)
     return compiled
 
 
@@ -77,7 +77,8 @@ def passes_for(
 ) -> list[Pass]:
     """Without what is disabled or at fault. Each runs in its own stage, and within that stage in this order."""
     before, after = _around_lowering(options, platform, faults)
-    return [*before, *_lowering(options, platform, faults, (tuner or Tuner()).rank), *after]
+    kernels = options.kernels_for(platform, faults)
+    return [*before, *_lowering(options, faults, kernels, (tuner or Tuner()).rank), *after]
 
 
 def _around_lowering(options: Options, platform: Platform, faults: Faults) -> tuple[list[Pass], list[Pass]]:
@@ -89,8 +90,8 @@ def _around_lowering(options: Options, platform: Platform, faults: Faults) -> tu
     )
 
 
-def _lowering(options: Options, platform: Platform, faults: Faults, rank: Rank) -> list[Pass]:
-    offer = Offer(options.kernels_for(platform, faults), options.chosen, rank)
+def _lowering(options: Options, faults: Faults, kernels: Sequence[Kernel], rank: Rank) -> list[Pass]:
+    offer = Offer(kernels, options.chosen, rank)
     return [
         fusing([rule for rule in _sound_rules(options, faults) if isinstance(rule, Fusion)], offer),
         lowering(offer),
@@ -116,15 +117,22 @@ def run_passes(unit: Unit, passes: Sequence[Pass], since: Stage = Stage.NORMALIZ
 
 
 def _bench(graph: Unit, captured: Unit, options: Options, platform: Platform, faults: Faults) -> Bench:
-    def lower(unit: Unit, rank: Rank) -> None:
-        run_passes(unit, _lowering(options, platform, known, rank), since=Stage.LOWER)
+    def lower(kernels: Sequence[Kernel], unit: Unit, rank: Rank) -> None:
+        run_passes(unit, _lowering(options, known, kernels, rank), since=Stage.LOWER)
 
-    known = dict(faults)
+    known, kernels = dict(faults), options.kernels_for(platform, faults)
     is_here = platform.owns(device_of(value(graph.graph.find_nodes(op="placeholder"))))  # not so in some previews
     backend = options.backend_for(platform, faults) if is_here else EAGER
-    fingerprint = platform.name, platform.fingerprint(options.target), sorted(options.disable), options.chosen
+    fingerprint = platform.name, platform.fingerprint(options.target), sorted(options.disable)
     fuse = INDUCTOR.compile if backend.name.startswith(INDUCTOR.name) else None
-    return Bench(graph, captured, options.kernels_for(platform, faults), lower, fuse, platform.fake_result, fingerprint)
+    return Bench(graph, captured, kernels, options.chosen, lower, fuse, platform.fake_result, fingerprint)
+
+
+def _pace(bench: Bench, plan: Plan, lowered: GraphModule, options: Options) -> Pace:
+    may_run_again = not effects_of(lowered).unrepeatable
+    may_run_again &= options.checks or not effects_of(bench.captured.module).may_hide_state
+    choose_again = None if callable(options.backend) else partial(bench.would_choose_otherwise, plan)
+    return Pace(choose_again, may_give_way=options.backend == AUTO and not options.kernels and may_run_again)
 
 
 def _hand_over(module: GraphModule, example_inputs: Sequence[Any], backend: Backend) -> Callable[..., Any]:

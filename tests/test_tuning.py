@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from functools import reduce
 from types import SimpleNamespace
 
 import pytest
@@ -168,7 +169,7 @@ def test_timing_leaves_inputs_and_random_numbers_alone(on):
 def test_a_graph_with_a_collective_is_timed_without_calling_it(on, tmp_path):
     from torch.distributed import _functional_collectives as collectives
 
-    on(kernel("slow"), slow=9)
+    on(Kernel("slow", ops.rms_norm, lambda x, weight, eps: norm(reduce(torch.maximum, [x] * 40))))
     torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         world = torch.distributed.group.WORLD
@@ -179,12 +180,74 @@ def test_a_graph_with_a_collective_is_timed_without_calling_it(on, tmp_path):
         torch.distributed.destroy_process_group()
 
 
+def test_a_kernel_that_may_hold_a_collective_runs_once_and_untimed(on, tmp_path):
+    on(kernel("ring"), ring=9)
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        assert (run(LARGE, backend="auto").matches[0].kernel, len(clock.calls)) == ("ring", 1)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_the_users_choice_does_not_run_while_others_are_timed(on):
+    off = Kernel("off", ops.swiglu, lambda gate, up, activation: spend(gate, "off"), approximation="another function")
+    on(kernel("only", Challenger), only=0, off=0)
+    model = rewriter.optimize(Function(lambda x: F.silu(norm(x)) * x), "timed", kernels={"swiglu": off}, check=False)
+    model(LARGE)
+    assert {site.kernel for site in rewriter.report(model).matches} == {"only", "off"}
+    assert [name for name, *_ in clock.calls].count("off") == 1
+
+
+@pytest.mark.parametrize("in_a_branch", [False, True])
+def test_with_the_check_off_a_custom_operator_runs_once(on, in_a_branch):
+    def function(x):
+        return norm(torch.cond(x.sum() > 0, own, torch.neg, (x,)) if in_a_branch else own(x))
+
+    def own(x):
+        return spend(x, "own")
+
+    on(kernel("only"), only=0, own=0)
+    rewriter.optimize(Function(function), "timed", check=False)(LARGE)
+    assert [name for name, *_ in clock.calls].count("own") == 1
+
+
+@pytest.mark.parametrize("rest", [lambda y, x: y[x[:, 0] > 0], lambda y, x: y * (x > 0).sum().item()])
+def test_a_size_that_depends_on_the_data_does_not_stop_the_timing(on, rest):
+    on(kernel("only", Challenger), only=0)
+    assert run(LARGE, function=lambda x: rest(norm(x), x)).matches[0].kernel == "only"
+
+
+def test_a_challenger_that_declines_keeps_its_reason(on):
+    on(Challenger("narrow", ops.rms_norm, lambda x, weight, eps: x.half()))
+    assert "gives float16" in run(LARGE).matches[0].declined["narrow"]
+
+
 @pytest.mark.parametrize(("seconds", "kernel_then", "compiles"), [(0, "only", 2), (9, "plain", 1)])
 def test_a_warm_up_at_a_tiny_size_does_not_fix_the_choice(on, monkeypatch, seconds, kernel_then, compiles):
     monkeypatch.setattr("rewriter.capture.tracer._SYMBOLIC_SIZES", True)
     on(kernel("only", Challenger), backend=(spy := Spy()), only=seconds)
-    report = run(SMALL, LARGE, LARGE[:400], SMALL, backend="auto")
+    table = torch.zeros(4096, 256)  # it is no argument, so it does not hide the growth
+    report = run(SMALL, LARGE, SMALL, LARGE * 2, function=lambda x: norm(x) + table[: len(x)], backend="auto")
     assert ([site.kernel for site in report.matches], len(spy.graphs)) == ([kernel_then], compiles)
+
+
+@pytest.mark.filterwarnings("ignore:rewriter.*one graph")
+@pytest.mark.parametrize("breaks", [False, True])
+def test_small_and_large_calls_by_turns_settle(on, monkeypatch, breaks):
+    def function(x, flag):
+        y = norm(x)
+        if breaks:
+            torch._dynamo.graph_break()
+        return y * 2 if flag else y + 1
+
+    monkeypatch.setattr("rewriter.capture.tracer._SYMBOLIC_SIZES", True)
+    on(kernel("only", Challenger), backend=(spy := Spy()), only=0)
+    model, compiles = rewriter.optimize(Function(function), "timed"), []
+    for _ in range(4):
+        for x, flag in [(SMALL, True), (LARGE, True), (SMALL, False), (LARGE, False)]:
+            assert_close(model(x, flag), function(x, flag))
+        compiles.append(len(spy.graphs))
+    assert compiles[1] == compiles[3] and rewriter.report(model).matches[0].kernel == "only"
 
 
 def slow_backend(graph, example_inputs):
@@ -214,6 +277,15 @@ def test_a_region_that_clearly_loses_gives_way_to_the_original(on, x, seconds, o
         True
     ] * gives_way
     assert (report.counts, report.as_written) == (({}, [""]) if gives_way else ({"rms_norm": 1}, []))
+
+
+def test_a_region_that_lost_gets_a_new_chance_at_a_larger_size(on, monkeypatch):
+    monkeypatch.setattr("rewriter.capture.tracer._SYMBOLIC_SIZES", True)
+    on(backend=slow_backend)
+    clock.seconds["backend"] = lambda x: 0.1 * (len(x) == len(LARGE))
+    with pytest.warns(rewriter.RewriteWarning, match="ms a call"):
+        report = run(LARGE, LARGE.repeat(4, 1), backend="auto")
+    assert (report.counts, report.as_written) == ({"rms_norm": 1}, [])
 
 
 @pytest.mark.parametrize(("compiled_seconds", "is_fused"), [(0.1, True), (0, False)])

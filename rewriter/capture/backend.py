@@ -113,15 +113,16 @@ def _run(
     if call.step and (graph.effects is None or graph.effects.written):
         call.step.forget()
     try:
+        if graph.pace:
+            graph.pace.note(call.size, given)
+    except Outgrown as outgrown:
+        if not call.in_pieces:
+            raise
+        call.outgrown = outgrown  # the pieces before this one have run, so it is for the next call
+    try:
         if options.intercept:
             return options.intercept(call.path, graph, given, call.step)
         return graph(given, call.step)
-    except Outgrown:
-        if call.in_pieces:
-            call.is_outdated = True
-            return graph(given, call.step)
-        graph.plan.withdraw()
-        raise
     except Faulty as faulty:
         faults[faulty.culprit] = faulty.fault
         if not call.in_pieces:

@@ -3,13 +3,15 @@
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 from torch import nn
 
 from rewriter.engine.step import Step
+from rewriter.measure.pace import Outgrown, activations
 from rewriter.plan.graph import Plan
+from rewriter.torch_internals import pytree
 
 
 @dataclass
@@ -21,9 +23,11 @@ class Call:
     kwargs: dict[str, Any]
     needs_a_match: bool  # it is compiled only if there is something to rewrite
     is_repeated: bool  # other blocks are likely to get some of the same arguments
+    size: int  # the activations among its arguments
     step: Step | None = None
     in_pieces: bool = False
     is_outdated: bool = False  # one of its pieces has to be compiled again
+    outgrown: Outgrown | None = None  # what one of its pieces has asked for
     graphs: list[Plan] = field(default_factory=list)  # those that ran, in order
     compiled: bool = False
 
@@ -41,6 +45,14 @@ class Call:
     def source(self) -> str:
         code = getattr(inspect.unwrap(type(self.module).forward), "__code__", Call.source.__code__)
         return f"{code.co_filename}:{code.co_firstlineno}"
+
+
+def size_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    """Some models pass their tensors in a dataclass."""
+    leaves = pytree.tree_leaves((args, kwargs))
+    return activations(leaves) + sum(
+        activations(getattr(x, "__dict__", {}).values()) for x in leaves if is_dataclass(x)
+    )
 
 
 current_call: ContextVar[Call] = ContextVar("current_call")

@@ -13,22 +13,31 @@ from rewriter.torch_internals import pytree
 
 @contextmanager
 def leaving_no_trace(model: nn.Module) -> Iterator[None]:
-    """Undoes changes to the model's attributes and buffers, and to the CPU's random state."""
-    modules = list(model.modules())
-    attributes = [(vars(module), dict(vars(module))) for module in modules]
+    """Undoes changes to the model's attributes, to its tensors other than parameters, and to the CPU's random state."""
+    modules, torchs_own = list(model.modules()), vars(nn.Module())
+    own = [(m, name, x) for m in modules for name, x in vars(m).items() if name not in torchs_own]
     buffers = [(m, *named) for m in modules for named in m.named_buffers(recurse=False, remove_duplicate=False)]
+    tensors = [*buffers, *(entry for entry in own if type(entry[2]) is torch.Tensor)]
+    containers = [(x, x.copy()) for x in (*map(vars, modules), *(x for *_, x in own)) if type(x) in (list, dict)]
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            for owner, name, buffer in buffers:
-                setattr(owner, name, buffer.clone())
+            for owner, name, tensor in tensors:
+                setattr(owner, name, tensor.clone())
             yield
     finally:
         for owner, name, buffer in buffers:
             setattr(owner, name, buffer)
-        for current, saved in attributes:
-            current.update(saved)
-            for name in current.keys() - saved.keys():
-                del current[name]
+        for current, saved in containers:
+            _restore(current, saved)
+
+
+def _restore(current: Any, saved: Any) -> None:
+    if isinstance(current, list):
+        current[:] = saved
+        return
+    current.update(saved)
+    for key in current.keys() - saved.keys():
+        del current[key]
 
 
 def copied(inputs: Any) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from rewriter.capture.backend import NEEDS_GRADIENTS, TRANSFORMED
-from rewriter.capture.call import Call, current_call
+from rewriter.capture.call import Call, current_call, size_of
 from rewriter.capture.compiler import Compiler
 from rewriter.capture.history import History
 from rewriter.capture.hook_chain import StandIn
@@ -111,12 +111,13 @@ class Region(StandIn):
             return self.original(*args, **kwargs)
         if not self.installed or _as_written.get():
             return self.original(*args, **kwargs)
-        tracer, forward = self.compiler.tracer(self.module), self.original
+        size, forward = size_of(args, kwargs), self.original
+        tracer = self.compiler.tracer(self.module, size)
         self.history.caller = vars(self.module).get("forward")
         if self._is_not_worth_trying(forward, args, kwargs):
             return forward(*args, **kwargs)
         is_repeated = self.is_block and self.compiler.has_steps
-        call = Call(self.path, self.module, forward, args, kwargs, self.needs_a_match, is_repeated)
+        call = Call(self.path, self.module, forward, args, kwargs, self.needs_a_match, is_repeated, size)
         known = self._known_failure(tracer, call)
         if obstacle := self._obstacle(tracer, args, kwargs) or (known if known and known.kind == "capture" else None):
             self.history.ran_as_written = True
@@ -125,9 +126,14 @@ class Region(StandIn):
             return forward(*args, **kwargs)
         try:
             result, failure = (tracer.run(call, in_pieces=True), known) if known else self._run(tracer, call)
-        except (Faulty, Outgrown):
+        except Faulty:
             self.compiler.start_afresh(self.module)
             return self(*args, **kwargs)
+        except Outgrown as outgrown:
+            self.compiler.set_apart(self.module, outgrown.size)
+            return self(*args, **kwargs)
+        if call.outgrown:
+            self.compiler.set_apart(self.module, call.outgrown.size)
         if call.is_outdated:
             self.compiler.start_afresh(self.module)
         for fallback in self._record(tracer, call, failure):

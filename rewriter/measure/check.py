@@ -27,7 +27,6 @@ class Rewrite:
     run: Callable[[Sequence[Any], Step | None], Any]
     lowered: GraphModule  # as it was before the backend had it
     bisection: Bisection
-    pace: Pace
     needs_check: bool
     has_run: bool = False
 
@@ -41,6 +40,7 @@ class Compiled:
     effects: Effects | None = None  # None if they are not known
     snapshots: Mapping[str, GraphModule] | None = None
     rewrite: Rewrite | None = None
+    pace: Pace | None = None
 
     def replay(self, inputs: Sequence[Any]) -> Replay:
         assert self.effects
@@ -62,7 +62,7 @@ class Compiled:
         def run(*given: Any) -> Any:
             return rewrite.run(given, step)
 
-        is_new = not rewrite.has_run or rewrite.pace.has_grown(inputs)
+        is_new = not rewrite.has_run or bool(self.pace and self.pace.is_due)
         return self._run(rewrite, run, inputs, is_new and not effects.unrepeatable)
 
     def _run(self, rewrite: Rewrite, run: Callable[..., Any], inputs: Sequence[Any], is_watched: bool) -> Any:
@@ -81,7 +81,7 @@ class Compiled:
                 outcome = self._checked(rewrite, replay, reference, outcome)
             if replay:
                 with suppress(torch.OutOfMemoryError):  # of the original, which is then no way out
-                    if self.rewrite and (loss := rewrite.pace.loss(replay, self.captured, run)):
+                    if self.rewrite and self.pace and (loss := self.pace.loss(replay, self.captured, run)):
                         self.give_up(loss)
                 replay.settle_on(outcome)
             rewrite.has_run = True
@@ -143,6 +143,8 @@ class Compiled:
 
     def give_up(self, fallback: Fallback) -> None:
         self.rewrite = None
+        if self.pace and not self.pace.has_given_way:  # a larger call may be faster, but will be no more right
+            self.pace = None
         self.plan.give_up(fallback)
 
 

@@ -20,15 +20,24 @@ class Effects(NamedTuple):
     may_draw: bool  # random numbers
     decides: bool  # it turns real numbers into indices or masks, so one rounding can change a whole row
     unrepeatable: str  # why it must run exactly once, if it must
+    may_hide_state: bool  # it calls a custom operator
 
 
 def effects_of(module: GraphModule) -> Effects:
+    calls = calls_in(module)
+    reason = next(filter(None, map(why_only_once, calls)), "")
+    may_draw, decides, is_open = (any(map(question, calls)) for question in (_may_draw, _decides, is_foreign))
+    return Effects(written_inputs(module.graph), may_draw, decides, reason, is_open)
+
+
+def calls_in(module: GraphModule) -> list[Node]:
+    """With those in the branches of control flow."""
     graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
-    calls = [node for graph in graphs for node in graph.nodes if isinstance(node.target, OpOverload)]
-    reasons = filter(None, map(why_only_once, calls))
-    return Effects(
-        written_inputs(module.graph), any(map(_may_draw, calls)), any(map(_decides, calls)), next(reasons, "")
-    )
+    return [node for graph in graphs for node in graph.nodes if isinstance(node.target, OpOverload)]
+
+
+def is_foreign(node: Node) -> bool:
+    return getattr(node.target, "namespace", "") not in _SELF_CONTAINED
 
 
 def _decides(node: Node) -> bool:
@@ -41,7 +50,7 @@ def _decides(node: Node) -> bool:
 
 
 def _may_draw(node: Node) -> bool:
-    if getattr(node.target, "namespace", "") not in _SELF_CONTAINED:  # custom operators seldom say so
+    if is_foreign(node):  # custom operators seldom say so
         return True
     if node.target in (aten.dropout.default, aten.dropout_.default):
         return bool(node.args[1] and node.args[2])
@@ -50,13 +59,13 @@ def _may_draw(node: Node) -> bool:
 
 def why_only_once(node: Node) -> str:
     assert isinstance(node.target, OpOverload)
-    operator, is_foreign = node.target, node.target.namespace not in _SELF_CONTAINED
+    operator = node.target
     # One rank may compile where another does not, so a second run would leave it waiting.
     if operator.namespace in _COLLECTIVES:
         return f"it holds the collective {operator}, which every rank must call equally often"
-    if is_foreign and torch.distributed.is_available() and torch.distributed.is_initialized():
+    if is_foreign(node) and torch.distributed.is_available() and torch.distributed.is_initialized():
         return f"{operator} may be a collective, which every rank must call equally often"
-    if is_foreign and not schema(operator).returns and not schema(operator).is_mutable:
+    if is_foreign(node) and not schema(operator).returns and not schema(operator).is_mutable:
         return f"{operator} is called for an effect that cannot be undone"
     is_reshaping = torch.Tag.inplace_view in operator.tags and operator is not aten.detach_.default
     if is_reshaping and storages(node) and Memory.INPUTS in Memory(node.graph).of([node]):

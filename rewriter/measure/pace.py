@@ -1,6 +1,6 @@
 """Keeps a compiled graph from being slower than it need be: than the original, or than kernels chosen for its size."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,29 +16,38 @@ _RATIO, _SECONDS, _ROUNDS = 1.1, 1e-3, 5  # a clear loss, which has to show in e
 
 
 class Outgrown(Exception):
-    """Other kernels suit this much larger call. Nothing has run, and the region is to be compiled again."""
+    """Calls from this `size` on need a graph of their own. Nothing has run."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.size = size
 
 
-def activations(inputs: Sequence[Any]) -> int:
+def activations(inputs: Iterable[Any]) -> int:
     return sum(x.numel() for x in inputs if isinstance(x, Tensor) and not isinstance(x, nn.Parameter))
 
 
 @dataclass
 class Pace:
-    size: int  # the activations of the call that the kernels were chosen for
     would_choose_otherwise: Callable[[Sequence[Any]], bool] | None
     may_give_way: bool  # to the original
+    size: int | None = None  # of the call that the kernels were chosen for
+    is_due: bool = False  # to be timed against the original
+    has_given_way: bool = False
 
-    def has_grown(self, inputs: Sequence[Any]) -> bool:
-        """Raises Outgrown if the growth calls for other kernels."""
-        if (size := activations(inputs)) < max(_GROWTH * self.size, LARGE_ACTIVATIONS):
-            return False
+    def note(self, size: int, inputs: Sequence[Any]) -> None:
+        """`size` counts the activations that the region was called with. Raises Outgrown if they call for more."""
+        if self.size is None:
+            self.size = size
+        if size < (limit := max(_GROWTH * self.size, LARGE_ACTIVATIONS)):
+            return
         self.size = size
-        if self.would_choose_otherwise and self.would_choose_otherwise(inputs):
-            raise Outgrown
-        return True
+        if self.has_given_way or (self.would_choose_otherwise and self.would_choose_otherwise(inputs)):
+            raise Outgrown(limit)
+        self.is_due = self.may_give_way
 
     def loss(self, replay: Replay, original: Callable[..., Any], ours: Callable[..., Any]) -> Fallback | None:
+        self.is_due = False
         tensors = [x for x in replay.inputs if isinstance(x, Tensor)]
         is_large = activations(tensors) >= LARGE_ACTIVATIONS or sum(map(Tensor.numel, tensors)) >= LARGE_IN_ALL
         if not self.may_give_way or not is_large or any(x.is_meta for x in tensors):
@@ -53,5 +62,6 @@ class Pace:
             before, after = min(before, seconds(original)), min(after, seconds(ours))
             if after < max(_RATIO * before, before + _SECONDS):
                 return None
+        self.has_given_way = True
         times = f"{after * 1e3:.1f} ms a call, against {before * 1e3:.1f} ms"
         return Fallback("slower", f"the compiled graph took {times} for the original, so it runs as captured")

@@ -27,7 +27,7 @@ from rewriter.ops.op import Op
 from rewriter.plan.graph import NO_BACKEND, PLAIN, Group, Plan, Site
 from rewriter.reports.profile import OTHER, OpTime
 from rewriter.torch_internals import TorchDispatchMode
-from rewriter.torch_internals.tensors import fake_mode
+from rewriter.torch_internals.tensors import new_fake_mode
 
 
 @dataclass
@@ -75,7 +75,9 @@ class Profiler:
             {node: statistics.median(each[node] for each in times) for node in times[0]}
             for times in zip(*rounds, strict=True)
         )
-        if graph.rewrite and plan.backend not in ("", NO_BACKEND):
+        if not graph.rewrite or not plan.changes_anything:  # the two would differ by noise alone
+            after = dict(before)
+        elif plan.backend not in ("", NO_BACKEND):
             light = [node for node in after if not is_heavy(node.target)]
             left = statistics.median(self._light_seconds(graph, replay) for _ in range(self.rounds))
             factor = min(1, left / (sum(after[node] for node in light) or 1))
@@ -132,8 +134,7 @@ def _flops(module: GraphModule, inputs: Sequence[Any]) -> Counter[str]:
             flops[op.name] += op.flops(**dict(zip(op.parameters, call.args, strict=False)), **call.keywords)
         return call()
 
-    with suppress(Exception), fake_mode([]) as mode:
-        mode.allow_non_fake_inputs = True
+    with suppress(Exception), new_fake_mode() as mode:
         Watched(module, counted).run(*(mode.from_tensor(x) if isinstance(x, Tensor) else x for x in inputs))
         return flops
     return Counter()

@@ -9,28 +9,35 @@ from torch.fx import Graph, GraphModule, Node
 
 from rewriter.engine.nodes import value
 from rewriter.engine.unit import Unit
-from rewriter.measure.effects import why_only_once
+from rewriter.errors import RewriteError
+from rewriter.measure.effects import calls_in, why_only_once
 from rewriter.measure.stepping import Watched
-from rewriter.torch_internals import OpOverload, pytree
-from rewriter.torch_internals.tensors import adjust_fake_results, fake_mode
+from rewriter.torch_internals import pytree
+from rewriter.torch_internals.tensors import adjust_fake_results, new_fake_mode
 
 
-def at_real_sizes(unit: Unit, inputs: Sequence[Any], fake_result: Callable[..., Any]) -> Unit:
-    """Its fakes have fixed sizes, so lowering it is quick and adds no guard. Collectives give made-up results."""
-    copy, mode = unit.copy(), fake_mode([])
-    mode.allow_non_fake_inputs = True
-    adjust_fake_results(mode, fake_result)
-    fakes = [mode.from_tensor(x, static_shapes=True) if isinstance(x, Tensor) else x for x in inputs]
+def at_real_sizes(
+    unit: Unit, inputs: Sequence[Any], fake_result: Callable[..., Any], skipped: Collection[Any] = ()
+) -> Unit:
+    """Its fakes have fixed sizes, so lowering it is quick and adds no guard.
+
+    The `skipped` operators, and those that must run only once, are not called and give made-up results.
+    """
 
     def noted(node: Node, call: Callable[[], Any]) -> Any:
         node.meta["val"] = pytree.tree_map_only(Tensor, Tensor.detach, result := call())
         return result
 
-    with mode:
+    copy = unit.copy()
+    with new_fake_mode() as mode:
+        adjust_fake_results(mode, fake_result)
+        fakes = [mode.from_tensor(x, static_shapes=True) if isinstance(x, Tensor) else x for x in inputs]
         Watched(copy.module, noted).run(*fakes)
     for node, fake in zip(copy.graph.find_nodes(op="placeholder"), fakes, strict=True):
         node.meta["val"] = fake
-    for node in [node for node in copy.graph.nodes if isinstance(node.target, OpOverload) and why_only_once(node)]:
+    for node in [node for node in calls_in(copy.module) if node.target in skipped or why_only_once(node)]:
+        if node.graph is not copy.graph:  # the copy shares its branches with the real graph
+            raise RewriteError(f"a branch calls {node.target}, which may not be safe to call again")
         node.target, node.kwargs = _standing_in_for(value(node)), {}
     copy.module.recompile()
     return copy

@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from rewriter.engine.edit import ORIGIN, WITHIN
-from rewriter.engine.kernel import Kernel
+from rewriter.engine.edit import KERNEL, ORIGIN, WITHIN
+from rewriter.engine.kernel import Challenger, Kernel
 from rewriter.engine.lower import Rank
 from rewriter.engine.prologue import split_prologue
 from rewriter.engine.unit import Unit
-from rewriter.errors import summary
+from rewriter.errors import RewriteError, summary
 from rewriter.measure.comparison import Outcome, Reference, Replay, agree
-from rewriter.measure.effects import effects_of
+from rewriter.measure.effects import calls_in, effects_of, why_only_once
 from rewriter.measure.rehearsal import alone
 from rewriter.measure.stepping import Seconds, is_heavy, step_through
 from rewriter.measure.timing import device_of, seconds_of
@@ -57,6 +57,7 @@ class _Kind:
     best: dict[str, float] = field(default_factory=dict)
     runs: Counter[str] = field(default_factory=Counter)
     banned: dict[str, str] = field(default_factory=dict)
+    refusals: dict[str, str] = field(default_factory=dict)  # of challengers, which else would only say "not timed"
 
     @property
     def contenders(self) -> list[str]:
@@ -92,6 +93,11 @@ class Trials:
         self._kinds: dict[str, _Kind] = {}
         self._variants: dict[str, _Variant] = {}
         self._durations: list[float] = []
+        self._unrepeatable: set[str | None] = set()  # kernels that may hold a collective, and so are left untimed
+
+    @property
+    def has_found_a_fault(self) -> bool:
+        return any(kind.banned for kind in self._kinds.values())
 
     def run(self) -> Timings:
         plain = self._variant({})
@@ -106,7 +112,7 @@ class Trials:
             self._compile_plain_forms(plain)
         finally:
             self._replay.rewind()
-        return {key: {**kind.best, **kind.banned} for key, kind in self._kinds.items()}
+        return {key: {**kind.refusals, **kind.best, **kind.banned} for key, kind in self._kinds.items()}
 
     def _needs_another_run(self, twice: int) -> bool:
         """A first call may be slow for once, so each kernel has a second even past the budget."""
@@ -152,22 +158,34 @@ class Trials:
         """Each kind of site gets the first of its wishes that takes it, or else its plain form."""
         if (known := repr(wishes)) in self._variants:
             return self._variants[known]
-        unit, ranked = self._graph.copy(), dict[Site, tuple[str, list[str]]]()
+        unit, ranked = self._graph.copy(), dict[Site, tuple[str, dict[str, Kernel]]]()
 
         def rank(site: Site, operands: Sequence[Any], kernels: Sequence[Kernel]) -> Sequence[Kernel]:
-            by_name = {kernel.name: kernel for kernel in reversed(kernels) if kernel.run}
+            by_name = {
+                kernel.name: kernel
+                for kernel in reversed(kernels)
+                if kernel.run and kernel.name not in self._unrepeatable
+            }
             if (key := kind_of(site.op, operands)) is None or not by_name:
                 return []
             self._kinds.setdefault(key, _Kind(list(reversed(by_name))))
-            ranked[site] = key, [PLAIN, *by_name]
+            ranked[site] = key, by_name
             names = [*wishes.get(key, ()), PLAIN]
             return [by_name[name] for name in names[: names.index(PLAIN)] if name in by_name]
 
         self._lower(unit, rank)
+        if names := {node.meta.get(KERNEL) for node in calls_in(unit.module) if why_only_once(node)}:
+            if names <= self._unrepeatable:
+                raise RewriteError("a plain form in it may not be safe to call again")
+            self._unrepeatable |= names
+            return self._variant(wishes)
         prologue = split_prologue(unit.module)  # what blocks share costs next to nothing
-        for site in ranked:
+        for site, (key, offered) in ranked.items():
             site.kernel = site.kernel or PLAIN  # a group that stays apart
-        open_sites = [(key, site) for site, (key, names) in ranked.items() if site.kernel in names]  # not the user's
+            refusals = {name: why for name, why in site.declined.items() if isinstance(offered.get(name), Challenger)}
+            self._kinds[key].refusals |= refusals
+        # The others have the user's kernel.
+        open_sites = [(key, site) for site, (key, offered) in ranked.items() if site.kernel in (PLAIN, *offered)]
         sites = [(key, site, list(_nodes_of(site, unit.module))) for key, site in open_sites]
         prepare = partial(prologue.inputs, step=None) if prologue else list
         return self._variants.setdefault(known, _Variant(unit.module, prepare, sites))

@@ -1,13 +1,15 @@
 """Chooses kernels by timing them on a graph's real call. The times are cached, so a later process only reads them."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 import rewriter
 from rewriter.engine.kernel import Challenger, Kernel, call_with
@@ -16,6 +18,7 @@ from rewriter.engine.nodes import value
 from rewriter.engine.refusal import Refusal
 from rewriter.engine.unit import Unit
 from rewriter.errors import summary
+from rewriter.measure.effects import calls_in, is_foreign
 from rewriter.measure.rehearsal import at_real_sizes
 from rewriter.measure.timing import device_of, hardware
 from rewriter.measure.trials import Timings, Trials, Verdict, kind_of
@@ -23,11 +26,12 @@ from rewriter.ops.numerics import autocast_dtype
 from rewriter.ops.op import Op
 from rewriter.plan.cache import cached_file, digest
 from rewriter.plan.graph import PLAIN, Plan, Site
-from rewriter.torch_internals import OpOverload
+from rewriter.torch_internals import OpOverload, pytree
 from rewriter.torch_internals.dispatch import has_function_override, without_function_overrides
 from rewriter.torch_internals.tensors import outside_dynamo, size_hint
 
 _MARGIN = 1.03  # a smaller lead is noise
+Lower = Callable[[Sequence[Kernel], Unit, Rank], None]
 
 
 class _NotToBeKept(Exception):
@@ -45,11 +49,16 @@ class Tuner:
         kind = kind_of(site.op, operands)
         verdict = self.timings.get(kind, {}) if kind else {}
         site.seconds = {name: time for name, time in verdict.items() if not isinstance(time, str)}
-        untimed = self.why_untimed if kind else "the site is too small to time it"
+        untimed = self.why_untimed if kind else _why_too_small(operands)
         incumbent = next((k.name for k in kernels if k.name in site.seconds and not isinstance(k, Challenger)), PLAIN)
         in_play = [name for name in (*(kernel.name for kernel in kernels), PLAIN) if name in site.seconds]
         winner = min(in_play, key=lambda name: site.seconds[name] / (_MARGIN if name == incumbent else 1), default="")
         return [_judged(kernel, verdict, winner, untimed) for kernel in kernels]
+
+
+def _why_too_small(operands: Sequence[Any]) -> str:
+    is_known = all(size_hint(x.numel()) is not None for x in pytree.tree_leaves(operands) if isinstance(x, Tensor))
+    return "the site is too small to time it" if is_known else "the site's size depends on the data"
 
 
 def _judged(kernel: Kernel, verdict: Verdict, winner: str, untimed: str) -> Kernel:
@@ -80,17 +89,24 @@ class Bench:
     graph: Unit  # as it is before lowering
     captured: Unit
     kernels: Sequence[Kernel]
-    lower: Callable[[Unit, Rank], None]
+    chosen: Mapping[str, str]
+    lower: Lower
     fuse: Callable[..., Callable[..., Any]] | None  # the backend, if it merges light operators
     fake_result: Callable[..., Any]
-    fingerprint: object  # of the platform's libraries and of the user's choices
+    fingerprint: object  # of the platform's libraries and of what the user has disabled
 
     def is_worth_timing(self) -> bool:
-        def is_offered(node: Any) -> bool:
-            return bool(Op.of(node)) or any(kernel.concerns(node) for kernel in self.kernels)
-
-        nodes = filter(is_offered, self.graph.graph.nodes) if any(kernel.run for kernel in self.kernels) else ()
+        nodes = filter(self._is_offered, self.graph.graph.nodes) if any(kernel.run for kernel in self.kernels) else ()
         return any(kind_of("", value(node.args)) for node in nodes)
+
+    def _is_offered(self, node: Node) -> bool:
+        return bool(Op.of(node)) or any(kernel.concerns(node) for kernel in self.kernels)
+
+    def _for_trials(self, kernel: Kernel) -> Kernel:
+        """The plain form stands in for the user's choice, which may be an approximation or hold a collective."""
+        if self.chosen.get(kernel.op_name) != kernel.name or not kernel.run:
+            return kernel
+        return replace(kernel, run=kernel.op.plain if isinstance(kernel.op, Op) else kernel.op)
 
     def tune(self, inputs: Sequence[Any]) -> Tuner:
         """One process measures. Others on the machine, such as the ranks of a job, wait for it and read its times."""
@@ -99,9 +115,12 @@ class Bench:
             return Tuner(why_untimed="a model on the meta device cannot be timed")
 
         def measured() -> bytes:
-            graph, original = (at_real_sizes(unit, inputs, self.fake_result) for unit in (self.graph, self.captured))
-            timings = Trials(graph, original.module, inputs, self.lower, self.fuse).run()
-            if any(isinstance(time, str) for verdict in timings.values() for time in verdict.values()):
+            # A custom operator may keep state of its own, and its time decides nothing.
+            skipped = {n.target for n in calls_in(self.graph.module) if is_foreign(n) and not self._is_offered(n)}
+            graph, original = (at_real_sizes(x, inputs, self.fake_result, skipped) for x in (self.graph, self.captured))
+            lower = partial(self.lower, list(map(self._for_trials, self.kernels)))
+            timings = (trials := Trials(graph, original.module, inputs, lower, self.fuse)).run()
+            if trials.has_found_a_fault:
                 raise _NotToBeKept(timings)
             return json.dumps(timings).encode()
 
@@ -118,7 +137,7 @@ class Bench:
         tuner = self.tune(inputs)
         try:
             with outside_dynamo():
-                self.lower(unit := at_real_sizes(self.graph, inputs, self.fake_result), tuner.rank)
+                self.lower(self.kernels, unit := at_real_sizes(self.graph, inputs, self.fake_result), tuner.rank)
         except Exception:  # then it could not be timed either
             return False
         return bool(tuner.timings) and _choices(unit.plan) != _choices(plan)
@@ -131,7 +150,7 @@ class Bench:
         offered = [(kernel.name, kernel.op_name) for kernel in self.kernels if kernel.run]
         device = device_of(inputs)
         machine = rewriter.__version__, hardware(device), autocast_dtype(device), self.fingerprint, bool(self.fuse)
-        return digest(machine, offered, calls, list(map(described, inputs)))
+        return digest(machine, self.chosen, offered, calls, list(map(described, inputs)))
 
 
 def _choices(plan: Plan) -> list[tuple[str, str]]:

@@ -9,11 +9,21 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode, tracing
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 
 def fake_mode(values: Sequence[Any]) -> FakeTensorMode:
     return detect_fake_mode(values) or FakeTensorMode()
+
+
+@contextmanager
+def new_fake_mode() -> Iterator[FakeTensorMode]:
+    """For fakes of fixed sizes. Only a size that depends on the data becomes a symbol, which no later trace owns."""
+    sizes = ShapeEnv()
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=sizes, static_shapes=True)
+    with sizes.ignore_fresh_unbacked_symbols(), mode:
+        yield mode
 
 
 @contextmanager

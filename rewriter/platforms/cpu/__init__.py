@@ -24,12 +24,8 @@ class CPU(Platform):
         return [f"{compiler.detail}. Until then, rewritten graphs run without Inductor and the C++ kernels"]
 
     def fingerprint(self, target: Target) -> object:
-        return (
-            toolchain.processor(),
-            toolchain.build_key([]),
-            toolchain.instruction_set(),
-            torch.backends.mkldnn.enabled,
-        )
+        switches = torch.backends.mkldnn.enabled, torch.backends.cuda.flash_sdp_enabled()  # the second holds here too
+        return toolchain.processor(), toolchain.build_key([]), toolchain.instruction_set(), switches
 
     def kernels(self, target: Target) -> Sequence[Kernel]:
         return [*fusions.KERNELS, *attention.KERNELS, *linear.KERNELS, *recurrence.KERNELS]
