@@ -75,6 +75,11 @@ class Attention {
     else for (Index c = 0; c < a.size; c += kLanes) store((float*)words + c, load(row + c, a.size - c), a.size - c);
   }
 
+  // A head's rows lie pages apart, where the CPU does not look ahead by itself.
+  INLINE void prefetch_row(const Strided& x, Index b, Index head, Index token, Index tokens) const {
+    for (Index c = 0; token < tokens && c < a.size; c += 64 / sizeof(T)) __builtin_prefetch(x.row<const T>(b, head, token) + c);
+  }
+
   // K as [key][word]. V as [tile of channels][key word][channel in tile], the order in which it is read.
   void pack_keys(Index b, Index head, const std::vector<Index>& kept, Index first, Word* packed) const {
     const Index count = std::clamp<Index>(Index(kept.size()) - first, 0, kKeyBlock);
@@ -120,10 +125,14 @@ class Attention {
 
     std::memset(scratch, 0, panels * kPanel * (depth + a.size + 2) * sizeof(Word));
     for (Index p = 0; p < panels; ++p) std::fill_n(panel(p).top, kPanel, -FLT_MAX);
-    for (Index q = 0; q < count; ++q) {
-      Word words[kMaxSize];
-      pack_row(a.query.row<const T>(b, head, first + q), words);
-      for (Index c = 0; c < depth; ++c) panel(q / kPanel).query[c * kPanel + q % kPanel] = words[c];
+    Word rows[8][kMaxSize] = {};  // eight queries at a time turn into columns, and their results back into rows
+    for (Index q = 0; q < count; q += 8) {
+      for (Index i = 0; i < std::min<Index>(8, count - q); ++i) {
+        prefetch_row(a.query, b, head, first + q + i + 8, a.queries);
+        pack_row(a.query.row<const T>(b, head, first + q + i), rows[i]);
+      }
+      // Where this goes past the depth, it writes zeros over the zeros of `out`.
+      for (Index c = 0; c < depth; c += 8) transpose(rows[0] + c, kMaxSize, panel(q / kPanel).query + c * kPanel + q % kPanel, kPanel);
     }
 
     for (Index k = 0; k < keys; k += kKeyBlock, packed += 2 * block_words)
@@ -136,10 +145,10 @@ class Attention {
     for (Index q = 0; q < count; ++q) {
       const Panel state = panel(q / kPanel);
       const float total = state.total[q % kPanel], factor = total == 0 ? 0 : 1 / total;  // no keys give zeros
-      float row[kMaxSize] = {};
-      for (Index c = 0; c < a.size; ++c) row[c] = state.out[c * kPanel + q % kPanel];
+      for (Index c = 0; q % 8 == 0 && c < a.size; c += 8) transpose(state.out + c * kPanel + q % kPanel, kPanel, rows[0] + c, kMaxSize);
+      prefetch_row(a.out, b, head, first + q + 8, a.queries);
       T* out = a.out.row<T>(b, head, first + q);
-      for (Index c = 0; c < a.size; c += kLanes) store(out + c, load(row + c) * factor, a.size - c);
+      for (Index c = 0; c < a.size; c += kLanes) store(out + c, at(rows[q % 8] + c) * factor, a.size - c);
     }
   }
 

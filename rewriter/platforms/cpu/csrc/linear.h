@@ -20,6 +20,13 @@ class Linear {
   static constexpr Index kMaxColumns = 256;    // a packed block of the weight stays in L2
   static constexpr Index kMaxRows = 1056;      // a task's sums stay in L3
   static constexpr Index kFewRows = 4;         // up to here, packing the weight costs more than it saves
+  // Rows of x that are words already are read where they lie. With AVX2's many narrow panels, a copy pays.
+  static constexpr bool kInPlace = kLanes == 16 && kPerWord * sizeof(T) == sizeof(Word);
+
+  struct Inputs {  // a tile's rows of x
+    const Word* first;
+    Index stride;
+  };
 
   const LinearArgs& a;
   const T *const x = (const T*)a.x, *const weight = (const T*)a.weight;
@@ -83,32 +90,37 @@ class Linear {
   void multiply(Index first_row, Index first_column, Word* scratch) const {
     const Index rows = std::min(row_block, a.rows - first_row), columns = std::min(column_block, a.columns - first_column);
     const Index panels = ceil_div(columns, kPanel);
-    Word *packed = scratch, *inputs = packed + kDepthBlock * column_block, *sums = inputs + kTileRows * kDepthBlock;
+    Word *packed = scratch, *copies = packed + kDepthBlock * column_block, *sums = copies + kTileRows * kDepthBlock;
 
     for (Index k = 0; k < a.depth; k += kDepthBlock * kPerWord) {
       const Index depth = std::min(kDepthBlock * kPerWord, a.depth - k);
       for (Index column = 0; column < panels * kPanel; column += 8)
         pack_weights(first_column + column, k, depth, packed + column / kPanel * kPanel * kDepthBlock + column % kPanel);
-      for (Index row = 0; row < rows; row += kTileRows) {
-        Word* row_sums = sums + row * panels * kPanel;
-        pack_inputs(first_row + row, k, depth, inputs);
-        if (k == 0) std::memset(row_sums, 0, kTileRows * panels * kPanel * sizeof(Word));
-        add_products(inputs, packed, panels, depth, row_sums, first_row + row + kTileRows, k);
-        if (k + depth < a.depth) continue;
-        for (Index r = 0; r < std::min<Index>(kTileRows, rows - row); ++r)
+      const bool is_last = k + depth == a.depth;
+      for (Index row = first_row; row < first_row + rows; row += kTileRows) {
+        Word* row_sums = sums + (row - first_row) * panels * kPanel;
+        const Index height = std::min<Index>(kTileRows, a.rows - row), next = row + height;
+        const Prefetch next_inputs(x + next * a.x_stride + k, std::min<Index>(kTileRows, a.rows - next), depth, a.x_stride);
+        const Prefetch results((T*)a.out + row * a.columns + first_column, is_last ? height : 0, columns, a.columns);
+        add_products(inputs(row, k, depth, copies), packed, panels, depth, row_sums, k == 0, next_inputs, results);
+        for (Index r = 0; is_last && r < height; ++r)
           for (Index c = 0; c < columns; c += kLanes)
-            finish(first_row + row + r, first_column + c, at(row_sums + (c / kPanel * kTileRows + r) * kPanel + c % kPanel));
+            finish(row + r, first_column + c, at(row_sums + (c / kPanel * kTileRows + r) * kPanel + c % kPanel));
       }
     }
   }
 
-  __attribute__((noinline)) void add_products(const Word* inputs, const Word* packed, Index panels, Index depth, Word* sums, Index next_row, Index k) const {
+  __attribute__((noinline)) static void add_products(Inputs rows, const Word* packed, Index panels, Index depth, Word* sums,
+                                                     bool is_first, Prefetch next_inputs, Prefetch results) {
     for (Index p = 0; p < panels; ++p, sums += kTileRows * kPanel) {
-      for (Index i = 0; i < kTileRows * kPanel; i += 16) __builtin_prefetch(sums + i, 1);
-      if (p < kTileRows && next_row + p < a.rows)
-        for (Index i = 0; i < depth; i += 64 / sizeof(T)) __builtin_prefetch(x + (next_row + p) * a.x_stride + k + i, 0, 2);
-      tile<kPairs, kTileRows>(inputs, kDepthBlock, 1, packed + p * kPanel * kDepthBlock, ceil_div(depth, kPerWord),
-                             [=](int r, int v, Floats sum) { at(sums + r * kPanel + v * kLanes) += sum; });
+      Prefetch old_sums(sums, 1, kTileRows * kPanel, 0);
+      auto add = [=](int r, int v, Floats sum) LAMBDA_INLINE {
+        Floats& old = at(sums + r * kPanel + v * kLanes);
+        old = is_first ? sum : old + sum;
+      };
+      tile<kPairs, kTileRows>(rows.first, kInPlace ? rows.stride : kDepthBlock, 1, packed + p * kPanel * kDepthBlock,
+                              ceil_div(depth, kPerWord), add,
+                              [&]() LAMBDA_INLINE { old_sums(), old_sums(), next_inputs(), next_inputs(), results(); });
     }
   }
 
@@ -122,11 +134,14 @@ class Linear {
   }
 
   // Rows and columns past the end repeat the last one; their results are never stored.
-  void pack_inputs(Index row, Index k, Index depth, Word* inputs) const {
+  Inputs inputs(Index row, Index k, Index depth, Word* copies) const {
+    if (kInPlace && row + kTileRows <= a.rows && a.x_stride % kPerWord == 0 && depth % kPerWord == 0)
+      return {(const Word*)(x + row * a.x_stride + k), a.x_stride / kPerWord};
     for (Index r = 0; r < kTileRows; ++r) {
       const T* source = x + std::min(row + r, a.rows - 1) * a.x_stride + k;
-      for (Index i = 0; i < depth; i += kLanes * kPerWord) at(inputs + r * kDepthBlock + i / kPerWord) = words(source + i, depth - i);
+      for (Index i = 0; i < depth; i += kLanes * kPerWord) at(copies + r * kDepthBlock + i / kPerWord) = words(source + i, depth - i);
     }
+    return {copies, kDepthBlock};
   }
 
   // Eight rows of the weight become eight columns of a panel.
@@ -139,26 +154,7 @@ class Linear {
         __builtin_prefetch(rows[r] + 8 * a.weight_stride + i, 0, 2);
         block[r] = words(rows[r] + i, depth - i);
       }
-      for (int half = 0; half < kLanes; half += 8) transpose((const float*)block + half, panel + (i / kPerWord + half) * kPanel);
-    }
-  }
-
-  // An 8 by 8 block, from rows kLanes apart to rows kPanel apart.
-  static INLINE void transpose(const float* from, Word* to) {
-    __m256 twos[8], fours[8];
-    UNROLL for (int i = 0; i < 8; i += 2) {
-      const __m256 upper = _mm256_loadu_ps(from + i * kLanes), lower = _mm256_loadu_ps(from + (i + 1) * kLanes);
-      twos[i] = _mm256_unpacklo_ps(upper, lower);
-      twos[i + 1] = _mm256_unpackhi_ps(upper, lower);
-    }
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const int pair = i / 2 * 4 + i % 2;
-      fours[2 * i] = _mm256_shuffle_ps(twos[pair], twos[pair + 2], 0x44);
-      fours[2 * i + 1] = _mm256_shuffle_ps(twos[pair], twos[pair + 2], 0xee);
-    }
-    UNROLL for (int i = 0; i < 4; ++i) {
-      _mm256_storeu_ps(to + i * kPanel, _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20));
-      _mm256_storeu_ps(to + (i + 4) * kPanel, _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31));
+      for (int half = 0; half < kLanes; half += 8) transpose((const Word*)block + half, kLanes, panel + (i / kPerWord + half) * kPanel, kPanel);
     }
   }
 };

@@ -121,12 +121,32 @@ INLINE float sum_of(Floats x) {
   return (sum[0] + sum[1]) + (sum[2] + sum[3]);
 }
 
+// An 8 by 8 block.
+INLINE void transpose(const Word* from, Index from_stride, Word* to, Index to_stride) {
+  __m256 twos[8], fours[8];
+  UNROLL for (int i = 0; i < 8; i += 2) {
+    const __m256 upper = _mm256_loadu_ps(from + i * from_stride), lower = _mm256_loadu_ps(from + (i + 1) * from_stride);
+    twos[i] = _mm256_unpacklo_ps(upper, lower);
+    twos[i + 1] = _mm256_unpackhi_ps(upper, lower);
+  }
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const int pair = i / 2 * 4 + i % 2;
+    fours[2 * i] = _mm256_shuffle_ps(twos[pair], twos[pair + 2], 0x44);
+    fours[2 * i + 1] = _mm256_shuffle_ps(twos[pair], twos[pair + 2], 0xee);
+  }
+  UNROLL for (int i = 0; i < 4; ++i) {
+    _mm256_storeu_ps(to + i * to_stride, _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20));
+    _mm256_storeu_ps(to + (i + 4) * to_stride, _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31));
+  }
+}
+
 // sum + a * b, where a word is an fp32 number or, with `Pairs`, two bf16 numbers whose products both count.
 template <bool Pairs>
 INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
   if constexpr (!Pairs) return sum + a * b;
 #if defined(__AVX512BF16__) && LANES == 16
-  return (Floats)_mm512_dpbf16_ps((__m512)sum, (__m512bh)a, (__m512bh)b);
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // with the intrinsic, GCC spills a tile's sums
+  return sum;
 #else
   sum += (Floats)((Words)a & 0xffff0000) * (Floats)((Words)b & 0xffff0000);
   return sum + (Floats)((Words)a << 16) * (Floats)((Words)b << 16);
@@ -134,11 +154,13 @@ INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
 }
 
 // The register tile: finish(row, lane, a[row, :] . panel[:, lane...]) for `Rows` rows and a whole panel.
-// A panel is `depth` rows of kPanel words.
-template <bool Pairs, int Rows, class Finish>
-INLINE void tile(const Word* a, Index row_stride, Index depth_stride, const Word* panel, Index depth, Finish finish) {
+// A panel is `depth` rows of kPanel words. meanwhile() comes before every kStretch of them, to spread prefetches out.
+constexpr Index kStretch = 1024 / kPanel;
+
+template <bool Pairs, int Rows, class Finish, class Meanwhile>
+INLINE void tile(const Word* a, Index row_stride, Index depth_stride, const Word* panel, Index depth, Finish finish, Meanwhile meanwhile) {
   Floats sums[Rows][kTileVectors] = {};
-  _Pragma("GCC unroll 4") for (Index k = 0; k < depth; ++k, a += depth_stride, panel += kPanel) {
+  auto step = [&]() LAMBDA_INLINE {
     Floats b[kTileVectors];
     UNROLL for (int v = 0; v < kTileVectors; ++v) b[v] = at(panel + v * kLanes);
     UNROLL for (int r = 0; r < Rows; ++r) {
@@ -147,6 +169,33 @@ INLINE void tile(const Word* a, Index row_stride, Index depth_stride, const Word
       Floats word = (Floats)(bits + Words{});
       UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] = multiply_add<Pairs>(sums[r][v], word, b[v]);
     }
+    a += depth_stride, panel += kPanel;
+  };
+  for (; depth >= kStretch; depth -= kStretch) {
+    meanwhile();
+    _Pragma("GCC unroll 4") for (Index k = 0; k < kStretch; ++k) step();
   }
+  for (; depth > 0; --depth) step();
   UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < kTileVectors; ++v) finish(r, v, sums[r][v]);
 }
+
+template <bool Pairs, int Rows, class Finish>
+INLINE void tile(const Word* a, Index row_stride, Index depth_stride, const Word* panel, Index depth, Finish finish) {
+  tile<Pairs, Rows>(a, row_stride, depth_stride, panel, depth, finish, [] {});
+}
+
+// Fetches some rows into L2, a line at each call. All at once would stall the multipliers until they had come.
+struct Prefetch {
+  const char* row;
+  Index rows, bytes, stride, offset = 0;
+
+  template <class T>
+  Prefetch(const T* first, Index rows, Index count, Index stride)
+      : row((const char*)first), rows(rows), bytes(count * sizeof(T)), stride(stride * sizeof(T)) {}
+
+  INLINE void operator()() {
+    if (rows <= 0) return;
+    __builtin_prefetch(row + offset, 0, 2);
+    if ((offset += 64) >= bytes) row += stride, offset = 0, --rows;
+  }
+};
