@@ -38,7 +38,7 @@ def compiled(model: nn.Module, inputs: dict[str, Any], freezing: bool = False, b
 def zentorch(model: nn.Module, inputs: dict[str, Any]) -> Run:
     import zentorch  # noqa: F401 (it registers its backend)
 
-    return compiled(model, inputs, backend="zentorch")
+    return compiled(copy.deepcopy(model), inputs, backend="zentorch")  # it reorders the weights in place
 
 
 class _OnTensors(nn.Module):
