@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rewriter.errors import RewriteError, RewriteWarning
 
 if TYPE_CHECKING:
-    from rewriter.api import export, find_matches, optimize, profile, report, restore, verify
+    from rewriter.api import export, find_matches, load, optimize, profile, report, restore, save, verify
     from rewriter.cli.sources import load_model
     from rewriter.platforms.registry import register_platform
     from rewriter.reports.report import Report
@@ -18,18 +18,22 @@ __all__ = [
     "RewriteWarning",
     "export",
     "find_matches",
+    "load",
     "load_model",
     "optimize",
     "profile",
     "register_platform",
     "report",
     "restore",
+    "save",
     "verify",
 ]
 
 # Loaded at first use, because torch's compiler stack takes seconds to import.
 _HOMES = {
-    **dict.fromkeys(["export", "find_matches", "optimize", "profile", "report", "restore", "verify"], "api"),
+    **dict.fromkeys(
+        ["export", "find_matches", "load", "optimize", "profile", "report", "restore", "save", "verify"], "api"
+    ),
     "Report": "reports.report",
     "load_model": "cli.sources",
     "register_platform": "platforms.registry",

@@ -1,7 +1,9 @@
 """The functions that users call."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from rewriter.capture import saving
 from rewriter.capture.dry_run import copied, leaving_no_trace
 from rewriter.capture.hook_chain import stand_ins
 from rewriter.capture.region import Region, running_as_written
@@ -17,7 +20,7 @@ from rewriter.capture.survey import survey
 from rewriter.capture.variants import PEERS, Variants
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.rule import Rule
-from rewriter.errors import RewriteError, unknown
+from rewriter.errors import RewriteError, RewriteWarning, unknown
 from rewriter.measure.accuracy import error
 from rewriter.measure.precision import HigherPrecision
 from rewriter.measure.profile import Profiler
@@ -27,9 +30,11 @@ from rewriter.measure.verify import Checker
 from rewriter.options import AUTO, Options
 from rewriter.plan.model import ModelPlan
 from rewriter.platforms.backends import CompileFunction
-from rewriter.reports.files import as_text, check_export, drafting
+from rewriter.reports.files import as_text, check_destination, check_export, drafting
 from rewriter.reports.profile import Profile
 from rewriter.reports.report import Report, build_report
+from rewriter.reports.table import fold
+from rewriter.store.bundle import Bundle
 from rewriter.torch_internals import pytree
 
 _Model = TypeVar("_Model")
@@ -46,6 +51,7 @@ def optimize(
     chip: str | None = None,
     strict: bool = False,
     check: bool | None = None,
+    max_compiles: int = 16,
 ) -> _Model:
     """Rewrites a module, or a diffusers pipeline's transformer, in place. Compiling happens at the first call.
 
@@ -59,14 +65,60 @@ def optimize(
         chip: the chip to choose kernels for, instead of the one that is detected.
         strict: raise RewriteError, instead of warning, when a region cannot be captured or compiled, or is wrong.
         check: compare each graph's first call with the original's. It is on unless $REWRITER_CHECK is 0.
+        max_compiles: how many graphs like blocks may have. After that, a call that none fits runs as written.
     """
     module = module_of(model)
-    options = Options(platform, backend, disable, kernels or {}, rules, chip, strict, check)
+    options = Options(platform, backend, disable, kernels or {}, rules, chip, strict, check, max_compiles)
     options.platform_for(module.parameters()).set_up(options.target)
-    restore(module)
-    session = vars(module)[SESSION] = Session(module, options)
-    session.install()
+    _start(Session(module, options))
     return model
+
+
+def _start(session: Session) -> None:
+    restore(session.model)
+    vars(session.model)[SESSION] = session
+    session.install()
+
+
+def save(model: Any, path: str | PathLike[str]) -> None:
+    """Writes all that the calls of an optimized model have compiled into one file, without the weights.
+
+    A warning names each region whose code the file cannot hold. If saving fails, any file at `path` stays as it was.
+    """
+    if not (session := vars(module_of(model)).get(SESSION)):
+        raise ValueError("this model is not optimized: call rewriter.optimize(model), and then the model")
+    check_destination(path := Path(path))
+    with drafting(path) as draft:
+        for region, reason in list((lacking := saving.save(session, draft)).items())[:1]:
+            message = f"the file lacks code of {', '.join(fold(lacking))}; in {region or 'the model'}, {reason}"
+            if session.compiler.options.strict:
+                raise RewriteError(message)
+            warnings.warn(f"rewriter: {message}", RewriteWarning, stacklevel=2)
+
+
+def load(model: _Model, path: str | PathLike[str], **options: Any) -> _Model:
+    """Optimizes a model in place from a file of `save`'s, which needs no compiler. Load only files that you trust.
+
+    It takes the options of `optimize`. Those that are not given are the model's, if it is optimized, or else the
+    file's. If the file was made for other code, options, versions or hardware, it raises RewriteError with the cause.
+    """
+    module, file = module_of(model), Bundle(Path(path))
+    earlier = vars(module).get(SESSION)
+    settings = replace(earlier.compiler.options, **options) if earlier else Options(**{**file.options(), **options})
+    try:
+        saving.load(session := Session(module, settings), file)
+    except RewriteError as error:
+        raise RewriteError(f"{path} does not fit, and has to be made again: {error}") from None
+    _start(session)
+    return model
+
+
+def build_file(model: Any, path: Path, args: Sequence[Any], kwargs: Mapping[str, Any], **options: Any) -> Report:
+    optimize(module := _with_weights(model, "build"), **options)
+    with torch.no_grad():
+        module(*args, **kwargs)
+    save(module, path)
+    return report(module)
 
 
 def restore(model: _Model) -> _Model:

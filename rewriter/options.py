@@ -40,6 +40,7 @@ class Options:
     chip: str | None = None
     strict: bool = False
     check: bool | None = None  # None leaves it to the environment
+    max_compiles: int = 16
     preview: bool = False  # plan what would be done, and run the original code
     keep_graphs: bool = False  # keep a copy of each graph at each stage
     intercept: Callable[..., Any] | None = None  # runs each compiled graph: (region, graph, inputs, step)
@@ -50,6 +51,8 @@ class Options:
         if isinstance(self.kernels, Kernel) or any(isinstance(key, Kernel | Op) for key in self.kernels or ()):
             raise TypeError('`kernels` goes by the names of ops, as in {"attention": kernel}')
         vars(self).update(disable=frozenset(disable), rules=rules, kernels=dict(self.kernels or {}))
+        if type(self.max_compiles) is not int or self.max_compiles < 0:
+            raise ValueError(f"max_compiles must be a whole number, 0 or more, not {self.max_compiles!r}")
         possible = platforms() if self.platform == AUTO else [find_platform(self.platform)]
         if self.backend != AUTO:
             self._chosen_backend()
@@ -123,6 +126,11 @@ class Options:
     @property
     def target(self) -> Target:
         return Target(self.chip, self.backend if isinstance(self.backend, str) else "custom", self.preview)
+
+    @property
+    def is_for_real(self) -> bool:
+        """Whether graphs are made to be used, and not to be looked at."""
+        return not (self.preview or self.keep_graphs or self.intercept)
 
     @property
     def checks(self) -> bool:

@@ -4,6 +4,7 @@ captured ─ normalize ─ recognize ─ fuse ─ tune ─ lower ─ backend ─
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -15,7 +16,7 @@ from rewriter.engine.fuse import fusing
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.lower import Offer, Rank, lowering
 from rewriter.engine.nodes import value
-from rewriter.engine.prologue import split_prologue
+from rewriter.engine.prologue import Program, split_prologue
 from rewriter.engine.recognize import recognizing
 from rewriter.engine.rule import Fusion, Rule, name_of
 from rewriter.engine.sdpa_choice import keeping_sdpa_choices
@@ -32,6 +33,7 @@ from rewriter.plan.graph import SNAPSHOTS, Plan
 from rewriter.platforms.backends import EAGER, INDUCTOR, Backend
 from rewriter.platforms.platform import Platform
 from rewriter.torch_internals.tensors import fake_mode, retracing
+from rewriter.torch_internals.variables import hiding_floats
 
 
 def compile_graph(
@@ -45,7 +47,7 @@ def compile_graph(
 ) -> Compiled:
     """`faults` is what earlier checks have caught. A graph that `needs_a_match` and has none is not compiled."""
     plan, captured = unit.plan, unit.copy()
-    compiled = Compiled(plan, original, effects_of(unit.module), unit.snapshots)
+    compiled = Compiled(plan, original, effects_of(unit.module), unit.snapshots, captured.module)
 
     before, after = _around_lowering(options, platform, faults)
     run_passes(unit, before, until=Stage.FUSE)
@@ -70,6 +72,11 @@ def compile_graph(
     compiled.rewrite = Rewrite(run, lowered, bisection, options.checks)
     compiled.pace = _pace(bench, plan, lowered, options)
     return compiled
+
+
+def count_matches(unit: Unit, options: Options, platform: Platform) -> int:
+    run_passes(unit, _around_lowering(options, platform, {})[0], until=Stage.RECOGNIZE)
+    return len(unit.plan.matches)
 
 
 def passes_for(
@@ -135,13 +142,11 @@ def _pace(bench: Bench, plan: Plan, lowered: GraphModule, options: Options) -> P
     return Pace(choose_again, may_give_way=options.backend == AUTO and not options.kernels and may_run_again)
 
 
-def _hand_over(module: GraphModule, example_inputs: Sequence[Any], backend: Backend) -> Callable[..., Any]:
+def _hand_over(module: GraphModule, example_inputs: Sequence[Any], backend: Backend) -> Program:
     prologue = split_prologue(module)
-    if prologue is None:
-        whole = backend.compile(module, list(example_inputs))
-        return lambda inputs, step: whole(*inputs)
-    main = backend.compile(module, prologue.example_inputs(example_inputs))
-    return lambda inputs, step: main(*prologue.inputs(inputs, step))
+    inputs = prologue.example_inputs(example_inputs) if prologue else list(example_inputs)
+    with hiding_floats(fake_mode([])):
+        return Program(prologue and replace(prologue, examples=()), backend.compile(module, inputs))
 
 
 def _bisection(

@@ -3,6 +3,7 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
+from weakref import WeakSet
 
 import pytest
 import torch
@@ -35,6 +36,13 @@ def seeded_inference():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_graphs(monkeypatch):
+    """Tests replace parts of rewriter, which no key knows of. So none gets the graphs of another."""
+    monkeypatch.setenv("REWRITER_CACHE_GRAPHS", "0")
+    monkeypatch.setattr("rewriter.capture.sharing._everyones", WeakSet())
 
 
 @pytest.fixture(autouse=True)

@@ -1,22 +1,28 @@
 """Our backend for Dynamo. It turns a captured graph into ATen's operators, and gives that to the pipeline."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from rewriter import pipeline
 from rewriter.capture.call import Call, current_call
+from rewriter.capture.floats import fix, open_floats
+from rewriter.capture.progress import compiling
+from rewriter.capture.sharing import SharedGraphs, key_of
 from rewriter.capture.to_aten import InnerTensor, to_aten
+from rewriter.engine.nodes import value
 from rewriter.engine.unit import Unit
 from rewriter.errors import RewriteError, summary
-from rewriter.measure.blame import Culprit, Faults, Faulty
+from rewriter.measure.blame import Culprit, Faulty
 from rewriter.measure.check import Compiled
 from rewriter.measure.pace import Outgrown
 from rewriter.options import Options
 from rewriter.plan.graph import Fallback, Plan
+from rewriter.platforms.platform import Platform
 from rewriter.torch_internals import dynamo, pytree
 from rewriter.torch_internals.dispatch import has_function_override, without_function_overrides
 from rewriter.torch_internals.limits import stop_counting
@@ -29,11 +35,21 @@ TRANSFORMED = Fallback("gradients", "forward-mode gradients or a transform such 
 _OWN_GRADIENTS = Fallback("gradients", "the code turns gradients on itself, so the original code runs")
 
 
-def dynamo_backend(options: Options, faults: dict[Culprit, str]) -> Callable[..., Any]:
-    # Dynamo keeps backends for the life of the process, so this one must not hold the model.
+@dataclass
+class Workshop:
+    """What the compiles of one class of region, in one model, have in common."""
+
+    options: Options
+    shared: SharedGraphs
+    faults: dict[Culprit, str] = field(default_factory=dict)
+
+
+def dynamo_backend() -> Callable[..., Any]:
+    """A new one, whose graphs Dynamo keeps apart. It lives as long as the process, so it must not hold the model."""
+
     def rewriter(captured: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         call, mode = current_call.get(), fake_mode([])
-        call.compiled, plan = True, Plan(branches_on_sizes=dynamo.has_branched_on_sizes(mode))
+        call.was_traced, plan = True, Plan(branches_on_sizes=dynamo.has_branched_on_sizes(mode))
         stop_counting(captured)
         if any(dynamo.sets_data(node.target) for node in captured.graph.nodes):
             raise RewriteError("it assigns to a tensor's `data`, which a graph cannot do for every tensor")
@@ -41,7 +57,8 @@ def dynamo_backend(options: Options, faults: dict[Culprit, str]) -> Callable[...
         if not call.in_pieces:
             dynamo.ignore_bases(mode)
             dynamo.drop_guards_on_bases(mode)
-        run = partial(_run, *_compile(captured, example_inputs, call, plan, options, faults), options, faults)
+        call.made, inner = _compile(captured, example_inputs, call, plan)
+        run = partial(run_graph, call.made, inner, call.workshop.options)
         if any(map(has_function_override, example_inputs)):
             run = partial(_without_overrides, run)
         return lambda *inputs: run(*inputs)
@@ -50,9 +67,10 @@ def dynamo_backend(options: Options, faults: dict[Culprit, str]) -> Callable[...
 
 
 def _compile(
-    captured: GraphModule, example_inputs: Sequence[Any], call: Call, plan: Plan, options: Options, faults: Faults
+    captured: GraphModule, example_inputs: Sequence[Any], call: Call, plan: Plan
 ) -> tuple[Compiled, Sequence[InnerTensor]]:
     count, tensors = len(example_inputs), [x for x in example_inputs if isinstance(x, torch.Tensor)]
+    options, shared, faults = call.workshop.options, call.workshop.shared, call.workshop.faults
 
     def forward(*inputs: Any) -> Any:
         return captured.forward(*inputs[:count])
@@ -60,18 +78,41 @@ def _compile(
     original = _shapes_only(forward) if options.preview and tensors and all(x.is_meta for x in tensors) else forward
     if not (obstacle := _need_for_gradients(captured, tensors)):
         try:
-            platform, names = options.platform_for(tensors), call.names()
+            platform = options.platform_for(tensors)
             plan.platform = platform.name
             adjust_fake_results(fake_mode([]), platform.fake_result)
-            module, inner = to_aten(captured, example_inputs, names)
+            fix(fixed := _floats_that_rules_need(captured, example_inputs, call, platform))
+            module, inner = to_aten(captured, example_inputs, names := call.names(), fixed)
             is_repeated, snapshots = call.is_repeated and not call.in_pieces, dict[str, GraphModule]()
             unit = Unit(module, plan, names, call.source(), is_repeated, snapshots if options.keep_graphs else None)
-            inputs = [*example_inputs, *(x.of(example_inputs) for x in inner)]
-            return pipeline.compile_graph(unit, inputs, original, options, platform, faults, call.needs_a_match), inner
+            fakes = value(unit.graph.find_nodes(op="placeholder"))
+            key = key_of(unit, id(platform), faults, is_repeated, call.needs_a_match, plan.branches_on_sizes)
+            if like := shared.find(key, fakes, call.size):
+                return like, inner
+            call.was_built, inputs = True, [*example_inputs, *(x.of(example_inputs) for x in inner)]
+            with compiling(call.title, options.is_for_real):
+                graph = pipeline.compile_graph(unit, inputs, original, options, platform, faults, call.needs_a_match)
+            shared.add(key, fakes, graph)
+            return graph, inner
         except Exception as error:
             obstacle = Fallback("compile", f"compiling failed: {summary(error)}")
+    call.was_built = True
     plan.give_up(obstacle)
     return Compiled(plan, original), ()
+
+
+def _floats_that_rules_need(
+    captured: GraphModule, example_inputs: Sequence[Any], call: Call, platform: Platform
+) -> list[Node]:
+    """Those that must be constants for a match, such as an epsilon."""
+
+    def matches(fixed: list[Node]) -> int:
+        module, _ = to_aten(captured, example_inputs, {}, fixed, is_for_good=False)
+        return pipeline.count_matches(Unit(module, Plan(), {}, ""), call.workshop.options, platform)
+
+    if not (floats := open_floats(captured)) or matches([]) >= (most := matches(floats)):
+        return []
+    return [read for read in floats if matches([x for x in floats if x is not read]) < most]
 
 
 def _need_for_gradients(captured: GraphModule, tensors: Sequence[torch.Tensor]) -> Fallback | None:
@@ -105,27 +146,30 @@ def _without_overrides(run: Callable[..., Any], *inputs: Any) -> Any:
         return run(*inputs)
 
 
-def _run(
-    graph: Compiled, inner: Sequence[InnerTensor], options: Options, faults: dict[Culprit, str], *inputs: Any
-) -> Any:
-    call, given = current_call.get(), [*inputs, *(x.of(inputs) for x in inner)]
-    call.graphs.append(graph.plan)
-    if call.step and (graph.effects is None or graph.effects.written):
-        call.step.forget()
-    try:
-        if graph.pace:
-            graph.pace.note(call.size, given)
-    except Outgrown as outgrown:
-        if not call.in_pieces:
-            raise
-        call.outgrown = outgrown  # the pieces before this one have run, so it is for the next call
+def run_graph(graph: Compiled, inner: Sequence[InnerTensor], owner: Options | None, *inputs: Any) -> Any:
+    call = current_call.get()
+    options, given = call.workshop.options, [*inputs, *(x.of(inputs) for x in inner)] if inner else inputs
+    if owner and owner is not options:  # once Dynamo may not compile, it takes another model's pieces too
+        return graph.captured(*inputs)
+    note_run(call, graph, given)
     try:
         if options.intercept:
             return options.intercept(call.path, graph, given, call.step)
         return graph(given, call.step)
     except Faulty as faulty:
-        faults[faulty.culprit] = faulty.fault
+        call.workshop.faults[faulty.culprit] = faulty.fault
         if not call.in_pieces:
             raise
     call.is_outdated = True  # the pieces before this one have run, so the call cannot start again
     return graph.captured(*inputs)
+
+
+def note_run(call: Call, graph: Compiled, inputs: Sequence[Any]) -> None:
+    """Raises Outgrown if the call can start again with a graph that suits its size."""
+    call.graphs.append(graph)
+    if call.step and (graph.effects is None or graph.effects.written):
+        call.step.forget()
+    if graph.pace and call.may_grow and graph.pace.note(call.size, inputs):
+        call.has_grown = True
+        if not graph.suits(call.size) and not call.in_pieces:
+            raise Outgrown

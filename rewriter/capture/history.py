@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass, field
 
-from rewriter.plan.graph import Fallback, Plan
+from rewriter.plan.graph import Compile, Fallback, Plan
 
 
 @dataclass
 class History:
     runs: dict[tuple[Plan, ...], None] = field(default_factory=dict)  # distinct sequences of graphs, the latest last
     fallbacks: dict[Fallback, None] = field(default_factory=dict)
+    compiles: list[Compile] = field(default_factory=list)
+    traces: dict[str, None] = field(default_factory=dict)  # the names of those that it has run
+    trace: str = ""  # the latest of them
     remark: str = ""
     ran_as_written: bool = False  # on its latest call
     build: object = None  # the `forward` and the kinds of submodules that the runs are of

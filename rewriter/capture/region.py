@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -15,24 +16,22 @@ from rewriter.capture.compiler import Compiler
 from rewriter.capture.history import History
 from rewriter.capture.hook_chain import StandIn
 from rewriter.capture.likeness import likeness
-from rewriter.capture.tracer import Tracer
+from rewriter.capture.progress import log
+from rewriter.capture.tracer import AtTheLimit, Tracer, at_the_limit
 from rewriter.engine.step import is_intercepted
 from rewriter.errors import summary
-from rewriter.measure.blame import Faulty
+from rewriter.measure.blame import Faulty, left_out
 from rewriter.measure.pace import Outgrown
 from rewriter.plan.graph import Fallback
 from rewriter.plan.pickles import saved_as
+from rewriter.store.graph import Stale
 from rewriter.torch_internals import pytree
 from rewriter.torch_internals.dispatch import is_transforming
 from rewriter.torch_internals.dynamo import GRAPH_BREAKS, CaptureError, when_traced
+from rewriter.torch_internals.frames import is_forced_eager
 from rewriter.torch_internals.limits import GRAPH_TOO_LARGE, LOOP_TOO_LONG, MAX_LOOP_STEPS, MAX_NODES
 
-MAX_COMPILES = 16
-_RECOMPILES = Fallback(
-    "recompiles",
-    f"it was compiled {MAX_COMPILES} times, probably for a Python value that changes on each call, "
-    "and now runs as written",
-)
+_MAX_FAILURES = 16  # to capture a region whole; after these it is not tried again
 _MAX_MATCHLESS = 4  # compiles of a region that has shown no match so far
 _LIMITS = {
     LOOP_TOO_LONG: (
@@ -76,8 +75,7 @@ class Region(StandIn):
         self.needs_a_match = not self.is_block  # it is compiled only once a call shows something to rewrite
         self.matchless = False  # it has been called, and still needs one
         self.history = History()
-        self.compiles = 0
-        self.is_exhausted = False  # it has used up its compiles
+        self.compiles = 0  # its traces, whether or not they led to a new graph
         self._failures: list[Fallback] = []
         # The likeness of each call with no match, and its sizes: at those, Dynamo's guards tell a change for free.
         self._unpromising: dict[Hashable, Hashable] = {}
@@ -109,36 +107,52 @@ class Region(StandIn):
         if torch.compiler.is_dynamo_compiling():
             when_traced(_note_outer_compile, self.key)
             return self.original(*args, **kwargs)
-        if not self.installed or _as_written.get():
-            return self.original(*args, **kwargs)
-        size, forward = size_of(args, kwargs), self.original
-        tracer = self.compiler.tracer(self.module, size)
-        self.history.caller = vars(self.module).get("forward")
-        if self._is_not_worth_trying(forward, args, kwargs):
+        forward = self.original
+        if not self.installed or _as_written.get() or is_forced_eager():
             return forward(*args, **kwargs)
-        is_repeated = self.is_block and self.compiler.has_steps
-        call = Call(self.path, self.module, forward, args, kwargs, self.needs_a_match, is_repeated, size)
+        compiler, history = self.compiler, self.history
+        tracer, history.caller = compiler.tracer(self.module), vars(self.module).get("forward")
+        if self.needs_a_match and self._is_not_worth_trying(forward, args, kwargs):
+            return forward(*args, **kwargs)
+        is_repeated, size = self.is_block and compiler.has_steps, size_of(args) + size_of(kwargs.values())
+        state = self.needs_a_match, is_repeated, self.compiles, size, history.trace
+        call = Call(self.path, self.module, forward, args, kwargs, *state)
         known = self._known_failure(tracer, call)
-        if obstacle := self._obstacle(tracer, args, kwargs) or (known if known and known.kind == "capture" else None):
-            self.history.ran_as_written = True
-            if not self.matchless:
-                self.fall_back(obstacle)
-            return forward(*args, **kwargs)
+        if obstacle := self._obstacle(args, kwargs) or (known if known and known.kind == "capture" else None):
+            return self._run_as_written(call, obstacle)
         try:
             result, failure = (tracer.run(call, in_pieces=True), known) if known else self._run(tracer, call)
-        except Faulty:
-            self.compiler.start_afresh(self.module)
-            return self(*args, **kwargs)
-        except Outgrown as outgrown:
-            self.compiler.set_apart(self.module, outgrown.size)
-            return self(*args, **kwargs)
-        if call.outgrown:
-            self.compiler.set_apart(self.module, call.outgrown.size)
-        if call.is_outdated:
-            self.compiler.start_afresh(self.module)
-        for fallback in self._record(tracer, call, failure):
-            self.fall_back(fallback)
-        return result
+        except AtTheLimit as limit:
+            obstacle = next((x for x in history.fallbacks if x.kind == "recompiles"), None)
+            obstacle = obstacle or at_the_limit(compiler.options.max_compiles, str(limit))
+        except Faulty as faulty:
+            tracer.start_afresh(left_out(faulty.culprit, faulty.fault).reason)
+        except Stale as stale:
+            self.fall_back(Fallback("stale", f"its stored code is not used, because {stale}"))
+        except Outgrown:
+            pass
+        else:
+            if call.is_outdated:
+                tracer.start_afresh("one of its pieces was at fault")
+            for fallback in self._record(call, failure):
+                self.fall_back(fallback)
+            return result
+        finally:
+            if call.compiles:
+                self._note_compiles(call)
+        return self._run_as_written(call, obstacle) if obstacle else self(*args, **kwargs)
+
+    def _run_as_written(self, call: Call, why: Fallback) -> Any:
+        self.history.ran_as_written = True
+        if not self.matchless:
+            self.fall_back(why)
+        return call.forward(*call.args, **call.kwargs)
+
+    def _note_compiles(self, call: Call) -> None:
+        self.compiles += call.was_traced
+        for made in call.compiles:
+            self.history.compiles.append(replace(made, not_stored=call.not_stored))
+            log.info("%s: %s in %.1f s%s", call.title, made.origin, made.seconds, made.cause and f"; {made.cause}")
 
     def drop_outdated_runs(self) -> None:
         """Those from before the class was given another `forward`, or the module other parts, cannot happen again."""
@@ -149,8 +163,6 @@ class Region(StandIn):
 
     def _is_not_worth_trying(self, forward: Any, args: Any, kwargs: Any) -> bool:
         """A call with no match does not settle it for the next, which may take another branch."""
-        if not self.needs_a_match:
-            return False
         if not _tensors(args, kwargs):  # it makes tables from sizes, which would compile again for each
             self.matchless = True
             return True
@@ -162,17 +174,14 @@ class Region(StandIn):
         return self._unpromising[alike] != _sizes(args, kwargs)
 
     def _known_failure(self, tracer: Tracer, call: Call) -> Fallback | None:
-        if len(self._failures) >= MAX_COMPILES:
+        if len(self._failures) >= _MAX_FAILURES:
             return self._failures[-1]
         if not tracer.failures:
             return None
         alike = likeness(call.module, call.forward, call.args, call.kwargs)
         return tracer.failures.get(alike) or tracer.failures.get((alike, _extent(call)))
 
-    def _obstacle(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fallback | None:
-        # One region that keeps compiling says nothing of the others. Two do, and sixty would take a thousand compiles.
-        if self.is_exhausted or tracer.exhausted > 1:
-            return _RECOMPILES
+    def _obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fallback | None:
         if is_transforming():
             return TRANSFORMED
         if torch.is_grad_enabled():
@@ -202,27 +211,29 @@ class Region(StandIn):
         self._failures.append(failure)
         return result, failure
 
-    def _record(self, tracer: Tracer, call: Call, failure: Fallback | None) -> list[Fallback]:
+    def _record(self, call: Call, failure: Fallback | None) -> list[Fallback]:
         """Returns what the user is to be warned of."""
-        self.history.ran_as_written = failure is not None and failure.kind == "capture"
-        if tuple(call.graphs) not in self.history.runs:
+        history, plans = self.history, tuple([graph.plan for graph in call.graphs])
+        history.ran_as_written = failure is not None and (failure.kind == "capture" or not (plans or call.may_grow))
+        if plans not in history.runs:
             self.drop_outdated_runs()
-        self.history.runs.pop(tuple(call.graphs), None)
-        self.history.runs[tuple(call.graphs)] = None
-        self.compiles += call.compiled
-        if self.compiles >= MAX_COMPILES:
-            self.is_exhausted = True
-            tracer.exhausted += 1
-        fallbacks = [fallback for graph in call.graphs for fallback in graph.fallbacks]
+        history.runs.pop(plans, None)
+        history.runs[plans] = None
+        if not failure:
+            history.trace, history.traces[call.trace] = call.trace, None
+        fallbacks = [*call.fallbacks, *(fallback for plan in plans for fallback in plan.fallbacks)]
         if self.needs_a_match and not fallbacks and not self.history.ran_as_written:
-            self.needs_a_match = self.matchless = not any(graph.changes_anything for graph in call.graphs)
+            self.needs_a_match = self.matchless = not any(plan.changes_anything for plan in plans)
             if self.matchless:
                 self.history.remark = failure.reason if failure else ""  # worth a line in the report, but no warning
-                if failure or not any(graph.branches_on_sizes for graph in call.graphs):
+                if failure or not any(plan.branches_on_sizes for plan in plans):
                     alike = likeness(call.module, call.forward, call.args, call.kwargs)
                     self._unpromising[alike] = None if failure else _sizes(call.args, call.kwargs)
                 return []
-        return [*fallbacks, *filter(None, [failure])]
+        if call.was_traced and self.compiler.stock.is_from_a_file:
+            cause = call.compiles[-1].cause
+            fallbacks.append(Fallback("late", f"the file does not cover a call, so that was compiled: {cause}"))
+        return [*fallbacks, failure] if failure else fallbacks
 
 
 def _extent(call: Call) -> Hashable:

@@ -1,6 +1,6 @@
 """Turns the graph that Dynamo captured into one of ATen operators with fake values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Interpreter, Node, traceback
 
+from rewriter.capture.floats import OpenFloat, call_with_floats, open_floats
 from rewriter.engine.edit import IN_AUTOCAST, SDPA_CHOICE, trace
 from rewriter.engine.nodes import aten
 from rewriter.engine.sdpa_choice import Choice
 from rewriter.errors import RewriteError
 from rewriter.torch_internals.dynamo import GET_DATA, as_fakes
 from rewriter.torch_internals.operators import ENTER_AUTOCAST, EXIT_AUTOCAST, SET_SDPA_BACKENDS, sdpa_backends
-from rewriter.torch_internals.tensors import inner_tensor_paths, is_fake
+from rewriter.torch_internals.tensors import inner_tensor_paths, is_fake, size_hint
 
 _KEPT = "custom"  # what a node has under this key in its `meta` passes to the nodes that are traced from it
 
@@ -30,7 +31,11 @@ class InnerTensor(NamedTuple):
 
 
 def to_aten(
-    captured: GraphModule, example_inputs: Sequence[Any], names: Mapping[int, str]
+    captured: GraphModule,
+    example_inputs: Sequence[Any],
+    names: Mapping[int, str],
+    fixed_floats: Collection[Node] = (),
+    is_for_good: bool = True,
 ) -> tuple[GraphModule, list[InnerTensor]]:
     """The graph takes the captured inputs, and then the inner tensors that it reads, which must not be baked in."""
     if any(hasattr(x, "device_mesh") for x in example_inputs):
@@ -39,9 +44,8 @@ def to_aten(
     fakes = as_fakes(example_inputs)
     inner = [InnerTensor(position, path) for position, x in enumerate(fakes) for path in inner_tensor_paths(x)]
     with traceback.preserve_node_meta():  # keeps each node's source line and module
-        module = trace(
-            lambda *given: _Faithfully(captured).run(*given[: len(fakes)]), [*fakes, *(x.of(fakes) for x in inner)]
-        )
+        interpreter = _Faithfully(captured, fixed_floats, is_for_good)
+        module = trace(lambda *given: interpreter.run(*given[: len(fakes)]), [*fakes, *(x.of(fakes) for x in inner)])
     inputs = module.graph.find_nodes(op="placeholder")
     for node, x in zip(inputs, [*example_inputs, *(example_inputs[x.position] for x in inner)], strict=True):
         node.meta["label"] = names.get(id(x))
@@ -83,6 +87,26 @@ def mark_autocast(module: GraphModule) -> None:
 
 class _Faithfully(Interpreter):
     """Runs those of Dynamo's nodes that the tracer gets wrong. It would record autocast without entering it, say."""
+
+    def __init__(self, captured: GraphModule, fixed_floats: Collection[Node], is_for_good: bool) -> None:
+        super().__init__(captured)
+        self._floats, self._fixed_floats, self._is_for_good = open_floats(captured), fixed_floats, is_for_good
+
+    def run_node(self, node: Node) -> Any:
+        if not self._floats or node.op not in ("call_function", "call_method"):
+            return super().run_node(node)
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        if node in self._floats:
+            symbol = node.meta["example_value"]
+            return size_hint(symbol) if node in self._fixed_floats else OpenFloat(args[0], symbol)  # type: ignore[arg-type]
+        if not any(isinstance(self.env[arg], OpenFloat) for arg in node.all_input_nodes):
+            return super().run_node(node)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return getattr(self, node.op)(node.target, args, kwargs)
+
+        with self._set_current_node(node):
+            return call_with_floats(node, call, args, kwargs, self._is_for_good)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as self._open:  # closes what an error leaves open

@@ -15,8 +15,9 @@ from rewriter.cli.sources import LoadedModel, load_model, split_name
 from rewriter.cli.sources.errors import blaming, without_logs
 from rewriter.cli.terminal import complain, show, working
 from rewriter.errors import RewriteError
+from rewriter.plan.cache import cache_contents, clear_cache
 from rewriter.reports.files import check_destination, check_export, drafting
-from rewriter.reports.table import printable
+from rewriter.reports.table import grid, printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -111,8 +112,7 @@ def export(
         check_export(output, stage)
         output, options = output.absolute(), _options(platform, chip, backend, disable, kernels)
         loaded = _load(progress, source, module, size, script_args)
-        if output.exists() and any(file.exists() and file.samefile(output) for file in loaded.files):
-            raise RewriteError(f"{output}: the export would overwrite one of the model's own files")
+        _spare_the_models_files(loaded, output)
         with _calling(loaded, source, debug):
             remarks = rewriter.export(
                 loaded.model, output, loaded.args, loaded.kwargs, stage=stage, rules=loaded.rules, **options
@@ -178,6 +178,49 @@ def profile(
 
 
 @app.command()
+def build(
+    source: Source,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write, for rewriter.load.")],
+    script_args: ScriptArgs = None,
+    module: Module = None,
+    platform: Platform = "auto",
+    chip: Chip = None,
+    backend: Backend = "auto",
+    disable: Disable = None,
+    kernels: Kernels = None,
+    debug: Debug = False,
+) -> None:
+    """Compile the model for its example call, and save the code without the weights."""
+    with working(debug) as progress:
+        check_destination(output := output.absolute())
+        options = _options(platform, chip, backend, disable, kernels)
+        loaded = _load(progress, source, module, None, script_args)
+        _spare_the_models_files(loaded, output)
+        from rewriter.api import build_file
+
+        progress("Compiling")
+        with _calling(loaded, source, debug):
+            report = build_file(loaded.model, output, loaded.args, loaded.kwargs, rules=loaded.rules, **options)
+    show([*_origin(loaded), *report.parts(), printable(f"Wrote {output}")])
+
+
+@app.command()
+def cache(
+    clear: Annotated[bool, typer.Option("--clear", help="Remove all that is in it.")] = False,
+    as_json: AsJson = False,
+    debug: Debug = False,
+) -> None:
+    """Show the cache of graphs, kernels and their times."""
+    with working(debug):
+        if clear:
+            clear_cache()
+        contents = cache_contents()
+    title = f"{contents['folder']}: {contents['bytes'] / 1e6:.1f} MB of at most {contents['limit'] / 1e6:.0f} MB"
+    rows = [[kind, str(x["entries"]), f"{x['bytes'] / 1e6:.1f}"] for kind, x in contents["kinds"].items()]
+    show(contents if as_json else [printable(title), *grid("Entries", ["kind", "entries", "MB"], rows)])
+
+
+@app.command()
 def doctor(
     check: Annotated[bool, typer.Option("--check", help="Run every available kernel against its op.")] = False,
     platform: Annotated[str | None, typer.Option(help="Look at this platform alone.")] = None,
@@ -217,6 +260,11 @@ def _calling(loaded: LoadedModel, source: str, debug: bool) -> Iterator[None]:
     file, _ = split_name(source)
     with blaming(file), loaded.autocast(), nullcontext() if debug else without_logs():
         yield
+
+
+def _spare_the_models_files(loaded: LoadedModel, output: Path) -> None:
+    if output.exists() and any(file.exists() and file.samefile(output) for file in loaded.files):
+        raise RewriteError(f"{output}: writing it would overwrite one of the model's own files")
 
 
 def _origin(loaded: LoadedModel) -> list[Any]:

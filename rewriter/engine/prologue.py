@@ -1,6 +1,6 @@
 """Moves work on a graph's inputs out of the graph: to keep it from the backend, and to do it once per step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from rewriter.engine.effects import Memory, is_pure, storages
 from rewriter.engine.nodes import aten, is_tensor, value
 from rewriter.engine.step import Step, Work
 from rewriter.ops.op import Op
-from rewriter.torch_internals.tensors import fake_mode, size_function, size_symbols
+from rewriter.torch_internals.tensors import SizeFunction, fake_mode, size_symbols
 
 HOIST = "hoist"  # a pass sets this key in a node's `meta` to ask for the move
 
@@ -49,6 +49,17 @@ class Prologue:
 
     def example_inputs(self, captured: Sequence[Any]) -> list[Any]:
         return [*(captured[i] for i in self.kept), *self.examples]
+
+
+@dataclass
+class Program:
+    """All that runs in a captured graph's place."""
+
+    prologue: Prologue | None
+    main: Callable[..., Any]
+
+    def __call__(self, inputs: Sequence[Any], step: Step | None) -> Any:
+        return self.main(*(self.prologue.inputs(inputs, step) if self.prologue else inputs))
 
 
 def split_prologue(module: GraphModule) -> Prologue | None:
@@ -136,7 +147,7 @@ class _Copier:
 
     def _call(self, node: Node) -> Node:
         if sizes := self._sizes(node):
-            new = self._graph.call_function(size_function(value(node)), tuple(map(self.copy, sizes)))
+            new = self._graph.call_function(SizeFunction(value(node)), tuple(map(self.copy, sizes)))
             return self._by_text.setdefault(str(value(node)), new)
         new = self._graph.node_copy(node, self.copy)
         return self._by_text.setdefault(f"{new.target}{new.args}{new.kwargs}", new)

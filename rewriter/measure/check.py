@@ -26,7 +26,7 @@ _OVERLAP = Fallback("aliases", "it writes to an input that shares memory with an
 class Rewrite:
     run: Callable[[Sequence[Any], Step | None], Any]
     lowered: GraphModule  # as it was before the backend had it
-    bisection: Bisection
+    bisection: Bisection | None  # a graph that was stored has none
     needs_check: bool
     has_run: bool = False
 
@@ -39,8 +39,16 @@ class Compiled:
     captured: Callable[..., Any]
     effects: Effects | None = None  # None if they are not known
     snapshots: Mapping[str, GraphModule] | None = None
+    in_aten: GraphModule | None = None  # the captured graph in a form that can be stored
     rewrite: Rewrite | None = None
     pace: Pace | None = None
+
+    def suits(self, size: int) -> bool:
+        return self.pace is None or self.pace.limit is None or size < self.pace.limit
+
+    @property
+    def is_at_fault(self) -> bool:
+        return self.plan.has_given_up and self.pace is None
 
     def replay(self, inputs: Sequence[Any]) -> Replay:
         assert self.effects
@@ -103,6 +111,7 @@ class Compiled:
     def _checked(self, rewrite: Rewrite, replay: Replay, reference: Reference, outcome: Outcome) -> Outcome:
         """The outcome that the caller may have."""
         bisection, allowed = rewrite.bisection, approximations(self.plan)
+        assert bisection
         try:
             if reference.accepts(outcome):
                 return outcome

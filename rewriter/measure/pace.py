@@ -16,11 +16,7 @@ _RATIO, _SECONDS, _ROUNDS = 1.1, 1e-3, 5  # a clear loss, which has to show in e
 
 
 class Outgrown(Exception):
-    """Calls from this `size` on need a graph of their own. Nothing has run."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__(size)
-        self.size = size
+    """The call needs a graph of its own size. Nothing has run."""
 
 
 def activations(inputs: Iterable[Any]) -> int:
@@ -32,19 +28,21 @@ class Pace:
     would_choose_otherwise: Callable[[Sequence[Any]], bool] | None
     may_give_way: bool  # to the original
     size: int | None = None  # of the call that the kernels were chosen for
+    limit: int | None = None  # calls of this size and more need another graph
     is_due: bool = False  # to be timed against the original
     has_given_way: bool = False
 
-    def note(self, size: int, inputs: Sequence[Any]) -> None:
-        """`size` counts the activations that the region was called with. Raises Outgrown if they call for more."""
+    def note(self, size: int, inputs: Sequence[Any]) -> bool:
+        """`size` counts the activations that the region was called with. Returns whether that is news."""
         if self.size is None:
             self.size = size
-        if size < (limit := max(_GROWTH * self.size, LARGE_ACTIVATIONS)):
-            return
-        self.size = size
+        if self.limit or size < (limit := max(_GROWTH * self.size, LARGE_ACTIVATIONS)):
+            return False
         if self.has_given_way or (self.would_choose_otherwise and self.would_choose_otherwise(inputs)):
-            raise Outgrown(limit)
-        self.is_due = self.may_give_way
+            self.limit = limit
+        else:
+            self.size, self.is_due = size, self.may_give_way
+        return True
 
     def loss(self, replay: Replay, original: Callable[..., Any], ours: Callable[..., Any]) -> Fallback | None:
         self.is_due = False

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 PLAIN = "plain"  # in a kernel's place: the op's own function
 NO_BACKEND = "eager"  # in a backend's place: the rewritten graph runs as it is
 BROKEN = "it failed"  # begins the reason of a kernel that raised instead of declining
+FIRST_CALL = "it was the first call"  # as the cause of a compile
 SNAPSHOTS = ("captured", "normalized", "recognized", "fused", "lowered")  # the graph as traced, and after each stage
 
 
@@ -55,6 +56,16 @@ class Fallback:
 
     kind: str
     reason: str
+
+
+@dataclass(frozen=True)
+class Compile:
+    """One time that a region got a graph."""
+
+    origin: str  # "compiled"; "shared", if it was traced and a like graph was there; "cache"; or "file"
+    seconds: float  # with the first call and its check, unless it was stored
+    cause: str  # why no earlier graph fitted
+    not_stored: str = ""  # why it is not in the cache
 
 
 @dataclass(frozen=True)

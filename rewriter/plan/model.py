@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 
 from rewriter.errors import RewriteError
-from rewriter.plan.graph import Fallback, Plan
+from rewriter.plan.graph import Compile, Fallback, Plan
 
 VERSION = 1
 
@@ -19,6 +19,7 @@ class Part:
     fallbacks: list[Fallback] = field(default_factory=list)
     has_fallen_back: bool = False  # it was to be rewritten, and runs as written now
     untouched: Fallback | None = None  # why it runs as written by design
+    compiles: list[Compile] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

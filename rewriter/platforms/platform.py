@@ -67,6 +67,18 @@ class Platform:
         """What its kernels' speed depends on, besides the device and torch. Cached timings are filed under its repr."""
         return self.machine(target)
 
+    def requirements(self, target: Target) -> Mapping[str, str]:
+        """What compiled code needs to find again on another machine, by what a message calls it."""
+        machine = self.machine(target)
+        return {"the chip": machine.chip, **machine.versions}
+
+    def libraries(self) -> Mapping[str, bytes]:
+        """What it has built in this process, for a saved file to take along."""
+        return {}
+
+    def adopt(self, libraries: Mapping[str, bytes]) -> None:
+        """Takes another process's `libraries`, whose `requirements` were the same."""
+
     def while_tracing(self) -> AbstractContextManager[None]:
         """Entered around each call of a region, on any device, since Dynamo may trace during any of them."""
         return nullcontext()

@@ -21,8 +21,8 @@ def check_export(path: Path, stage: str) -> None:
         raise unknown("stage", stage, SNAPSHOTS)
 
 
-def check_destination(path: Path, endings: Sequence[str]) -> None:
-    if path.suffix.lower() not in endings:
+def check_destination(path: Path, endings: Sequence[str] = ()) -> None:
+    if endings and path.suffix.lower() not in endings:
         raise unknown("file ending", path.suffix, endings)
     if not path.parent.is_dir() or path.is_dir():
         raise ValueError(f"cannot write {path}: it is a folder, or its folder does not exist")

@@ -7,10 +7,16 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from rewriter.plan.graph import PLAIN, Plan
+from rewriter.plan.graph import FIRST_CALL, PLAIN, Plan
 from rewriter.plan.model import ModelPlan
 from rewriter.reports.table import as_text, fold, printable, short, table
 
+_ORIGINS = {
+    "compiled": "compiled",
+    "shared": "traced and shared",
+    "cache": "taken from the cache",
+    "file": "taken from the file",
+}
 _COUNTED = {"before": "captured", "after": "fused", "lowered": "lowered"}
 
 
@@ -39,6 +45,15 @@ class Note:
     reason: str
 
 
+@dataclass(frozen=True)
+class Compile:
+    module: str
+    origin: str  # "compiled", "shared", "cache" or "file"
+    seconds: float
+    cause: str
+    not_stored: str
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     platform: str
@@ -55,6 +70,7 @@ class Report:
     assumptions: Sequence[str] = ()  # what a preview took for granted
     unchecked: Sequence[Note] = ()  # graphs whose first call could not be compared with the original's
     as_written: Sequence[str] = ()  # regions that were to be rewritten, and run as written now
+    compiles: Sequence[Compile] = ()
 
     @property
     def counts(self) -> Counter[str]:
@@ -79,6 +95,7 @@ class Report:
         yield from (printable(f"Assumed: {assumption}") for assumption in self.assumptions)
         before, after, lowered = (sum(counts.values()) for counts in self.operators.values())
         yield f"Operators: {before} before, {after} after the rules, {lowered} once lowered"
+        yield from _summary_of(self.compiles)
         matches = sorted(self.matches, key=lambda site: site.op)
         yield from table("Matches", ["op", "kernel", "source"], matches, _with_kernel)
         yield from table("Fusions", ["group", "kernel", "source"], self.fusions, _with_kernel)
@@ -91,16 +108,29 @@ class Report:
         declined = [
             Note(s.module, f"{s.op}: {k}", why) for s in (*matches, *self.tuned) for k, why in s.declined.items()
         ]
+        again = [x for x in self.compiles if x.cause not in ("", FIRST_CALL)]
+        yield from table("Compiled again", ["origin", "because"], again, lambda x: (x.origin, x.cause))
+        unstored = [Note(x.module, "cache", x.not_stored) for x in self.compiles if x.not_stored]
         for title, column, notes in [
             ("Declined kernels", "kernel", declined),
             ("Graph breaks and fallbacks", "kind", self.fallbacks),
             ("Not checked", "kind", self.unchecked),
+            ("Not cached", "kind", unstored),
             ("Runs as written", "kind", self.untouched),
         ]:
             yield from table(title, [column, "reason"], notes, lambda note: (note.kind, note.reason))
 
     def __repr__(self) -> str:
         return as_text(self.parts())
+
+
+def _summary_of(compiles: Sequence[Compile]) -> Iterator[str]:
+    parts = []
+    for origin, words in _ORIGINS.items():
+        if seconds := [x.seconds for x in compiles if x.origin == origin]:
+            parts.append(f"{len(seconds)} {words} in {sum(seconds):.1f} s")
+    if parts:
+        yield f"Graphs: {', '.join(parts)}"
 
 
 def _with_kernel(site: Site) -> tuple[str, ...]:
@@ -134,6 +164,7 @@ def build_report(plan: ModelPlan) -> Report:
         assumptions=plan.assumptions,
         unchecked=list(dict.fromkeys(Note(path, "check", why) for path, graph in ran for why in graph.unchecked)),
         as_written=[part.path for part in plan.parts if part.has_fallen_back],
+        compiles=[Compile(part.path, **asdict(x)) for part in plan.parts for x in part.compiles],
     )
 
 

@@ -8,7 +8,11 @@ from typing import Any
 
 import torch
 import torch._dynamo
+import torch._functorch.config
+import torch._inductor.config
 from torch.fx import GraphModule
+
+from rewriter.torch_internals.built import Built
 
 
 def named_backend(name: str) -> Callable[..., Any]:
@@ -16,14 +20,28 @@ def named_backend(name: str) -> Callable[..., Any]:
 
 
 def inductor(graph: GraphModule, example_inputs: Sequence[Any], keep_roundings: bool) -> Callable[..., Any]:
-    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     settings = {
         "freezing": False,  # weights stay inputs, so that LoRA and offload are seen
         "fallback_random": True,  # the same random numbers as eager
         "emulate_precision_casts": keep_roundings,
     }
-    return compile_fx(graph, example_inputs, config_patches=settings)  # type: ignore[return-value]
+    built = Built(graph)
+
+    def noting(inner: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        built.note(inner, made := compile_fx_inner(inner, *args, **kwargs))
+        return made
+
+    with torch._functorch.config.patch(enable_autograd_cache=False):  # a hit there would pass `noting` by
+        built.run = compile_fx(graph, example_inputs, inner_compile=noting, config_patches=settings)
+    return built
+
+
+def inductor_settings() -> dict[str, str]:
+    """Which compiler is used changes nothing that is computed."""
+    settings = torch._inductor.config.save_config_portable()
+    return {name: repr(setting) for name, setting in settings.items() if name != "cpp.cxx"}
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import CodeType
 from typing import Any
 
@@ -24,10 +25,11 @@ GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]  # Dy
 
 
 @contextmanager
-def capture_settings(*, in_pieces: bool) -> Iterator[None]:
+def capture_settings(*, in_pieces: bool, numbers_may_vary: bool = False) -> Iterator[None]:
     with (
         torch._dynamo.config.patch(
-            specialize_float=True,  # keeps every epsilon a constant
+            specialize_float=not numbers_may_vary,  # keeps every epsilon a constant
+            allow_unspec_int_on_nn_module=numbers_may_vary,
             skip_nnmodule_hook_guards=False,  # notices a hook that is added after the first call
             recompile_limit=_NO_LIMIT,  # regions keep their own count, and report reaching it
             accumulated_recompile_limit=_NO_LIMIT,
@@ -39,7 +41,27 @@ def capture_settings(*, in_pieces: bool) -> Iterator[None]:
         yield
 
 
-def prepare_trace(is_whole: bool) -> None:
+@dataclasses.dataclass
+class _Watchers:
+    at_the_start: Callable[[Any], None]
+    at_the_end: Callable[[Any], None]
+    trace: Any = None
+
+
+_watchers: ContextVar[_Watchers | None] = ContextVar("watchers", default=None)
+
+
+@contextmanager
+def watching_the_trace(at_the_start: Callable[[Any], None], at_the_end: Callable[[Any], None]) -> Iterator[None]:
+    """For a trace in one piece. Both get Dynamo's record of it, the second once it has guards and before it runs."""
+    token = _watchers.set(_Watchers(at_the_start, at_the_end))
+    try:
+        yield
+    finally:
+        _watchers.reset(token)
+
+
+def prepare_trace() -> None:
     """Called first in traced code. It ends the trace at a loop of over MAX_LOOP_STEPS steps, or past MAX_NODES."""
     comptime(_prepare_trace)
 
@@ -47,8 +69,22 @@ def prepare_trace(is_whole: bool) -> None:
 def _prepare_trace(context: Any) -> None:
     output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
     count_steps(output)
-    if context.get_local("is_whole").as_python_constant():
+    if watchers := _watchers.get():
         ignore_bases(output.fake_mode)
+        watchers.trace = output
+        watchers.at_the_start(output)
+
+
+def end_trace(guards: Any) -> None:
+    """Dynamo's `guard_export_fn`."""
+    if watchers := _watchers.get():
+        watchers.at_the_end(watchers.trace)
+
+
+def enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What Dynamo is given to trace."""
+    prepare_trace()
+    return forward(*args, **kwargs)
 
 
 def when_traced(callback: Callable[[str], None], key: str) -> None:

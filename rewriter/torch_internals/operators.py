@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.attention
 from torch._library.custom_ops import CustomOpDef
+from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._ops import OpOverload
 from torch.fx import Graph
 

@@ -1,5 +1,6 @@
 """Fake tensors, symbolic sizes and storages."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -11,6 +12,9 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+Conditions = tuple[list[int], str]  # which of some inputs' sizes and strides are meant, and an expression in them
+as_full_precision = torch._as_tensor_fullprec  # how a graph of Dynamo's returns a float
 
 
 def fake_mode(values: Sequence[Any]) -> FakeTensorMode:
@@ -100,12 +104,45 @@ def size_symbols(size: torch.SymInt) -> list[str]:
     return sorted(map(str, size.node.expr.free_symbols))
 
 
-def size_function(size: torch.SymInt) -> Callable[..., int]:
-    """`size` as a function of the values of its `size_symbols`."""
-    expr = size.node.expr
-    symbols = sorted(expr.free_symbols, key=str)
+class SizeFunction:
+    """A size as a function of the values of its `size_symbols`."""
 
-    def evaluate(*values: int) -> int:
-        return int(expr.subs(dict(zip(symbols, values, strict=True))))
+    __name__ = "size"  # for FX
 
-    return evaluate
+    def __init__(self, size: torch.SymInt) -> None:
+        self._expression = size.node.expr
+
+    def __call__(self, *values: int) -> int:
+        symbols = sorted(self._expression.free_symbols, key=str)
+        return int(self._expression.subs(dict(zip(symbols, values, strict=True))))
+
+
+def _numbers_of(inputs: Sequence[Any]) -> Iterator[Any]:
+    for x in inputs:
+        yield from (*x.shape, *x.stride(), x.storage_offset()) if isinstance(x, torch.Tensor) else [x]
+
+
+def symbolic_layouts(inputs: Sequence[Any]) -> str:
+    """All that a compiler knows of some fakes. Symbols are numbered as they come, since their names differ by trace."""
+    order: dict[str, int] = {}
+    kinds = [(x.dtype, x.device, x.dim(), x.requires_grad) if isinstance(x, torch.Tensor) else type(x) for x in inputs]
+    numbers = " ".join(map(str, _numbers_of(inputs)))
+    return f"{kinds} " + re.sub(r"\bs\d+", lambda name: f"s{order.setdefault(name[0], len(order))}", numbers)
+
+
+def conditions_on(inputs: Sequence[Any]) -> Conditions:
+    """The guards so far on the sizes of some fakes, for `meets`."""
+    if not (sizes := [x for x in _numbers_of(inputs) if isinstance(x, torch.SymInt)]):
+        return [], "True"
+    shapes = sizes[0].node.shape_env
+    symbols = {symbol for size in sizes for symbol in size.node.expr.free_symbols}
+    guards = [guard for guard in shapes.guards if shapes.replace(guard.expr).free_symbols <= symbols]
+    places = [position for position, x in enumerate(_numbers_of(inputs)) if isinstance(x, torch.SymInt)]
+    return places, shapes.produce_guards_expression(sizes, guards=guards) or "True"
+
+
+def meets(inputs: Sequence[Any], conditions: Conditions) -> bool:
+    """If they do, their own trace gets the conditions as guards."""
+    (places, expression), numbers = conditions, list(_numbers_of(inputs))
+    sizes, evaluate = [numbers[place] for place in places], ShapeEnv().evaluate_guards_expression
+    return bool(evaluate(expression, list(map(size_hint, sizes))) and evaluate(expression, sizes))

@@ -12,6 +12,7 @@ from rewriter.platforms.ascend import vendor
 from rewriter.platforms.ascend.autocast import use_autocasts_cache
 from rewriter.platforms.ascend.tracing import keeping_sizes_symbolic
 from rewriter.platforms.backends import Backend
+from rewriter.torch_internals.built import Built
 from rewriter.torch_internals.compilers import named_backend
 
 TORCHAIR = ("torchair", "npu")
@@ -30,16 +31,18 @@ def _mindie(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]
 
         @classmethod
         def apply_pattern_match_passes(cls, graph: GraphModule, inputs: Any) -> None:
-            pass
+            built.note(graph, graph)  # the passes after this one change it in place
 
+    built = Built(graph)
     use_autocasts_cache(graph)
     config = compilation.CompilationConfig
     with _compiling:  # the switch belongs to the whole process
         was_freezing, config.enable_freezing = config.enable_freezing, False  # it could miss changed weights
         try:
-            return WithoutPatterns()(graph, example_inputs)
+            built.run = WithoutPatterns()(graph, example_inputs)
         finally:
             config.enable_freezing = was_freezing
+    return built
 
 
 def _torchair(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:

@@ -1,6 +1,6 @@
 """The CPU: C++ and oneDNN kernels for attention, linears and fused groups, and Inductor for the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -24,8 +24,21 @@ class CPU(Platform):
         return [f"{compiler.detail}. Until then, rewritten graphs run without Inductor and the C++ kernels"]
 
     def fingerprint(self, target: Target) -> object:
-        switches = torch.backends.mkldnn.enabled, torch.backends.cuda.flash_sdp_enabled()  # the second holds here too
-        return toolchain.processor(), toolchain.build_key([]), toolchain.instruction_set(), switches
+        return toolchain.processor(), toolchain.build_key([]), self.requirements(target)
+
+    def requirements(self, target: Target) -> Mapping[str, str]:
+        return {
+            "PyTorch's instruction set": torch.backends.cpu.get_cpu_capability(),
+            **toolchain.extensions(),
+            "oneDNN's switch": str(torch.backends.mkldnn.enabled),
+            "flash attention's switch": str(torch.backends.cuda.flash_sdp_enabled()),  # it holds on a CPU too
+        }
+
+    def libraries(self) -> Mapping[str, bytes]:
+        return toolchain.loaded_libraries()
+
+    def adopt(self, libraries: Mapping[str, bytes]) -> None:
+        toolchain.adopt(libraries)
 
     def kernels(self, target: Target) -> Sequence[Kernel]:
         return [*fusions.KERNELS, *attention.KERNELS, *linear.KERNELS, *recurrence.KERNELS]

@@ -2,17 +2,19 @@
 
 import ctypes
 import os
+import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from rewriter.engine.refusal import Missing
-from rewriter.plan.cache import cached_file, digest
+from rewriter.plan.cache import as_file, cached_file, digest
 from rewriter.platforms.platform import Capability
 from rewriter.torch_internals.operators import cpu_has_bf16_dot
 
@@ -26,6 +28,15 @@ INSTRUCTION_SETS = {
     "avx512": [*AVX512, "-DBF16_PAIRS=0"],
     "avx512_bf16": [*AVX512, "-mavx512bf16", "-DBF16_PAIRS=1"],
 }
+
+
+class _Library(NamedTuple):
+    code: ctypes.CDLL
+    contents: bytes  # the cache may drop its file
+
+
+_in_use: dict[torch.dtype, _Library] = {}
+_adopted: dict[torch.dtype, _Library] = {}  # from a saved file
 
 
 def _command() -> str:
@@ -71,9 +82,16 @@ def processor() -> list[str]:
     return sorted({line for line in lines if line.startswith(("model", "cpu family", "flags", "CPU part"))})
 
 
+def extensions() -> dict[str, str]:
+    """Inductor builds for all that this CPU has."""
+    features = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    vectors = (name for name, has in features.items() if has is True and re.match("avx|amx|fma|bmi|sse|sve|neon", name))
+    return {f"the instruction set {name}": "there" for name in sorted(vectors)}
+
+
 def build_key(flags: Sequence[str]) -> str:
     sources = [path.read_bytes() for path in sorted(_SOURCES.iterdir())]
-    return digest(sources, _FLAGS, flags, compiler().detail)
+    return digest(sources, _FLAGS, flags)  # any compiler's build will do, and so it serves where there is none
 
 
 def build(flags: Sequence[str], dtype: torch.dtype) -> Path:
@@ -82,6 +100,8 @@ def build(flags: Sequence[str], dtype: torch.dtype) -> Path:
 
 def _built(source: str, flags: Sequence[str]) -> Path:
     def run_compiler() -> bytes:
+        if not compiler().available:
+            raise Missing(compiler().detail)
         with tempfile.TemporaryDirectory() as folder:
             output = Path(folder, "kernels.so")
             command = [_command(), *_FLAGS, *flags, str(_SOURCES / f"{source}.cpp"), "-o", str(output)]
@@ -93,10 +113,21 @@ def _built(source: str, flags: Sequence[str]) -> Path:
 
 def library(dtype: torch.dtype) -> ctypes.CDLL:
     """Refuses, with the reason, on a machine where the kernels cannot be had."""
-    loaded = _load(_command(), dtype)
+    loaded = _adopted.get(dtype) or _load(_command(), dtype)
     if isinstance(loaded, str):
         raise Missing(loaded)
-    return loaded
+    _in_use[dtype] = loaded
+    return loaded.code
+
+
+def loaded_libraries() -> dict[str, bytes]:
+    return {ELEMENTS[dtype]: loaded.contents for dtype, loaded in _in_use.items()}
+
+
+def adopt(libraries: Mapping[str, bytes]) -> None:
+    for dtype, name in ELEMENTS.items():
+        if name in libraries:
+            _adopted[dtype] = _opened(as_file(libraries[name]))
 
 
 def kernels(dtype: torch.dtype = torch.bfloat16) -> Capability:
@@ -106,15 +137,19 @@ def kernels(dtype: torch.dtype = torch.bfloat16) -> Capability:
     return Capability("C++ kernels", True, _fastest_build(str(instruction_set()), dtype))
 
 
+def _opened(path: Path) -> _Library:
+    return _Library(ctypes.CDLL(str(path)), path.read_bytes())
+
+
 @cache
-def _load(command: str, dtype: torch.dtype) -> ctypes.CDLL | str:
+def _load(command: str, dtype: torch.dtype) -> _Library | str:
     name = instruction_set()
     if name is None or sys.platform != "linux":
         return "the C++ kernels need Linux and an x86-64 CPU with AVX2"
-    if not compiler().available:
-        return compiler().detail
     try:
-        return ctypes.CDLL(str(build(INSTRUCTION_SETS[_fastest_build(name, dtype)], dtype)))
+        return _opened(build(INSTRUCTION_SETS[_fastest_build(name, dtype)], dtype))
+    except Missing as error:
+        return str(error)
     except subprocess.CalledProcessError as error:
         first = next((line for line in error.stderr.splitlines() if "error" in line), "no message")
         return f"{command} could not build the C++ kernels: {first}"

@@ -1,0 +1,29 @@
+"""Tells the user that a compile is under way: on a terminal, and through the logger `rewriter`."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from rewriter.reports.table import printable
+
+log = logging.getLogger("rewriter")
+
+
+@contextmanager
+def compiling(title: str, is_shown: bool) -> Iterator[None]:
+    log.info("compiling %s", title)
+    with _spinner(title) if is_shown and sys.stderr and sys.stderr.isatty() else nullcontext():
+        yield
+
+
+def _spinner(title: str) -> Any:
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TextColumn("rewriter: compiling {task.description}", markup=False), TimeElapsedColumn()
+    undisturbed: Any = {"redirect_stdout": False, "redirect_stderr": False}
+    spinner = Progress(*columns, console=Console(stderr=True), transient=True, **undisturbed)
+    spinner.add_task(printable(title).plain, total=None)
+    return spinner

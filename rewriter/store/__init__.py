@@ -1,0 +1,1 @@
+"""Compiled regions outside the process that compiled them: what they depend on, and the files that hold them."""

@@ -1,0 +1,82 @@
+"""Pickles graphs, bytecode and what backends have built. It never takes a module or a weight along."""
+
+import io
+import marshal
+import pickle
+from functools import reduce
+from operator import attrgetter
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_aggregate, map_arg
+
+from rewriter.plan.cache import as_file
+from rewriter.store.fingerprint import Unstorable
+from rewriter.torch_internals import OpOverload
+from rewriter.torch_internals.built import Built, InductorCode
+from rewriter.torch_internals.dispatch import has_kernel
+from rewriter.torch_internals.operators import HigherOrderOperator
+
+
+def dumps(thing: Any) -> bytes:
+    _Pickler(buffer := io.BytesIO()).dump(thing)
+    return buffer.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, x: Any) -> Any:
+        if isinstance(x, GraphModule):
+            nodes, parts = list(x.graph.nodes), [node.target for node in x.graph.find_nodes(op="get_attr")]
+            return _graph, ([_record(node) for node in nodes], {name: attrgetter(name)(x) for name in parts})
+        if isinstance(x, OpOverload):
+            is_own = x.namespace not in ("aten", "prims", "rewriter", "npu", "mindiesd")
+            if is_own and has_kernel(x, "CompositeImplicitAutograd"):
+                raise Unstorable(f"a backend takes {x} apart, and nothing would tell if its code changed")
+            return _operator, (str(x),)
+        if isinstance(x, HigherOrderOperator):
+            return _operator, (f"higher_order.{x.name()}",)
+        if isinstance(x, CodeType):  # Dynamo's constants may be such as marshal does not take
+            return _code, (marshal.dumps(x.replace(co_consts=())), x.co_consts)
+        if isinstance(x, Built):
+            return _itself, (x.bare(),)
+        if isinstance(x, InductorCode):
+            return _inductors, (x.source, x.libraries, x.names)
+        if isinstance(x, torch.nn.Module | torch.nn.Parameter):
+            raise Unstorable(f"it holds a {type(x).__name__}")
+        return NotImplemented
+
+
+def _record(node: Node) -> tuple[Any, ...]:
+    args, kwargs = map_arg((node.args, dict(node.kwargs)), lambda arg: _Reference(arg.name))
+    return node.name, node.op, node.target, args, dict(kwargs)
+
+
+class _Reference:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+def _graph(records: list[Any], parts: dict[str, Any]) -> GraphModule:
+    graph, nodes = Graph(), dict[str, Node]()
+    for name, op, target, *arguments in records:
+        args, kwargs = map_aggregate(tuple(arguments), lambda x: nodes[x.name] if isinstance(x, _Reference) else x)
+        nodes[name] = graph.create_node(op, target, args, kwargs, name)
+    return GraphModule(parts, graph)
+
+
+def _operator(name: str) -> Any:
+    return reduce(getattr, name.split("."), torch.ops)
+
+
+def _code(marshalled: bytes, constants: tuple[Any, ...]) -> CodeType:
+    return marshal.loads(marshalled).replace(co_consts=constants)
+
+
+def _itself(x: Any) -> Any:
+    return x
+
+
+def _inductors(*fields: Any) -> Any:
+    return InductorCode(*fields).loaded(as_file)
