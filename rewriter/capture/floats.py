@@ -1,4 +1,4 @@
-"""A float that is left open comes into a graph as a tensor. It stays one for as long as the code only does sums with it."""
+"""A float that is left open comes into a graph as a tensor, and stays one through any arithmetic."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass

@@ -6,7 +6,7 @@ from typing import Any
 from rewriter.capture import causes
 from rewriter.capture.backend import dynamo_backend
 from rewriter.capture.call import Call, current_call
-from rewriter.torch_internals.dynamo import capture_settings, enter, prepare_trace
+from rewriter.torch_internals.dynamo import capture_settings
 from rewriter.torch_internals.frames import Scope, TracedFrame
 
 _RESTLESS = 3  # traces for a changed number, after which Dynamo is to leave open each number that changes
@@ -24,7 +24,7 @@ class Pieces:
         is_restless = self._changed_numbers >= _RESTLESS
         key = max(bound for bound in self._bounds if bound <= call.size), is_restless
         if key not in self._frames:
-            frame, dynamic = TracedFrame(enter, prepare_trace=prepare_trace), None if is_restless else self._dynamic
+            frame, dynamic = TracedFrame({}), None if is_restless else self._dynamic
             self._frames[key] = frame, frame.compiled(dynamo_backend(), dynamic=dynamic, guard_fail_fn=_note_cause)
         frame, compiled = self._frames[key]
         with capture_settings(in_pieces=True, numbers_may_vary=is_restless):

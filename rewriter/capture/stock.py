@@ -2,7 +2,7 @@
 
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -35,6 +35,7 @@ class Entry:
 
     frame: Frame
     name: str
+    weights: Hashable  # of the region that it was made for
     graph: Compiled | None = None
     conditions: Conditions | str = "it has no operation on tensors"  # or why there are none
     stored: StoredTrace | None = None  # if that is where it came from
@@ -47,7 +48,8 @@ class Entry:
         if isinstance(self.conditions, str):
             raise Unstorable(self.conditions)
         try:
-            return StoredTrace.of(self.conditions, self.frame, self.graph and StoredGraph.of(self.graph), self.name)
+            graph = StoredGraph.of(self.graph) if self.graph else None
+            return StoredTrace.of(self.conditions, self.frame, graph, self.name)
         except Unstorable:
             raise
         except Exception as error:
@@ -90,7 +92,7 @@ class Stock:
                 if difference := stored.difference(scope, namespace, describe):
                     reasons += [causes.of_difference(difference, call.parameters())] * (origin == FILE)
                     continue
-                graph = stored.graph and self.graph(stored.graph, origin)
+                graph = self.graph(stored.graph, origin) if stored.graph else None
                 frame, fixed = stored.restored(scope, namespace, graph and partial(run_graph, graph, (), None))
             except Exception as error:
                 reasons.append(f"its stored code could not be set up: {summary(error)}")
@@ -99,7 +101,7 @@ class Stock:
             if graph and not graph.rewrite:
                 frame.run = partial(_as_written, graph)
             in_use.add(stored.name)
-            yield Entry(frame, stored.name, graph, stored.conditions, stored, fixed, origin)
+            yield Entry(frame, stored.name, call.weights, graph, stored.conditions, stored, fixed, origin)
 
     def graph(self, stored: StoredGraph, origin: str) -> Compiled:
         if stored.name not in self._graphs:

@@ -98,7 +98,7 @@ class _Faithfully(Interpreter):
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         if node in self._floats:
             symbol = node.meta["example_value"]
-            return size_hint(symbol) if node in self._fixed_floats else OpenFloat(args[0], symbol)  # type: ignore[arg-type]
+            return size_hint(symbol) if node in self._fixed_floats else OpenFloat(args[0], symbol)
         if not any(isinstance(self.env[arg], OpenFloat) for arg in node.all_input_nodes):
             return super().run_node(node)
 

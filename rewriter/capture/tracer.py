@@ -27,14 +27,7 @@ from rewriter.store.fingerprint import Unstorable
 from rewriter.store.graph import Stale
 from rewriter.store.trace import Conditions
 from rewriter.torch_internals.dispatch import has_function_mode, is_profiling
-from rewriter.torch_internals.dynamo import (
-    CaptureError,
-    capture_settings,
-    end_trace,
-    enter,
-    prepare_trace,
-    watching_the_trace,
-)
+from rewriter.torch_internals.dynamo import CaptureError, capture_settings, end_trace, watching_the_trace
 from rewriter.torch_internals.frames import Scope, TracedFrame
 from rewriter.torch_internals.limits import GRAPH_TOO_LARGE, LOOP_NEEDS_FIXED_SIZES, LOOP_TOO_LONG
 from rewriter.torch_internals.variables import fixed_sources
@@ -129,8 +122,8 @@ class Tracer:
         """The trace that the region ran last is the likeliest to be nearly right."""
         if any(entry.frame.accepts(scope) for entry in self.entries):
             return "the call is much larger than those that the kernels were chosen for"
-        nearest = [x for x in self.entries if x.name == call.trace] or self.entries[-1:]
-        if nearest:
+        alike = [x for x in self.entries if x.weights == call.weights]
+        if nearest := [x for x in self.entries if x.name == call.trace] or alike[-1:]:
             return causes.of_guard(nearest[0].frame.failed_guard(scope), call.parameters())
         return reasons[-1] if reasons else self._dropped or FIRST_CALL
 
@@ -150,8 +143,8 @@ class Tracer:
 
     def _trace_once(self, call: Call, scope: Scope, cause: str, left_open: Open) -> Any:
         varying = self._varying[call.weights]
-        frame = TracedFrame(enter, prepare_trace=prepare_trace, **varying.imports)
-        entry = Entry(frame, uuid4().hex[:20])
+        frame = TracedFrame(varying.imports)
+        entry = Entry(frame, uuid4().hex[:20], call.weights)
 
         def at_the_end(trace: Any) -> None:
             require_unread(left_open, trace)
@@ -206,8 +199,9 @@ class Tracer:
         entries, pieces = self.entries, self._pieces
         self.entries, self._pieces, self._dropped = [], Pieces(self._has_symbolic_sizes), why
         self._workshop.shared.clear()
-        for closable in (pieces, *(entry.frame for entry in entries)):
-            closable.close()
+        pieces.close()
+        for entry in entries:
+            entry.frame.close()
 
 
 def at_the_limit(limit: int, cause: str) -> Fallback:

@@ -42,7 +42,7 @@ class Checker:
                 self.faults.append(Fault(blame, name, *where, errors.original, errors.kernel, f'disable=["{name}"]'))
 
     def _check_graph(self, region: str, graph: Compiled, inputs: Sequence[Any], has_faulty_site: bool) -> Any:
-        assert graph.rewrite
+        assert graph.rewrite and graph.rewrite.bisection
         replay, search = graph.replay(inputs), graph.rewrite.bisection.first_at_fault
         reference = graph.reference(replay)
         forms: list[Callable[..., Any]] = [graph.rewrite.lowered, lambda *given: graph(given)]
@@ -79,7 +79,7 @@ class Checker:
 def _wrong_kernel(site: Site, graph: Compiled, inputs: Sequence[Any]) -> str:
     """The site's own, or one that runs an op inside it."""
     kernels = [name for name in (site.kernel, *site.inner_kernels) if name != PLAIN] or [PLAIN]
-    if len(set(kernels)) == 1 or not graph.rewrite:
+    if len(set(kernels)) == 1 or not (graph.rewrite and graph.rewrite.bisection):
         return kernels[0]
     replay = graph.replay(inputs)
     culprit = graph.rewrite.bisection.first_at_fault(replay, graph.reference(replay), ())

@@ -7,7 +7,16 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 import torch
@@ -18,7 +27,7 @@ from rewriter.torch_internals.guards import is_run_unseen, is_taken_as_constant
 
 _LITERALS = (type(None), type(...), bool, int, float, complex, str, bytes, range, slice)
 _TORCH_LITERALS = (torch.dtype, torch.device, torch.layout, torch.memory_format, OpOverload, type(torch.ops.aten.add))
-_IN_C = (BuiltinFunctionType, type(str.join), type(object.__init__), type(torch.Tensor.shape))
+_IN_C = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, GetSetDescriptorType)
 _PATCHED_BY_DYNAMO = {(torch.nn.Module, "__init__"), (torch.nn.Module, "__setstate__")}  # at the first trace
 _MOST_CHARACTERS = 80
 
@@ -64,9 +73,8 @@ class Fingerprints:
             return f"the function {x.__code__.co_name} ({digest(*self._of_function(x))[:12]})"
         if isinstance(x, CodeType):
             names = x.co_names, x.co_varnames, x.co_freevars, x.co_argcount, x.co_kwonlyargcount, x.co_flags
-            return digest(
-                x.co_code, *map(self, x.co_consts), names, x.co_firstlineno, getattr(x, "co_exceptiontable", 0)
-            )
+            steps = x.co_code, getattr(x, "co_exceptiontable", None), x.co_firstlineno
+            return digest(steps, names, *map(self, x.co_consts))
         if isinstance(x, _IN_C):
             owner = getattr(x, "__self__", None)
             return f"{getattr(x, '__module__', None) or ''} {x.__qualname__} {'' if owner is None else self(owner)}"

@@ -49,13 +49,14 @@ class _Pickler(pickle.Pickler):
 
 
 def _record(node: Node) -> tuple[Any, ...]:
-    args, kwargs = map_arg((node.args, dict(node.kwargs)), lambda arg: _Reference(arg.name))
+    refer: Any = _Reference
+    args, kwargs = map_arg((node.args, dict(node.kwargs)), refer)
     return node.name, node.op, node.target, args, dict(kwargs)
 
 
 class _Reference:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, node: Node) -> None:
+        self.name = node.name
 
 
 def _graph(records: list[Any], parts: dict[str, Any]) -> GraphModule:

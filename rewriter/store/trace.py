@@ -15,7 +15,7 @@ from rewriter.store.facts import CODE, PLACE, Difference, Facts, Question, diffe
 from rewriter.store.fingerprint import Fingerprints, Unstorable, version_of
 from rewriter.store.graph import StoredGraph
 from rewriter.store.pickling import dumps
-from rewriter.torch_internals.frames import Frame, Namespace, Scope
+from rewriter.torch_internals.frames import ENTERS_GLOBALS, Frame, Namespace, Scope
 from rewriter.torch_internals.guards import BlankGuards, watches
 from rewriter.torch_internals.variables import fixed_sources
 
@@ -75,7 +75,7 @@ class StoredTrace:
 
     def namespace(self, homes: Mapping[str, str]) -> Namespace:
         found = {alias: module for alias, x in self.conditions.imports.items() if (module := x.found(homes))}
-        return found | {name: vars(builtins) for name in self.names if name.startswith(_BUILTINS)}
+        return ENTERS_GLOBALS | found | {name: vars(builtins) for name in self.names if name.startswith(_BUILTINS)}
 
     def difference(
         self, scope: Scope, namespace: Namespace, describe: Fingerprints, counts: Callable[[Question], bool] = bool

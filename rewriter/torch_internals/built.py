@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ExtensionFileLoader
@@ -84,7 +85,7 @@ class InductorCode:
             raise NotImplementedError("only Inductor's code for the CPU can be stored")
         loaded = vars(PyCodeCache.load_by_key_path(compiled.cache_key, compiled.write_to_disk()))
         body = ast.parse(compiled.source_code).body
-        kernels = [x.targets[0].id for x in body if isinstance(x, ast.Assign) and "async_compile" in _reads(x)]  # type: ignore[attr-defined]
+        kernels = re.findall(r"^(\w+) = async_compile\.", compiled.source_code, re.MULTILINE)
         kept = [x for x in body if _reads(x).isdisjoint(_HELPERS) and not _is_for_benchmarks(x)]
         needed = {name for x in kept for name in _reads(x)} - {"extern_kernels"}
         kept = [x for x in kept if not isinstance(x, ast.ImportFrom) or needed & {y.asname or y.name for y in x.names}]

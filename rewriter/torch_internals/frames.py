@@ -1,4 +1,4 @@
-"""One trace of a function, which is Dynamo's guards and rewritten bytecode. It is called without Dynamo's hook."""
+"""One trace of `enter`, which is Dynamo's guards and rewritten bytecode. It is called without Dynamo's hook."""
 
 import builtins
 import itertools
@@ -12,9 +12,12 @@ import torch._dynamo
 from torch._dynamo import eval_frame
 from torch._dynamo.guards import _get_closure_vars
 
+from rewriter.torch_internals.dynamo import enter, prepare_trace
+
 Scope = dict[str, Any]  # a call's arguments, by name; guards call it L
 Namespace = dict[str, Any]  # the globals that Dynamo has made for a trace; guards call it G
 cache_entries = eval_frame._debug_get_cache_entry_list
+ENTERS_GLOBALS = {"__name__": enter.__module__, "__builtins__": vars(builtins), "prepare_trace": prepare_trace}
 _serial = itertools.count()
 
 
@@ -40,11 +43,11 @@ class Frame:
 
 
 class TracedFrame(Frame):
-    """Dynamo files what it learns under a code object, so a copy of the function makes it trace afresh."""
+    """Dynamo files what it learns under a code object, so a copy of `enter` makes it trace afresh."""
 
-    def __init__(self, function: Callable[..., Any], **names: Any) -> None:
-        super().__init__({"__name__": function.__module__, "__builtins__": vars(builtins), **names})
-        self._code = function.__code__.replace(co_name=f"region_{next(_serial)}")
+    def __init__(self, imports: Namespace) -> None:
+        super().__init__({**ENTERS_GLOBALS, **imports})
+        self._code = enter.__code__.replace(co_name=f"region_{next(_serial)}")
 
     def compiled(self, backend: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
         """The function under torch.compile, with hooks such as `guard_export_fn` among the settings."""
