@@ -1,0 +1,320 @@
+"""What costs a compile, and what must not."""
+
+import copy
+import logging
+import os
+import pty
+import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Function, Spy
+from torch import nn
+from torch.testing import assert_close
+from toys import COUNTS, Block, Stack
+
+import rewriter
+from rewriter import RewriteError, RewriteWarning
+
+X = torch.linspace(-1, 2, 96).view(2, 3, 16)
+
+
+def origins(model, module="blocks"):
+    return [made.origin for made in rewriter.report(model).compiles if made.module.startswith(module)]
+
+
+class Scaled(nn.Module):
+    def __init__(self, function, strength=1.0):
+        super().__init__()
+        self.function, self.strength = function, strength
+
+    def forward(self, x):
+        return self.function(F.rms_norm(x, [16], eps=1e-6), x, self.strength)
+
+
+USES = {
+    "product": lambda y, x, s: x + y * s,
+    "sums of floats": lambda y, x, s: (1 - s) * x + y / (s + 2) - s**2,
+    "in place": lambda y, x, s: y.mul_(s),
+    "alpha": lambda y, x, s: torch.add(x, y, alpha=s),
+    "lerp": lambda y, x, s: torch.lerp(x, y, s),
+    "clamp": lambda y, x, s: y.clamp(max=s),
+    "integers": lambda y, x, s: y + torch.arange(16) * s,
+}
+
+
+@pytest.mark.parametrize(("use", "backend"), [*((use, "eager") for use in USES), ("sums of floats", "inductor")])
+def test_a_float_that_changes_costs_one_further_compile(use, backend):
+    plain = Scaled(USES[use])
+    model = rewriter.optimize(copy.deepcopy(plain), backend=backend, strict=True)
+    for plain.strength in (1.0, 0.5, 0.25, -0.1, 1e-3, 1.0):
+        model.strength = plain.strength
+        assert_close(model(X), plain(X))
+    report = rewriter.report(model)
+    assert [made.cause for made in report.compiles] == ["it was the first call", "self.strength is no longer 1.0"]
+    assert report.counts == {"rms_norm": 1}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y, x, s: y * s if s > 0.4 else x,
+        lambda y, x, s: F.leaky_relu(y, s),
+        lambda y, x, s: y[:, : int(3 * s) + 1] * s,
+        lambda y, x, s: (y, s * 2),
+    ],
+)
+def test_code_that_needs_a_floats_value_gets_it(function):
+    plain = Scaled(function)
+    model = rewriter.optimize(copy.deepcopy(plain), backend="eager", check=False, strict=True)
+    for plain.strength in (1.0, 0.5, 0.3, 0.45, 0.0, 0.9):
+        model.strength = plain.strength
+        assert_close(model(X), plain(X))
+
+
+def test_an_open_float_is_not_rounded_to_the_tensors_dtype():
+    plain, x = Scaled(lambda y, x, s: x * s), X.bfloat16()
+    model = rewriter.optimize(copy.deepcopy(plain), backend="inductor", check=False)
+    for plain.strength in (1.0, 0.3, 1.0039):
+        model.strength = plain.strength
+        assert_close(model(x), plain(x), atol=0, rtol=0)
+
+
+class Own(Block):
+    strength, eps, index, name = 1.0, 1e-6, 0, ""
+
+    def forward(self, x):
+        y = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps)
+        return x + self.mlp(y) * self.strength
+
+
+def test_blocks_that_each_hold_another_float_share_a_graph():
+    plain = Stack(20, Own)
+    for index, block in enumerate(plain.blocks):
+        block.strength = 1 / (index + 1)
+    model = rewriter.optimize(copy.deepcopy(plain), backend="eager", strict=True)
+    assert_close(model(X), plain(X))
+    assert origins(model) == ["compiled"] * 2
+
+
+def test_an_epsilon_stays_a_constant_for_the_rules():
+    plain = Stack(3, Own)
+    for block, eps in zip(plain.blocks, (1e-6, 1e-2, 1.0), strict=True):
+        block.eps, block.strength = eps, eps + 1
+    model = rewriter.optimize(copy.deepcopy(plain), backend="eager", check=False, strict=True)
+    assert_close(model(X), plain(X))
+    assert rewriter.report(model).counts == COUNTS
+
+
+class Indexed(Block):
+    def forward(self, x, tables):
+        return super().forward(x) + tables[self.name][self.index]
+
+
+def indexed_stack():
+    model = Function(None)
+    model.blocks = nn.ModuleList(Indexed() for _ in range(4))
+    for index, block in enumerate(model.blocks):
+        block.index, block.name = index, f"table {index % 2}"
+    return model
+
+
+def test_blocks_that_differ_in_an_index_or_a_name_share_a_graph():
+    plain, spy = indexed_stack(), Spy()
+    model = rewriter.optimize(copy.deepcopy(plain), backend=spy, check=False)
+    for x in (X, X[:, :2].clone()):
+        tables = {f"table {n}": [torch.randn_like(x) for _ in range(4)] for n in range(2)}
+        for ours, theirs in zip(model.blocks, plain.blocks, strict=True):
+            assert_close(ours(x, tables), theirs(x, tables))
+    assert len(spy.graphs) == 1
+
+
+def test_a_shared_graph_brings_its_guards():
+    def fixing(graph, inputs):
+        (length,) = (int(x.meta["val"].size(1)) for x in graph.graph.nodes if x.meta.get("label") == "x")
+        return lambda *given: [y[:, :length] for y in graph(*given)]
+
+    plain = indexed_stack()
+    model = rewriter.optimize(copy.deepcopy(plain), backend=fixing, check=False, strict=True)
+    for block, x in [(0, X), (1, X), (1, X.repeat(1, 2, 1))]:
+        tables = {f"table {n}": [torch.randn_like(x) for _ in range(4)] for n in range(2)}
+        assert_close(model.blocks[block](x, tables), plain.blocks[block](x, tables))
+    assert origins(model) == ["compiled", "shared", "compiled"]
+
+
+@pytest.mark.parametrize(("options", "origin"), [({}, "shared"), ({"disable": ["gelu_mlp"]}, "compiled")])
+def test_two_models_of_one_class_share_graphs_if_their_options_are_the_same(options, origin):
+    first, plain = rewriter.optimize(Stack(), backend="eager"), Stack()
+    first(X)
+    second = rewriter.optimize(copy.deepcopy(plain), backend="eager", **options)
+    assert_close(second(X), plain(X))
+    rewriter.restore(first)
+    assert_close(second(X), plain(X))
+    assert origins(second) == [origin]
+
+
+class Counting(Block):
+    def __init__(self, width):
+        super().__init__(width)
+        self.step, self.maps = 0, []
+
+    def forward(self, x):
+        self.step += 1
+        y = self.norm(x)
+        self.maps.append(y.softmax(-1))
+        return x + self.mlp(y) / self.step if self.step % 2 else x + self.mlp(y)
+
+
+class Reading(Counting):
+    def forward(self, x):
+        return super().forward(x) + self.maps[len(self.maps) // 2]
+
+
+@pytest.mark.parametrize(("block", "settles"), [(Counting, True), (Reading, False)])
+def test_blocks_that_count_steps_and_keep_maps(block, settles):
+    plain = Stack(2, block)
+    model, traces = rewriter.optimize(copy.deepcopy(plain), backend="eager", strict=True, check=False), []
+    for step in range(8):
+        assert_close(model(X + step), plain(X + step))
+        traces.append(len(origins(model)))
+    for ours, theirs in zip(model.blocks, plain.blocks, strict=True):
+        assert_close((ours.step, ours.maps), (theirs.step, theirs.maps))
+    assert (traces[-1] == traces[3]) == settles
+    assert rewriter.report(model).counts == {"rms_norm": 3, "gelu_mlp": 2}
+
+
+def flux():
+    from diffusers import FluxTransformer2DModel
+
+    sizes = {"in_channels": 16, "attention_head_dim": 16, "num_attention_heads": 2, "joint_attention_dim": 32}
+    return FluxTransformer2DModel(
+        num_layers=0, num_single_layers=2, pooled_projection_dim=32, axes_dims_rope=(4, 6, 6), **sizes
+    ).eval()
+
+
+@pytest.mark.fixed_sizes
+@pytest.mark.filterwarnings("ignore::rewriter.RewriteWarning")
+@pytest.mark.parametrize("name", ["PyramidAttentionBroadcastConfig", "FasterCacheConfig", "TaylorSeerCacheConfig"])
+def test_a_step_cache_inside_the_block_settles(name):
+    import diffusers
+
+    now = {"t": 0}
+    timed = {"spatial_attention_block_skip_range": 2, "current_timestep_callback": lambda: now["t"]}
+    settings = {
+        "PyramidAttentionBroadcastConfig": timed,
+        "FasterCacheConfig": {**timed, "is_guidance_distilled": True, "attention_weight_callback": lambda _: 0.5},
+        "TaylorSeerCacheConfig": {"cache_interval": 2, "disable_cache_before_step": 1},
+    }
+    plain, traces = flux(), []
+    model = rewriter.optimize(copy.deepcopy(plain), backend="eager")
+    for each in (plain, model):
+        each.enable_cache(getattr(diffusers, name)(**settings[name]))
+    for step in range(12):
+        now["t"], results = 660 - 20 * step, []
+        inputs = torch.randn(2, 12, 16), torch.randn(2, 7, 32), torch.randn(2, 32), torch.rand(2)
+        for each in (model, plain):
+            with each.cache_context("cond"):
+                results.append(each(*inputs, torch.ones(12, 3), torch.zeros(7, 3), return_dict=False))
+        assert_close(*results, atol=2e-2, rtol=0) if "Taylor" in name else assert_close(*results)  # it keeps bf16
+        traces.append(len(origins(model, "single")))
+    report = rewriter.report(model)
+    assert traces[-1] == traces[-5] and not report.as_written
+    assert report.counts["attention"] == 2 and report.counts["modulated_norm"] >= 2
+
+
+class Chosen(Block):
+    activation = "relu"
+
+    def forward(self, x):
+        return getattr(F, self.activation)(super().forward(x))
+
+
+def test_at_the_limit_the_graphs_that_exist_keep_running():
+    plain = Stack(3, Chosen)
+    model = rewriter.optimize(copy.deepcopy(plain), backend="eager", max_compiles=2)
+    with pytest.warns(RewriteWarning, match=r"its 2 compiles .*self\.activation is no longer 'silu'"):
+        for activation in ("relu", "silu", "mish", "relu"):
+            for block in (*plain.blocks, *model.blocks):
+                block.activation = activation
+            assert_close(model(X), plain(X))
+            report = rewriter.report(model)
+            assert len(report.as_written) == (3 if activation == "mish" else 0)
+    assert (report.counts, origins(model)) == (COUNTS, ["compiled"] * 2)
+    assert "Graphs: 4 compiled in" in str(report) and "self.activation is no longer 'relu'" in str(report)
+
+
+def test_the_limit_holds_for_a_graph_in_pieces():
+    def function(x, name):
+        y = F.rms_norm(x, [16])
+        torch._dynamo.graph_break()
+        return getattr(F, name)(y) + 1
+
+    model = rewriter.optimize(Function(function), backend=(spy := Spy()), max_compiles=1)
+    with warnings.catch_warnings(record=True):
+        for name in ("relu", "silu", "mish", "relu"):
+            assert_close(model(X, name), function(X, name))
+    report = rewriter.report(model)
+    assert (len(spy.graphs), report.counts) == (2, {"rms_norm": 1})
+    assert {note.kind for note in report.fallbacks} == {"graph break", "recompiles"}
+
+
+def test_with_no_compile_allowed_strict_raises():
+    with pytest.raises(RewriteError, match="compiling is forbidden"):
+        rewriter.optimize(Stack(), max_compiles=0, strict=True)(X)
+
+
+@pytest.mark.parametrize("limit", [-1, 1.5, None, True])
+def test_a_limit_that_is_no_count(limit):
+    with pytest.raises(ValueError, match="max_compiles"):
+        rewriter.optimize(Stack(), max_compiles=limit)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda model: model(X[:1]), "`2 <= x.size()[0]` no longer holds"),
+        (lambda model: model.double()(X.double()), "the dtype of "),
+        (lambda model: torch.autocast("cpu")(model)(X), "a setting of torch's has changed"),
+    ],
+)
+def test_the_report_gives_the_cause_of_a_compile(change, cause):
+    model = rewriter.optimize(Block(), backend="eager")
+    model(X)
+    change(model)
+    first, second = rewriter.report(model).compiles
+    assert first.seconds > 0 and second.cause.startswith(cause)
+
+
+def test_threads_that_meet_a_cold_region_compile_it_once():
+    plain, spy, together = Stack(), Spy(), threading.Barrier(4)
+    model = rewriter.optimize(copy.deepcopy(plain), backend=spy, strict=True)
+
+    @torch.no_grad()
+    def call(x):
+        together.wait()
+        return model(x)
+
+    inputs = [X + n for n in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(list(pool.map(call, inputs)), list(map(plain, inputs)))
+    assert (origins(model), len(spy.graphs)) == (["compiled"], 2)
+
+
+def test_a_compile_is_logged_and_shown_on_a_terminal_alone(monkeypatch, capfd):
+    records, logger = [], logging.getLogger("rewriter")
+    monkeypatch.setattr(logger, "handle", records.append)
+    monkeypatch.setattr(logger, "isEnabledFor", lambda level: True)
+    rewriter.optimize(Block(), backend="eager")(X)
+    assert [record.getMessage()[:18] for record in records] == ["compiling Block", "Block: compiled in"]
+    assert capfd.readouterr().err == ""
+    screen, terminal = pty.openpty()
+    monkeypatch.setenv("TERM", "xterm")
+    with os.fdopen(terminal, "w") as stream, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", stream)
+        rewriter.optimize(Own(), backend="eager")(X)
+        assert b"rewriter: compiling Own" in os.read(screen, 4096)
+    os.close(screen)

@@ -1,0 +1,386 @@
+"""Compiled code that outlives its model: in the cache, and in a file. Stale code is a wrong result."""
+
+import copy
+import itertools
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from types import ModuleType
+from weakref import WeakSet
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Function, Spy
+from torch import nn
+from torch.testing import assert_close
+from toys import COUNTS, Stack
+from typer.testing import CliRunner
+
+import rewriter
+from rewriter import RewriteError, RewriteWarning
+from rewriter.cli import app
+from rewriter.plan.cache import cache_contents, cached_file, digest
+from rewriter.torch_internals.guards import CAN_STORE
+
+pytestmark = pytest.mark.skipif(not CAN_STORE, reason="this torch is too old to store compiled code")
+X = torch.linspace(-1, 2, 96).view(2, 3, 16)
+SOURCE = """
+import torch, torch.nn.functional as F
+from torch import nn
+from rewriter import ops
+from rewriter.extend import Kernel
+
+GAIN = 2.0
+
+def helper(x, shift=1.0):
+    return F.silu(x) * 3 + shift
+
+@torch.compiler.allow_in_graph
+def unseen(x):
+    return inner(x)
+
+def inner(x):
+    return x - 7
+
+def own_norm(x, weight, eps):
+    return F.rms_norm(x, [x.size(-1)], weight, eps) + 0
+
+class Block(nn.Module):
+    def __init__(self, width=16, eps=1e-6, mode="sum"):
+        super().__init__()
+        self.norm, self.linear, self.mode = nn.RMSNorm(width, eps), nn.Linear(width, width), mode
+
+    def forward(self, x):
+        y = unseen(helper(self.linear(self.norm(x)))) * GAIN
+        return x + y if self.mode == "sum" else x - y
+
+class Model(nn.Module):
+    def __init__(self, depth=2, **config):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(**config) for _ in range(depth))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+model, example_inputs = Model, (torch.randn(2, 3, 16),)
+kernel = Kernel("own", ops.rms_norm, own_norm)
+"""
+_serial = itertools.count()
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch, own_graphs):
+    monkeypatch.delenv("REWRITER_CACHE_GRAPHS")
+    monkeypatch.setenv("REWRITER_CACHE_DIR", str(tmp_path / "the cache"))
+    return tmp_path / "the cache"
+
+
+@pytest.fixture
+def restart(monkeypatch):
+    """Runs the source as a module with a new name, and leaves a model nothing but the disk to draw on."""
+
+    def run(old="", new=""):
+        monkeypatch.setattr("rewriter.capture.sharing._everyones", WeakSet())
+        module = ModuleType(f"user_{next(_serial)}")
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+        assert old in SOURCE
+        exec(SOURCE.replace(old, new), vars(module))
+        return module
+
+    return run
+
+
+def origins(model):
+    return [made.origin for made in rewriter.report(model).compiles]
+
+
+def served(model, x=X, **options):
+    """With the check off, since it would hide stale code."""
+    expected = model(x)
+    assert_close(rewriter.optimize(model, **{"backend": "eager", "check": False, **options})(x), expected)
+    return model
+
+
+def without_compiles(report):
+    return {**report.to_dict(), "compiles": None}
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_a_restart_neither_traces_nor_runs_a_pass(restart, monkeypatch, backend):
+    first = served(restart().Model(), backend=backend)
+    second = restart().Model()
+    monkeypatch.setattr("rewriter.torch_internals.frames.TracedFrame.compiled", None)
+    served(second, torch.randn(5, 7, 16), backend=backend, check=True, strict=True)
+    assert (origins(first), origins(second)) == (["compiled"], ["cache"])
+    assert without_compiles(rewriter.report(second)) == without_compiles(rewriter.report(first))
+
+
+def test_a_restored_trace_keeps_its_guards(restart):
+    served(restart().Model())
+    model = served((code := restart()).Model())
+    plain = rewriter.restore(copy.deepcopy(model))
+    assert_close(model(X[:1]), plain(X[:1]))
+    code.GAIN = 5.0
+    assert_close(model(X), plain(X))
+    assert origins(model) == ["cache", "compiled", "compiled"]
+
+
+def patched_linear(self, x):
+    return F.linear(x, self.weight) + 1
+
+
+CHANGES = {
+    "the model's source": ({"edit": ("x + y if", "x * y if")}, "forward"),
+    "a helper": ({"edit": ("* 3 +", "* 4 +")}, "helper"),
+    "a helper's default": ({"edit": ("shift=1.0", "shift=2.0")}, "helper"),
+    "a helper that Dynamo does not see": ({"edit": ("x - 7", "x - 8")}, "unseen"),
+    "a global": ({"edit": ("GAIN = 2.0", "GAIN = 3.0")}, "GAIN was 2.0, and is 3.0"),
+    "a patched function": ({"patch": (F, "silu", F.mish)}, "silu"),
+    "a patched operator": ({"patch": (F, "linear", lambda x, w, b: x @ w.T)}, "linear"),
+    "a patched method": ({"patch": (nn.Linear, "forward", patched_linear)}, "Linear"),
+    "a number in the config": ({"config": {"eps": 0.5}}, "self.norm.eps was 1e-06, and is 0.5"),
+    "a word in the config": ({"config": {"mode": "difference"}}, "self.mode"),
+    "the dtype": ({"dtype": torch.float64}, "float64"),
+    "an option": ({"options": {"disable": ["rms_norm"]}}, "the option disable"),
+    "a kernel's code": ({"edit": ("eps) + 0", "eps) * 1")}, "the option kernels"),
+    "torch's version": ({"patch": (torch, "__version__", type(torch.__version__)("2.13.9"))}, "2.13.9"),
+    "our version": ({"patch": (rewriter, "__version__", "9.9")}, "rewriter was"),
+    "the instruction set": ({"patch": (torch.backends.cpu, "get_cpu_capability", lambda: "SVE")}, "instruction set"),
+    "a setting of Inductor's": ({"patch": (torch._inductor.config, "unroll_reductions_threshold", 3)}, "Inductor"),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_misses_the_cache_and_makes_load_refuse(restart, monkeypatch, tmp_path, name):
+    change, cause = CHANGES[name]
+    code = restart()
+    rewriter.save(served(code.Model(), kernels={"rms_norm": code.kernel}), tmp_path / "file")
+    code = restart(*change.get("edit", ()))
+    if "patch" in change:
+        monkeypatch.setattr(*change["patch"])
+    dtype = change.get("dtype", torch.float32)
+    model = code.Model(**change.get("config", {})).to(dtype)
+    options = {"kernels": {"rms_norm": code.kernel}, **change.get("options", {})}
+    with pytest.raises(RewriteError, match=f"does not fit.*{cause}"):
+        rewriter.load(model, tmp_path / "file", **options)
+    with pytest.raises(ValueError, match="not optimized"):
+        rewriter.report(model)
+    assert origins(served(model, X.to(dtype), **options)) == ["compiled"]
+
+
+def test_with_no_change_those_are_used(restart, tmp_path):
+    code = restart()
+    rewriter.save(served(code.Model(), kernels={"rms_norm": code.kernel}), tmp_path / "file")
+    options = {"kernels": {"rms_norm": (code := restart()).kernel}}
+    (loaded := rewriter.load(code.Model(), tmp_path / "file", **options))(X)
+    assert (origins(loaded), origins(served(code.Model(), **options))) == (["file"], ["cache"])
+
+
+def test_a_changed_rule(tmp_path, monkeypatch):
+    from own_rule import example_inputs, model, rules
+
+    make = model if not isinstance(model, nn.Module) else lambda: copy.deepcopy(model)
+    inputs = example_inputs() if callable(example_inputs) else example_inputs
+    (first := rewriter.optimize(make(), backend="eager", rules=rules))(*inputs)
+    rewriter.save(first, tmp_path / "file")
+    assert rewriter.report(rewriter.load(make(), tmp_path / "file")).counts == rewriter.report(first).counts
+    with pytest.raises(RewriteError, match="the option rules"):
+        rewriter.load(make(), tmp_path / "file", rules=[])
+    monkeypatch.setattr(rules[0] if isinstance(rules[0], type) else type(rules[0]), "limit", 3, raising=False)
+    with pytest.raises(RewriteError, match="the code of the rules"):
+        rewriter.load(make(), tmp_path / "file")
+    (second := rewriter.optimize(make(), backend="eager", rules=rules))(*inputs)
+    assert "cache" not in origins(second)
+
+
+def test_another_librarys_version(tmp_path, monkeypatch):
+    import diffusers
+    from diffusers.models.attention import FeedForward
+
+    rewriter.save(served(FeedForward(16, activation_fn="gelu-approximate")), tmp_path / "file")
+    monkeypatch.setattr(diffusers, "__version__", "9.9")
+    with pytest.raises(RewriteError, match=r"diffusers 9\.9"):
+        rewriter.load(FeedForward(16, activation_fn="gelu-approximate"), tmp_path / "file")
+    assert "cache" not in origins(served(FeedForward(16, activation_fn="gelu-approximate")))
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.setenv("REWRITER_CACHE_GRAPHS", "0")
+    model = served(Stack())
+    model(X[:1])
+    rewriter.save(model, path := tmp_path / "my model.rw")
+    monkeypatch.setattr("rewriter.capture.sharing._everyones", WeakSet())
+    return path, rewriter.report(model)
+
+
+def test_a_file_serves_other_weights_and_reports_as_before(file):
+    path, report = file
+    plain = Stack()
+    model = rewriter.load(copy.deepcopy(plain), path, max_compiles=0, strict=True)
+    assert without_compiles(rewriter.report(model)) == without_compiles(report)
+    for x in (X[:1], torch.randn(4, 9, 16)):
+        assert_close(model(x), plain(x))
+    assert (set(origins(model)), rewriter.report(model).counts) == ({"file"}, COUNTS)
+
+
+def test_a_file_holds_no_weight(tmp_path):
+    rewriter.save(model := served(Stack()), tmp_path / "file")
+    with zipfile.ZipFile(tmp_path / "file") as archive:
+        contents = b"".join(map(archive.read, archive.namelist()))
+    assert not any(x.numpy().tobytes()[:16] in contents for x in model.state_dict().values())
+
+
+@pytest.mark.parametrize(("limit", "kind", "counts"), [(16, "late", COUNTS), (0, "recompiles", {})])
+def test_a_call_that_the_file_does_not_cover_is_reported(file, limit, kind, counts):
+    plain = Stack()
+    model = rewriter.load(copy.deepcopy(plain), file[0], max_compiles=limit)
+    with pytest.warns(RewriteWarning, match="rank 3"):
+        assert_close(model(X[0]), plain(X[0]))
+    report = rewriter.report(model)
+    assert ({note.kind for note in report.fallbacks}, report.counts) == ({kind}, counts)
+
+
+@pytest.mark.filterwarnings("ignore::rewriter.RewriteWarning")
+def test_a_loaded_model_is_saved_with_what_it_has_not_used_and_what_it_has_added(file):
+    (model := rewriter.load(Stack(), file[0]))(X[0])
+    rewriter.save(model, file[0])
+    again = rewriter.load(Stack(), file[0], max_compiles=0, strict=True)
+    for x in (X, X[:1], X[0]):
+        again(x)
+    assert set(origins(again)) == {"file"}
+
+
+@pytest.mark.parametrize(("model", "cause"), [(lambda: Stack(4), "blocks.3"), (lambda: Stack(width=8), r"\[8\]")])
+def test_another_structure_is_refused(file, model, cause):
+    with pytest.raises(RewriteError, match=cause):
+        rewriter.load(model(), file[0])
+
+
+def rezipped(path, **manifest):
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    parts["manifest.json"] = json.dumps(json.loads(parts["manifest.json"]) | manifest)
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, contents in parts.items():
+            archive.writestr(name, contents)
+
+
+def test_a_damaged_or_foreign_file(file):
+    path, whole = file[0], file[0].read_bytes()
+    half = len(whole) // 2
+    for contents in (b"", b"text", whole[:half], whole[:-1], whole[:half] + bytes(64) + whole[half + 64 :]):
+        path.write_bytes(contents)
+        with pytest.raises(RewriteError, match="damaged, or was not written by"):
+            rewriter.load(Stack(), path)
+    torch.save({}, path)
+    with pytest.raises(RewriteError, match="damaged, or was not written by"):
+        rewriter.load(Stack(), path)
+    path.write_bytes(whole)
+    rezipped(path, version=2)
+    with pytest.raises(RewriteError, match="has format 2"):
+        rewriter.load(Stack(), path)
+
+
+def test_a_damaged_entry_in_the_cache_is_made_again(restart, cache):
+    served(restart().Model())
+    (entry,) = cache.glob("graph-*")
+    entry.write_bytes(entry.read_bytes()[:-100])
+    entry.with_name(entry.name[:-20] + digest(b"foreign")).write_bytes(b"foreign")
+    assert [origins(served(restart().Model())) for _ in range(2)] == [["compiled"], ["cache"]]
+
+
+def test_stored_code_that_gives_a_wrong_result_is_dropped(restart, monkeypatch):
+    served(restart().Model(), backend="inductor")
+    with monkeypatch.context() as patch, pytest.warns(RewriteWarning, match="stored code is not used"):
+        patch.setattr("rewriter.torch_internals.built.Bare.__call__", lambda self, *x: [self.run(*x)[0] + 1])
+        assert origins(served(restart().Model(), backend="inductor", check=True)) == ["cache", "compiled"]
+
+
+def test_state_and_writes_are_restored_too(monkeypatch):
+    def function(x, log):
+        log["last"] = x.add_(1).sum()
+        return F.rms_norm(x, [16])
+
+    for origin in ("compiled", "cache"):
+        model, given, expected = rewriter.optimize(Function(function)), (X.clone(), {}), (X.clone(), {})
+        assert_close((model(*given), given), (function(*expected), expected))
+        assert origins(model) == [origin] and given[0]._version > 0
+
+
+def breaking(x):
+    y = F.rms_norm(x, [16])
+    torch._dynamo.graph_break()
+    return y + 1
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_save_says_what_the_file_lacks(tmp_path, strict):
+    model = Stack()
+    model.head = Function(breaking)
+    with pytest.warns(RewriteWarning):
+        served(model)
+    vars(model._rewriter_session.compiler.options).update(strict=strict)
+    with pytest.raises(RewriteError, match="lacks code of head") if strict else pytest.warns(match="lacks code of"):
+        rewriter.save(model, tmp_path / "file")
+    assert (tmp_path / "file").exists() != strict
+
+
+@pytest.mark.parametrize("why", ["not been called", "backend is a function", "torch 2.13"])
+def test_save_refuses_and_leaves_the_old_file(tmp_path, monkeypatch, cache, why):
+    (path := tmp_path / "file").write_text("old")
+    monkeypatch.setattr("rewriter.capture.stock.CAN_STORE", why != "torch 2.13")
+    model = rewriter.optimize(Stack(), backend=Spy() if "backend" in why else "eager")
+    if "called" not in why:
+        model(X)
+    with pytest.raises(RewriteError, match=why):
+        rewriter.save(model, path)
+    assert path.read_text() == "old" and not list(cache.glob("graph-*"))
+
+
+SERVER = """
+import copy, sys, torch, rewriter
+from model import Model
+plain, x = Model(width=256), torch.randn(3, 200, 256)
+model = rewriter.load(copy.deepcopy(plain), sys.argv[1], strict=True)
+with torch.no_grad():
+    torch.testing.assert_close(model(x), plain(x), atol=1e-4, rtol=1e-4)
+report = rewriter.report(model)
+print(report.backend, *{x.origin for x in report.compiles}, *{x.kernel for x in report.tuned}, report.fallbacks)
+"""
+
+
+def test_two_builds_at_once_and_a_server_with_no_compiler(tmp_path):
+    source = SOURCE.replace("= Model, (torch.randn(2, 3, 16),)", "= Model(width=256), (torch.randn(2, 3, 256),)")
+    (tmp_path / "model.py").write_text(source)
+    build = [sys.executable, "-c", "from rewriter.cli import app; app()", "build", "model.py", "-o", "my file"]
+    builds = [subprocess.Popen([*build, "--kernel", "linear=cpp_gemm"], cwd=tmp_path) for _ in range(2)]
+    assert [process.wait() for process in builds] == [0, 0]
+    bare = dict.fromkeys(["REWRITER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "PATH"], str(tmp_path / "empty"))
+    server = [sys.executable, "-c", SERVER, "my file"]
+    printed = subprocess.run(server, cwd=tmp_path, env=os.environ | bare, stdout=subprocess.PIPE, text=True).stdout
+    assert printed.split() == ["inductor", "file", "cpp_gemm", "[]"]
+
+
+def test_the_cache_keeps_to_its_bound_and_drops_the_longest_unused(monkeypatch):
+    monkeypatch.setenv("REWRITER_CACHE_MB", "1")
+    paths = {}
+    for age, name in enumerate("abac"):
+        paths[name] = cached_file("entry", digest(name), lambda: bytes(400_000))
+        if age < 2:
+            os.utime(paths[name], (age, age))
+    assert [name for name, path in paths.items() if path.exists()] == ["a", "c"]
+
+
+def test_the_command_shows_and_clears_the_cache_alone(cache):
+    served(Stack())
+    (cache / "my-notes").write_text("mine")
+    shown = json.loads(CliRunner().invoke(app, ["cache", "--json"]).stdout)
+    assert shown["kinds"]["graph"]["entries"] == 3 and shown["bytes"] == cache_contents()["bytes"] > 0
+    assert "0.0 MB of at most 1024 MB" in CliRunner().invoke(app, ["cache", "--clear"]).stdout
+    assert [path.name for path in cache.iterdir()] == ["my-notes"]
