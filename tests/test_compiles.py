@@ -6,8 +6,8 @@ import os
 import pty
 import sys
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -112,25 +112,83 @@ def test_an_epsilon_stays_a_constant_for_the_rules():
 
 class Indexed(Block):
     def forward(self, x, tables):
-        return super().forward(x) + tables[self.name][self.index]
+        return super().forward(x) + self.read(self, tables)
 
 
-def indexed_stack():
+def indexed_stack(read):
     model = Function(None)
-    model.blocks = nn.ModuleList(Indexed() for _ in range(4))
+    model.blocks = nn.ModuleList(Indexed() for _ in range(5))
     for index, block in enumerate(model.blocks):
-        block.index, block.name = index, f"table {index % 2}"
+        block.index, block.name, block.read = index, f"table {index}", read
     return model
 
 
-def test_blocks_that_differ_in_an_index_or_a_name_share_a_graph():
-    plain, spy = indexed_stack(), Spy()
-    model = rewriter.optimize(copy.deepcopy(plain), backend=spy, check=False)
-    for x in (X, X[:, :2].clone()):
-        tables = {f"table {n}": [torch.randn_like(x) for _ in range(4)] for n in range(2)}
+def tables_like(x):
+    rows = [torch.randn_like(x) for _ in range(5)]
+    slots = [Slot(torch.randn_like(x)) for _ in range(5)]
+    return {"rows": rows, "slots": slots, "named": {f"table {n}": torch.randn_like(x) for n in range(5)}}
+
+
+@dataclass
+class Slot:
+    kept: torch.Tensor
+
+
+def updating(block, tables):
+    slot = tables["slots"][block.index] if block.index < len(tables["slots"]) else None
+    slot.kept = slot.kept * 2
+    return slot.kept
+
+
+def catching(block, tables):
+    try:
+        return tables["rows"][block.index] * sum(1 for _ in tables["rows"])
+    except TypeError:
+        return 0
+
+
+READS = {
+    "by index": (lambda b, t: t["rows"][b.index], 2),
+    "by name": (lambda b, t: t["named"][b.name], 2),
+    "and written": (updating, 2),
+    "and at a fixed place": (lambda b, t: updating(b, t) + t["slots"][3].kept, 5),
+    "and at the one before": (lambda b, t: t["rows"][b.index] - t["rows"][b.index - 1], 5),
+    "and as a number": (lambda b, t: t["rows"][b.index] * (b.index + 1), 2),
+    "and in a branch": (lambda b, t: t["rows"][b.index] * (2 if b.index == 3 else 1), 3),
+    "and the name compared": (lambda b, t: t["named"][b.name] * (2 if b.name == "table 3" else 1), 5),
+    "and the name taken apart": (lambda b, t: t["named"][b.name] * int(b.name[-1]), 5),
+    "and the name looked up": (lambda b, t: t["named"][b.name] * (b.name in ("table 2", "")), 5),
+    "and the name as a key": (lambda b, t: t["named"][b.name] * {"table 3": 2}.get(b.name, 1), 5),
+    "and the name in a set": (lambda b, t: t["named"][b.name] * (b.name in {"table 2", ""}), 5),
+    "and the name searched": (lambda b, t: t["named"][b.name] * ("3" in b.name), 5),
+    "and the name in a text": (lambda b, t: t["named"][b.name] * (f"{b.name}." == "table 3."), 5),
+    "and gone through": (catching, 5),
+}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_blocks_that_differ_in_an_index_or_a_name_share_a_trace(name):
+    read, traces = READS[name]
+    plain = indexed_stack(read)
+    model = rewriter.optimize(copy.deepcopy(plain), backend="eager", check=False, strict=True)
+    for _ in range(2):
+        given = copy.deepcopy(expected := tables_like(X))
         for ours, theirs in zip(model.blocks, plain.blocks, strict=True):
-            assert_close(ours(x, tables), theirs(x, tables))
-    assert len(spy.graphs) == 1
+            assert_close(ours(X, given), theirs(X, expected))
+        assert_close([x.kept for x in given["slots"]], [x.kept for x in expected["slots"]])
+    assert len(origins(model)) == traces
+
+
+def by_its_last_letter(block, tables):
+    return tables["rows"][int(block.name[-1])]
+
+
+def test_blocks_that_are_traced_apart_share_a_graph():
+    plain, spy, tables = indexed_stack(by_its_last_letter), Spy(), tables_like(X)
+    model = rewriter.optimize(copy.deepcopy(plain), backend=spy, check=False)
+    for ours, theirs in zip(model.blocks, plain.blocks, strict=True):
+        assert_close(ours(X, tables), theirs(X, tables))
+    assert (len(spy.graphs), origins(model)) == (1, ["compiled", *["shared"] * 4])
 
 
 def test_a_shared_graph_brings_its_guards():
@@ -138,10 +196,10 @@ def test_a_shared_graph_brings_its_guards():
         (length,) = (int(x.meta["val"].size(1)) for x in graph.graph.nodes if x.meta.get("label") == "x")
         return lambda *given: [y[:, :length] for y in graph(*given)]
 
-    plain = indexed_stack()
+    plain = indexed_stack(by_its_last_letter)
     model = rewriter.optimize(copy.deepcopy(plain), backend=fixing, check=False, strict=True)
     for block, x in [(0, X), (1, X), (1, X.repeat(1, 2, 1))]:
-        tables = {f"table {n}": [torch.randn_like(x) for _ in range(4)] for n in range(2)}
+        tables = tables_like(x)
         assert_close(model.blocks[block](x, tables), plain.blocks[block](x, tables))
     assert origins(model) == ["compiled", "shared", "compiled"]
 
@@ -214,7 +272,7 @@ def test_a_step_cache_inside_the_block_settles(name):
     for each in (plain, model):
         each.enable_cache(getattr(diffusers, name)(**settings[name]))
     for step in range(12):
-        now["t"], results = 660 - 20 * step, []
+        now["t"], results = 700 - 20 * step, []
         inputs = torch.randn(2, 12, 16), torch.randn(2, 7, 32), torch.randn(2, 32), torch.rand(2)
         for each in (model, plain):
             with each.cache_context("cond"):
@@ -254,7 +312,7 @@ def test_the_limit_holds_for_a_graph_in_pieces():
         return getattr(F, name)(y) + 1
 
     model = rewriter.optimize(Function(function), backend=(spy := Spy()), max_compiles=1)
-    with warnings.catch_warnings(record=True):
+    with pytest.warns(RewriteWarning):
         for name in ("relu", "silu", "mish", "relu"):
             assert_close(model(X, name), function(X, name))
     report = rewriter.report(model)

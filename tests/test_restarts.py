@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import zipfile
+from contextlib import ExitStack
 from types import ModuleType
 from weakref import WeakSet
 
@@ -151,18 +152,20 @@ CHANGES = {
     "torch's version": ({"patch": (torch, "__version__", type(torch.__version__)("2.13.9"))}, "2.13.9"),
     "our version": ({"patch": (rewriter, "__version__", "9.9")}, "rewriter was"),
     "the instruction set": ({"patch": (torch.backends.cpu, "get_cpu_capability", lambda: "SVE")}, "instruction set"),
-    "a setting of Inductor's": ({"patch": (torch._inductor.config, "unroll_reductions_threshold", 3)}, "Inductor"),
+    "a setting of Inductor's": ({"inductor": {"unroll_reductions_threshold": 3}}, "Inductor"),
 }
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_misses_the_cache_and_makes_load_refuse(restart, monkeypatch, tmp_path, name):
+def test_a_change_misses_the_cache_and_makes_load_refuse(restart, monkeypatch, request, tmp_path, name):
     change, cause = CHANGES[name]
     code = restart()
     rewriter.save(served(code.Model(), kernels={"rms_norm": code.kernel}), tmp_path / "file")
     code = restart(*change.get("edit", ()))
     if "patch" in change:
         monkeypatch.setattr(*change["patch"])
+    request.addfinalizer((undo := ExitStack()).close)
+    undo.enter_context(torch._inductor.config.patch(change.get("inductor", {})))
     dtype = change.get("dtype", torch.float32)
     model = code.Model(**change.get("config", {})).to(dtype)
     options = {"kernels": {"rms_norm": code.kernel}, **change.get("options", {})}
@@ -184,14 +187,13 @@ def test_with_no_change_those_are_used(restart, tmp_path):
 def test_a_changed_rule(tmp_path, monkeypatch):
     from own_rule import example_inputs, model, rules
 
-    make = model if not isinstance(model, nn.Module) else lambda: copy.deepcopy(model)
-    inputs = example_inputs() if callable(example_inputs) else example_inputs
+    make, inputs = lambda: copy.deepcopy(model), example_inputs
     (first := rewriter.optimize(make(), backend="eager", rules=rules))(*inputs)
     rewriter.save(first, tmp_path / "file")
     assert rewriter.report(rewriter.load(make(), tmp_path / "file")).counts == rewriter.report(first).counts
     with pytest.raises(RewriteError, match="the option rules"):
         rewriter.load(make(), tmp_path / "file", rules=[])
-    monkeypatch.setattr(rules[0] if isinstance(rules[0], type) else type(rules[0]), "limit", 3, raising=False)
+    monkeypatch.setattr(rules[0], "limit", 3, raising=False)
     with pytest.raises(RewriteError, match="the code of the rules"):
         rewriter.load(make(), tmp_path / "file")
     (second := rewriter.optimize(make(), backend="eager", rules=rules))(*inputs)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, is_dataclass
 from functools import cached_property
-from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,7 +13,6 @@ from rewriter.engine.step import Step
 from rewriter.measure.check import Compiled
 from rewriter.plan.graph import Compile, Fallback
 from rewriter.torch_internals import pytree
-from rewriter.torch_internals.frames import Scope
 
 
 @dataclass
@@ -75,13 +73,6 @@ class Call:
     def source(self) -> str:
         code = getattr(inspect.unwrap(type(self.module).forward), "__code__", Call.source.__code__)
         return f"{code.co_filename}:{code.co_firstlineno}"
-
-
-def scope_of(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scope:
-    """What `enter` takes. With the module among the arguments, one trace serves every like block."""
-    if isinstance(forward, MethodType):
-        return {"forward": forward.__func__, "args": (forward.__self__, *args), "kwargs": kwargs}
-    return {"forward": forward, "args": args, "kwargs": kwargs}
 
 
 def size_of(values: Iterable[Any], depth: int = 4) -> int:

@@ -14,7 +14,7 @@ _SENTENCES = [
     (r"list\(dict\.keys\((.+)\)\) == (.+)", r"the keys of \1 are no longer \2"),
     (r"len\((.+)\) (?:==|!=) (\d+)", r"the length of \1 is no longer \2"),
     (r"KeyError on (.+)", r"\1 is missing"),
-    (r"(\S+) (?:==|is) (\S+)", r"\1 is no longer \2"),
+    (r"(\S+) (?:==|is) (\S+|'[^']*')", r"\1 is no longer \2"),
     (r"(.+)", r"`\1` no longer holds"),
 ]
 
@@ -37,6 +37,7 @@ def _as_written(text: str, parameters: Sequence[str]) -> str:
     def parameter(match: re.Match[str]) -> str:
         return parameters[int(match[1])] if int(match[1]) < len(parameters) else f"args[{match[1]}]"
 
+    text = re.sub(r"""(?:L\['picked'\]|\bpicked)\["(.+?)"\]""", r"\1", text)
     text = re.sub(r"(?:L\['args'\]|\bargs)\[(\d+)\]", parameter, text)
     text = re.sub(r"(?:L\['kwargs'\]|\bkwargs|\bL)\['(\w+)'\]", r"\1", text)
     text = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", text)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from rewriter.capture import causes
-from rewriter.capture.call import scope_of
 from rewriter.capture.region import Region
 from rewriter.capture.session import Session
 from rewriter.capture.stock import FILE
@@ -19,6 +18,7 @@ from rewriter.store.fingerprint import Fingerprints, Unstorable
 from rewriter.store.graph import name_of
 from rewriter.store.requirements import first_difference
 from rewriter.store.trace import StoredTrace, homes_of, is_about_code, is_about_the_model
+from rewriter.torch_internals.frames import scope_of
 
 OPTIONS = ("platform", "backend", "disable", "kernels", "rules", "chip")  # those that decide what is compiled
 _OF_THIS_PROCESS = ("late", "stale", "recompiles", "gradients", "traced", "graph break", "capture")

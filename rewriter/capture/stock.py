@@ -4,7 +4,7 @@ import os
 import pickle
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -39,7 +39,7 @@ class Entry:
     graph: Compiled | None = None
     conditions: Conditions | str = "it has no operation on tensors"  # or why there are none
     stored: StoredTrace | None = None  # if that is where it came from
-    fixed: list[Any] = field(default_factory=list)  # the sources of the values that it takes for granted
+    record: Any = None  # Dynamo's, of a stored trace's guards
     origin: str = ""
 
     def as_stored(self) -> StoredTrace:
@@ -93,7 +93,7 @@ class Stock:
                     reasons += [causes.of_difference(difference, call.parameters())] * (origin == FILE)
                     continue
                 graph = self.graph(stored.graph, origin) if stored.graph else None
-                frame, fixed = stored.restored(scope, namespace, graph and partial(run_graph, graph, (), None))
+                frame, record = stored.restored(scope, namespace, graph and partial(run_graph, graph, (), None))
             except Exception as error:
                 reasons.append(f"its stored code could not be set up: {summary(error)}")
                 log.info("%s: %s", call.title, reasons[-1])
@@ -101,7 +101,7 @@ class Stock:
             if graph and not graph.rewrite:
                 frame.run = partial(_as_written, graph)
             in_use.add(stored.name)
-            yield Entry(frame, stored.name, call.weights, graph, stored.conditions, stored, fixed, origin)
+            yield Entry(frame, stored.name, call.weights, graph, stored.conditions, stored, record, origin)
 
     def graph(self, stored: StoredGraph, origin: str) -> Compiled:
         if stored.name not in self._graphs:
@@ -149,7 +149,7 @@ class Stock:
         return call.cache_key
 
 
-def _as_written(graph: Compiled, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _as_written(graph: Compiled, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any], picked: Any) -> Any:
     """A graph with no rewrite is stored without code."""
     call = current_call.get()
     note_run(call, graph, [])

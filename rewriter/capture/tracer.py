@@ -15,10 +15,10 @@ from torch.profiler import record_function
 
 from rewriter.capture import causes
 from rewriter.capture.backend import Workshop, dynamo_backend
-from rewriter.capture.call import Call, current_call, scope_of
+from rewriter.capture.call import Call, current_call
 from rewriter.capture.pieces import Pieces
 from rewriter.capture.stock import Entry, Stock
-from rewriter.capture.varying import Open, Varying, leave_open, require_unread
+from rewriter.capture.varying import Open, Varying
 from rewriter.engine.step import unwatched
 from rewriter.errors import summary
 from rewriter.plan.graph import FIRST_CALL, Compile, Fallback
@@ -28,9 +28,8 @@ from rewriter.store.graph import Stale
 from rewriter.store.trace import Conditions
 from rewriter.torch_internals.dispatch import has_function_mode, is_profiling
 from rewriter.torch_internals.dynamo import CaptureError, capture_settings, end_trace, watching_the_trace
-from rewriter.torch_internals.frames import Scope, TracedFrame
+from rewriter.torch_internals.frames import Scope, TracedFrame, scope_of
 from rewriter.torch_internals.limits import GRAPH_TOO_LARGE, LOOP_NEEDS_FIXED_SIZES, LOOP_TOO_LONG
-from rewriter.torch_internals.variables import fixed_sources
 
 _SYMBOLIC_SIZES = True  # from the first call on, so that a new size costs no compile
 
@@ -111,7 +110,7 @@ class Tracer:
     def _restored(self, call: Call, scope: Scope, reasons: list[str]) -> Entry | None:
         start = time.perf_counter()
         for entry in self._stock.restore(call, scope, {x.name for x in self.entries}, reasons):
-            self._varying[call.weights].note(entry.fixed, scope, entry.frame.namespace)
+            self._varying[call.weights].note(entry.record, scope, entry.frame.namespace)
             self.entries = [*self.entries, entry]
             if entry is self._fitting(call, scope):
                 call.compiles.append(Compile(entry.origin, time.perf_counter() - start, ""))
@@ -147,14 +146,14 @@ class Tracer:
         entry = Entry(frame, uuid4().hex[:20], call.weights)
 
         def at_the_end(trace: Any) -> None:
-            require_unread(left_open, trace)
-            varying.note(fixed_sources(trace), scope, frame.namespace)
+            left_open.require_unread(trace)
+            varying.note(trace, scope, frame.namespace)
             entry.conditions = self._conditions(trace, call, scope, frame)
 
         settings = {"nopython": True, "dynamic": self._has_symbolic_sizes, "guard_export_fn": end_trace}
         with self._recording(call, cause), capture_settings(in_pieces=False):
             try:
-                with watching_the_trace(partial(leave_open, left_open), at_the_end):
+                with watching_the_trace(partial(left_open.tell, scope), at_the_end):
                     result = frame.compiled(dynamo_backend(), **settings)(**scope)
             finally:
                 if frame.settle():

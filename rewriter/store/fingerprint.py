@@ -29,7 +29,7 @@ _LITERALS = (type(None), type(...), bool, int, float, complex, str, bytes, range
 _TORCH_LITERALS = (torch.dtype, torch.device, torch.layout, torch.memory_format, OpOverload, type(torch.ops.aten.add))
 _IN_C = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, GetSetDescriptorType)
 _PATCHED_BY_DYNAMO = {(torch.nn.Module, "__init__"), (torch.nn.Module, "__setstate__")}  # at the first trace
-_MOST_CHARACTERS = 80
+_MOST_CHARACTERS = 100
 
 
 class Unstorable(Exception):
@@ -68,9 +68,10 @@ class Fingerprints:
         if isinstance(x, ModuleType):
             return f"{x.__name__} of {version}" if (version := version_of(x.__name__)) else "a module"
         if isinstance(x, type):
-            return f"the class {x.__name__} ({digest(*self._of_class(x))[:12]})"
+            return f"the class {x.__name__}{_of(x.__module__)} ({digest(*self._of_class(x))[:12]})"
         if isinstance(x, FunctionType):
-            return f"the function {x.__code__.co_name} ({digest(*self._of_function(x))[:12]})"
+            home = _of(x.__globals__.get("__name__", ""))
+            return f"the function {x.__code__.co_name}{home} ({digest(*self._of_function(x))[:12]})"
         if isinstance(x, CodeType):
             names = x.co_names, x.co_varnames, x.co_freevars, x.co_argcount, x.co_kwonlyargcount, x.co_flags
             steps = x.co_code, getattr(x, "co_exceptiontable", None), x.co_firstlineno
@@ -92,7 +93,7 @@ class Fingerprints:
             raise Unstorable(f"it depends on one particular {type(x).__name__} object")
         if isinstance(x, torch.Tensor):
             return digest(x.dtype, x.shape, x.is_meta or x.flatten().tolist())
-        return f"{self(type(x))} {self(getattr(x, '__dict__', None) if _has_own_state(x) else None)}"
+        return f"{self(type(x))} {self(_state_of(x))}"
 
     def _of_class(self, kind: type) -> Iterator[object]:
         """With its methods: Dynamo takes some of them, such as a library's `forward`, never to change."""
@@ -127,6 +128,10 @@ class Fingerprints:
             yield [*map(self, read), self(function.__defaults__), self(function.__kwdefaults__)]
 
 
+def _of(module_name: str) -> str:
+    return f" of {version}" if (version := version_of(module_name)) else ""
+
+
 def _parts_of(x: Any) -> list[Any] | None:
     """What an object is made of, if that is all there is to it."""
     if isinstance(x, MethodType):
@@ -141,6 +146,8 @@ def _parts_of(x: Any) -> list[Any] | None:
         return [x.__wrapped__]
     if isinstance(x, logging.Logger) or type(x) is object:
         return []
+    if isinstance(x, torch.nn.Module):  # such as one that stands for a function
+        return [type(x), vars(x)]
     if hasattr(type(x), "__members__") and hasattr(x, "name"):  # an enumeration from C++
         return [x.name]
     if type(x).__module__ in ("typing", "types") and hasattr(x, "__args__"):
@@ -150,9 +157,12 @@ def _parts_of(x: Any) -> list[Any] | None:
     return None
 
 
-def _has_own_state(x: Any) -> bool:
-    """Other libraries' objects hold caches and locks."""
-    return version_of(type(x).__module__) in (None, "rewriter", "passes") or isinstance(x, torch.nn.Module)
+def _state_of(x: Any) -> dict[str, Any]:
+    """Without caches. Other libraries' objects are full of those, and of locks."""
+    if version_of(type(x).__module__) not in (None, "rewriter", "passes"):
+        return {}
+    fields = getattr(x, "__dict__", {})
+    return {key: fields[key] for key in fields if not isinstance(getattr(type(x), key, 0), functools.cached_property)}
 
 
 def _wrapped_by(function: Any) -> list[FunctionType]:

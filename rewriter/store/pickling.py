@@ -5,7 +5,7 @@ import marshal
 import pickle
 from functools import reduce
 from operator import attrgetter
-from types import CodeType
+from types import CodeType, MethodType
 from typing import Any
 
 import torch
@@ -30,6 +30,8 @@ class _Pickler(pickle.Pickler):
         if isinstance(x, GraphModule):
             nodes, parts = list(x.graph.nodes), [node.target for node in x.graph.find_nodes(op="get_attr")]
             return _graph, ([_record(node) for node in nodes], {name: attrgetter(name)(x) for name in parts})
+        if isinstance(x, MethodType) and isinstance(x.__self__, GraphModule):
+            return getattr, (x.__self__, "forward")  # it has another name until its first call
         if isinstance(x, OpOverload):
             is_own = x.namespace not in ("aten", "prims", "rewriter", "npu", "mindiesd")
             if is_own and has_kernel(x, "CompositeImplicitAutograd"):

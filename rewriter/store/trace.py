@@ -17,7 +17,6 @@ from rewriter.store.graph import StoredGraph
 from rewriter.store.pickling import dumps
 from rewriter.torch_internals.frames import ENTERS_GLOBALS, Frame, Namespace, Scope
 from rewriter.torch_internals.guards import BlankGuards, watches
-from rewriter.torch_internals.variables import fixed_sources
 
 _GRAPH, _BUILTINS = "__compiled_fn", "__builtins"  # how Dynamo's names for these begin
 
@@ -83,12 +82,12 @@ class StoredTrace:
         facts = {question: x for question, x in self.conditions.facts.items() if counts(question)}
         return next(differences(facts, scope, namespace, describe), None)
 
-    def restored(self, scope: Scope, namespace: Namespace, graph: Any) -> tuple[Frame, list[Any]]:
-        """For a call in which there is no `difference`. The list has the sources whose values it takes for granted."""
+    def restored(self, scope: Scope, namespace: Namespace, graph: Any) -> tuple[Frame, Any]:
+        """For a call in which there is no `difference`. It comes with Dynamo's record of its guards."""
         code, rest = pickle.loads(self.frame)
         namespace = {**namespace, **rest, **{name: graph for name in self.names if name.startswith(_GRAPH)}}
         guards = pickle.loads(self.conditions.guards)
-        return Frame(namespace, guards.filled_in(code, scope, namespace), code), fixed_sources(guards.state)
+        return Frame(namespace, guards.filled_in(code, scope, namespace), code), guards.state
 
 
 def is_about_code(question: Question) -> bool:

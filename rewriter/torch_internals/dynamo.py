@@ -81,8 +81,8 @@ def end_trace(guards: Any) -> None:
         watchers.at_the_end(watchers.trace)
 
 
-def enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What Dynamo is given to trace."""
+def enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], picked: Any) -> Any:
+    """What Dynamo is given to trace. Only its guards and bytecode read `picked`."""
     prepare_trace()
     return forward(*args, **kwargs)
 

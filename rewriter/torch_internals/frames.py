@@ -3,8 +3,9 @@
 import builtins
 import itertools
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import lru_cache
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -36,6 +37,10 @@ class Frame:
 
     def failed_guard(self, scope: Scope) -> str:
         failed = guards.check_verbose(scope).verbose_code_parts if (guards := self.guards()) else []
+        for text in failed:  # where one guard on sizes fails, Dynamo names them all
+            with suppress(Exception):
+                if not value_at(text, scope, self.namespace):
+                    return text
         return failed[0] if failed else ""
 
     def close(self) -> None:
@@ -69,6 +74,24 @@ class TracedFrame(Frame):
 
     def close(self) -> None:
         torch._dynamo.reset_code(self._code)
+
+
+def scope_of(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scope:
+    """What `enter` takes. With the module among the arguments, one trace serves every like block."""
+    if isinstance(forward, MethodType):
+        forward, args = forward.__func__, (forward.__self__, *args)
+    scope = {"forward": forward, "args": args, "kwargs": kwargs}
+    return {**scope, "picked": Picked(scope)}
+
+
+class Picked:
+    """Gives the value of an expression in a call's arguments. Dynamo has no source for `table[key]` with any key."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def __getitem__(self, expression: str) -> Any:
+        return value_at(expression, self._scope, {})
 
 
 def is_forced_eager() -> bool:

@@ -27,13 +27,10 @@ class Watch(NamedTuple):
 
 def watches(trace: Any) -> Iterator[Watch]:
     for guard in trace.guards:
-        if "SkipGuardSource" not in repr(guard.originating_source) or guard.create_fn_name() == "SHAPE_ENV":
-            source = guard.originating_source
-            if (kind := guard.create_fn_name()) == "HASATTR":
-                source = getattr(source, "base", source) if type(source).__name__ == "NNModuleSource" else source
-                yield Watch(kind, name_of(source.base), source.member)
-            else:
-                yield Watch(kind, guard.name)
+        if (kind := guard.create_fn_name()) == "HASATTR":
+            yield Watch(kind, guard.name, guard.create_fn.keywords["attr"])
+        elif kind == "SHAPE_ENV" or "SkipGuardSource" not in repr(guard.originating_source):
+            yield Watch(kind, guard.name)
     yield from (Watch(KEY_ORDER, name_of(source)) for source in trace.guard_on_key_order)
 
 

@@ -1,19 +1,33 @@
-"""Tells Dynamo, for one trace, which numbers to keep symbolic and which lists only to append to."""
+"""Tells Dynamo, for one trace, which values to leave open: numbers, keys into tables, and lists that only grow."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._dynamo.exc import Unsupported
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource
+from torch._dynamo.source import AttrSource, GetItemSource, LocalSource
 from torch._dynamo.variables import ConstantVariable, VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
+from rewriter.torch_internals.frames import Picked, name_of
+
 _ON_VALUES = ("CONSTANT_MATCH", "EQUALS_MATCH", "SEQUENCE_LENGTH")
+_GIVEN = ("L['args']", "L['kwargs']")
+
+
+def is_given(source: Any) -> bool:
+    """Whether it starts at the region's module or arguments."""
+    return name_of(source).startswith(_GIVEN)
+
+
+def is_the_regions_own(source: Any) -> bool:
+    return name_of(source).startswith("L['args'][0].")
 
 
 def fixed_sources(trace: Any) -> list[Any]:
@@ -21,20 +35,42 @@ def fixed_sources(trace: Any) -> list[Any]:
     return [guard.originating_source for guard in trace.guards if guard.create_fn_name() in _ON_VALUES]
 
 
-def keep_symbolic(trace: Any, source: Any, number: int | float) -> None:
+def items_read(trace: Any) -> dict[Any, set[Any]]:
+    """The keys at which it has read containers among its arguments, by the container's source."""
+    found: dict[Any, set[Any]] = {}
+    for source in (guard.originating_source for guard in trace.guards if guard.name.startswith(_GIVEN)):
+        while base := getattr(source, "base", None):
+            if type(key := getattr(source, "index", None)) in (int, str) and type(base) is not LocalSource:
+                found.setdefault(base, set()).add(key)
+            source = base
+    return found
+
+
+def keep_open(trace: Any, source: Any, x: int | float | str) -> None:
     builder = VariableBuilder(trace.root_tx, source)
-    if isinstance(number, int):
-        variable = builder.wrap_symint(number, DimDynamic.DYNAMIC)
+    if isinstance(x, str):
+        install_guard(source.make_guard(GuardBuilder.TYPE_MATCH))
+        variable: VariableTracker = _Unseen(x, source)
+    elif isinstance(x, int):
+        variable = builder.wrap_symint(x, DimDynamic.DYNAMIC)
     else:
         with torch._dynamo.config.patch(specialize_float=False, assume_static_by_default=False):
-            variable = builder.wrap_symfloat(number)
+            variable = builder.wrap_symfloat(x)
     _remember(trace, source, variable)
 
 
 def only_append(trace: Any, source: Any) -> None:
     """Dynamo would guard on the list's length. Now anything but `append` ends the trace with a graph break."""
     install_guard(source.make_guard(GuardBuilder.TYPE_MATCH))
-    _remember(trace, source, _Log(source=source))
+    _remember(trace, source, _Log([], source))
+
+
+def only_pick(trace: Any, source: Any, container: Any, key: Any, picked: Picked) -> None:
+    """Dynamo would guard on the value of `key`, a source that is kept open. Reading at any other ends the trace."""
+    install_guard(source.make_guard(GuardBuilder.TYPE_MATCH))
+    expression = f"{name_of(source)}[{name_of(key)}]"
+    item = picked[expression], GetItemSource(LocalSource("picked", is_input=True), expression)
+    _remember(trace, source, _Table(container, source, trace.variable_tracker_cache[key], item))
 
 
 def has_looked_into(trace: Any, container: object) -> bool:
@@ -46,12 +82,51 @@ def _remember(trace: Any, source: Any, variable: VariableTracker) -> None:
     trace.variable_tracker_cache[source] = variable
 
 
-class _Log(VariableTracker):
-    def python_type(self) -> type:
-        return list
+class _Unseen(VariableTracker):
+    """A string or a container on whose contents the trace may not depend."""
 
+    _nonvar_fields = {"_value", "_item", *VariableTracker._nonvar_fields}  # noqa: RUF012
+
+    def __init__(self, value: Any, source: Any) -> None:
+        super().__init__(source=source)
+        self._value = value
+
+    def python_type(self) -> type:
+        return type(self._value)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise Unsupported("the code looks into a value that was left open")
+
+
+# The defaults would answer for it, or raise a TypeError that the traced code could catch.
+for _method in dir(VariableTracker):
+    if re.search(r"_impl$|^(sq|mp|nb|tp)_|python_(hash|equal)|^call_(method|obj_hasattr)$|^var_getattr$", _method):
+        setattr(_Unseen, _method, _Unseen._refuse)
+
+
+class _Table(_Unseen):
+    def __init__(self, container: Any, source: Any, key: VariableTracker, item: tuple[Any, Any]) -> None:
+        super().__init__(container, source)
+        self._key, self._item = key, item
+
+    def mp_subscript_impl(self, tx: Any, key: VariableTracker) -> VariableTracker:
+        return VariableTracker.build(tx, *self._item) if key.realize() is self._key else self._refuse()
+
+    def sq_length(self, tx: Any) -> VariableTracker:
+        if isinstance(self._value, Mapping):
+            self._refuse()
+        install_guard(self.source.make_guard(GuardBuilder.SEQUENCE_LENGTH))  # type: ignore[union-attr]
+        return ConstantVariable.create(len(self._value))
+
+    def call_method(self, tx: Any, name: str, args: Any, kwargs: Any) -> VariableTracker:
+        """As an older torch asks."""
+        method: Any = {"__getitem__": self.mp_subscript_impl, "__len__": self.sq_length}.get(name, self._refuse)
+        return method(tx, *args)
+
+
+class _Log(_Unseen):
     def var_getattr(self, tx: Any, name: str) -> VariableTracker:
-        return _Append(source=AttrSource(self.source, name)) if name == "append" else super().var_getattr(tx, name)  # type: ignore[arg-type]
+        return _Append(source=AttrSource(self.source, name)) if name == "append" else self._refuse()  # type: ignore[arg-type]
 
 
 class _Append(VariableTracker):
