@@ -16,14 +16,13 @@ SHAPES = [((8, 8), 19), ((8, 12), 7), ((12, 8), 40), ((16, 16), 77)]  # the imag
 
 
 def start(way: str, args: argparse.Namespace) -> None:
-    """Prints the seconds in all, and those of rewriter's passes for the block."""
     import torch
     from diffusers import QwenImageTransformer2DModel
 
     dtype = getattr(torch, args.dtype)
     model = QwenImageTransformer2DModel(num_layers=args.blocks, num_attention_heads=args.heads, joint_attention_dim=64)
     torch.nn.Module.to(model, args.device, dtype).eval()
-    began, passes = time.perf_counter(), 0.0
+    began = time.perf_counter()
     if way == "rewriter":
         import rewriter
 
@@ -34,19 +33,15 @@ def start(way: str, args: argparse.Namespace) -> None:
         for grid, text in SHAPES:
             image, prompt = (torch.randn(1, n, 64).to(args.device, dtype) for n in (grid[0] * grid[1], text))
             model(image, prompt, timestep=torch.rand(1, device=args.device), img_shapes=[[(1, *grid)]])[0].cpu()
-    seconds = time.perf_counter() - began
-    if way == "rewriter":
-        (graph,) = next(iter(model.transformer_blocks[0].forward.history.runs))
-        passes = sum(step.seconds for step in graph.passes)
-    print(seconds, passes)
+    print(time.perf_counter() - began)
 
 
-def in_new_process(way: str, caches: str) -> list[float]:
+def in_new_process(way: str, caches: str) -> float:
     # Inductor keeps its precompiled header in the temporary folder, whatever its cache's folder is.
     folders = dict.fromkeys(["TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "REWRITER_CACHE_DIR"], caches)
     command = [sys.executable, *sys.argv, "--only", way]
     printed = subprocess.run(command, env=os.environ | folders, stdout=subprocess.PIPE, check=True, text=True).stdout
-    return [float(number) for number in printed.split()[-2:]]
+    return float(printed.split()[-1])
 
 
 def import_seconds() -> float:
@@ -65,17 +60,15 @@ def main() -> None:
     args = parser.parse_args()
     if args.only:
         return start(args.only, args)
-    runs: dict[tuple[str, str], list[list[float]]] = {}
+    runs: dict[tuple[str, str], list[float]] = {}
     for _ in range(args.rounds):
         for way in WAYS:
             with tempfile.TemporaryDirectory() as caches:
                 for state in ("empty", "warm"):
                     runs.setdefault((way, state), []).append(in_new_process(way, caches))
-    for (way, state), results in runs.items():
-        seconds, passes = zip(*results, strict=True)
-        ours = f"; the block's passes {statistics.median(passes):.2f} s" if way == "rewriter" else ""
+    for (way, state), seconds in runs.items():
         spread = f"{min(seconds):.1f} to {max(seconds):.1f}"
-        print(f"{way}, {state} caches: {statistics.median(seconds):.1f} s ({spread}){ours}")
+        print(f"{way}, {state} caches: {statistics.median(seconds):.1f} s ({spread})")
     print(f"import rewriter, after torch: {statistics.median(import_seconds() for _ in range(3)):.3f} s")
 
 

@@ -35,20 +35,19 @@ class Moody(Block):
         if self.mood == "loops":
             for _ in range(600):
                 x = x.sin()
-        if isinstance(self.mood, float):
-            self.mood += 1
-            x = x * self.mood
+        if self.mood.startswith("grows"):
+            self.mood += "!"
+            x = x * len(self.mood)
         return super().forward(x)
 
 
-@pytest.mark.parametrize(("mood", "calls"), [("breaks", 1), ("loops", 1), (0.0, 4)])
+@pytest.mark.parametrize(("mood", "calls"), [("breaks", 1), ("loops", 1), ("grows", 4)])
 @pytest.mark.parametrize("moody", [0, 1])
 @pytest.mark.fixed_sizes
-def test_one_blocks_failure_is_its_own(mood, calls, moody, monkeypatch):
-    monkeypatch.setattr("rewriter.capture.region.MAX_COMPILES", 3)
+def test_one_blocks_failure_is_its_own(mood, calls, moody):
     reference = Stack(block=Moody)
     reference.blocks[moody].mood = mood
-    model = rewriter.optimize(copy.deepcopy(reference), backend="eager")
+    model = rewriter.optimize(copy.deepcopy(reference), backend="eager", max_compiles=3)
     with pytest.warns(RewriteWarning):
         for _ in range(calls):
             assert_close(model(X), reference(X))

@@ -4,6 +4,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import permutations, product
 from typing import Any
 
@@ -14,8 +15,6 @@ from rewriter.engine.nodes import aten, defaults, is_cast, is_reshape, is_tensor
 from rewriter.engine.spellings import ADD, MUL, Expr, inverse, normal_form, number, read
 from rewriter.ops.op import Op, target_of
 from rewriter.torch_internals import OpOverload
-
-_VARIABLES = "_variables"  # where a pattern keeps them, once they have been worked out
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,13 @@ class Pattern(ABC):
 
     def choices(self) -> Sequence["Pattern"]:
         return [self]
+
+    @cached_property
+    def _variables(self) -> frozenset[str] | None:
+        fields = vars(self)
+        inner = [*fields.get("patterns", ()), *fields.get("parts", ()), fields.get("pattern"), fields.get("args")]
+        found: list[Any] = [variables(part) for part in inner if part is not None]
+        return None if None in found else frozenset([fields["name"]] if "name" in fields else []).union(*found)
 
     def named(self, name: str) -> "Pattern":
         """Also binds what this matches, so that a condition can look at it."""
@@ -250,14 +256,7 @@ class Through(Pattern):
 
 def variables(pattern: Pattern) -> frozenset[str] | None:
     """The names that a pattern can bind. None if it holds a pattern class of a rule's own, which may bind anything."""
-    if type(pattern).__module__ != __name__:
-        return None
-    if _VARIABLES not in (fields := vars(pattern)):
-        inner = [*fields.get("patterns", ()), *fields.get("parts", ()), fields.get("pattern"), fields.get("args")]
-        found: list[Any] = [variables(part) for part in inner if part is not None]
-        own = [fields["name"]] if "name" in fields else []
-        fields[_VARIABLES] = None if None in found else frozenset(own).union(*found)
-    return fields[_VARIABLES]
+    return pattern._variables if type(pattern).__module__ == __name__ else None
 
 
 def as_pattern(thing: Any) -> Pattern:

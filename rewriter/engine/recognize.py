@@ -15,6 +15,7 @@ from rewriter.engine.guards import guarded_overflow
 from rewriter.engine.nodes import holds, value
 from rewriter.engine.refusal import Refusal
 from rewriter.engine.rule import Rule, name_of
+from rewriter.engine.spellings import is_copy
 from rewriter.engine.stages import Pass
 from rewriter.engine.unit import Unit
 from rewriter.plan.graph import PLAIN, Site
@@ -49,7 +50,8 @@ def _rewrite(unit: Unit, candidate: Candidate) -> Site:
     merged = [earlier for node in sorted(core) for earlier in node.meta.get(SITES, ())]
     nodes = [*(name for earlier in merged for name in earlier.nodes), *origins(found.covered)]
     anchor = rule.anchor(candidate.match())
-    site = Site(rule.op.name, unit.place(max(core), core), nodes, name_of(rule), unit.place(anchor) if anchor else None)
+    last = max(core, key=lambda node: (not is_copy(node), node))  # a strength of 1.0 does not move the site
+    site = Site(rule.op.name, unit.place(last, core), nodes, name_of(rule), unit.place(anchor) if anchor else None)
     if reason := guarded_overflow(root, core):
         site.kernel, site.declined = PLAIN, {"any": reason}
         return site

@@ -73,7 +73,7 @@ def normal_form(target: OpOverload, args: tuple[Any, ...]) -> Expr:
     return _READINGS[target](*args) if target in _READINGS else Expr(target, args)
 
 
-def _is_copy(term: Any) -> bool:
+def is_copy(term: Any) -> bool:
     """`clone`, or the `* 1` that `1 / x` leaves behind."""
     if not isinstance(term, Node):
         return False
@@ -85,7 +85,7 @@ def read(term: Any) -> tuple[Expr | None, list[Node]]:
     if isinstance(term, Expr):
         return term, []
     covered = []
-    while is_cast(term) or _is_copy(term):
+    while is_cast(term) or is_copy(term):
         covered.append(term)
         term = term.args[0]
     if not (isinstance(term, Node) and isinstance(term.target, OpOverload)):

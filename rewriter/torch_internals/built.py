@@ -25,7 +25,8 @@ class Built:
 
     def __init__(self, outer: GraphModule) -> None:
         self.run: Any = None
-        self._shape, self._why_not = _shape_of(outer), "the backend made no single graph"
+        self._constants = [x for _, x in outer.named_buffers(remove_duplicate=False)]  # they become the first inputs
+        self._shape, self._why_not = _shape_of(outer, len(self._constants)), "the backend made no single graph"
         self._inner: Any = None
         self._written: list[int] = []
 
@@ -47,12 +48,12 @@ class Built:
         if self._inner is None:
             raise NotImplementedError(self._why_not)
         is_a_graph = isinstance(self._inner, GraphModule)
-        return Bare(self._inner if is_a_graph else InductorCode.of(self._inner), self._written)
+        return Bare(self._inner if is_a_graph else InductorCode.of(self._inner), self._written, self._constants)
 
 
-def _shape_of(module: GraphModule) -> tuple[int, int]:
+def _shape_of(module: GraphModule, constants: int = 0) -> tuple[int, int]:
     graph = module.graph
-    return len(graph.find_nodes(op="placeholder")), len(pytree.tree_leaves(graph.output_node().args))
+    return constants + len(graph.find_nodes(op="placeholder")), len(pytree.tree_leaves(graph.output_node().args))
 
 
 @dataclass
@@ -61,8 +62,10 @@ class Bare:
 
     run: Any
     written: Sequence[int]
+    constants: Sequence[torch.Tensor]
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *given: Any) -> Any:
+        inputs = (*self.constants, *given)
         if self.written:
             torch.autograd.graph.increment_version([inputs[i] for i in self.written])
         with torch._C._DisableAutocast():
