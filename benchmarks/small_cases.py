@@ -1,4 +1,4 @@
-"""Cases that are not image models: gated linear attention's loop, the audio DiT's sampler, and one long attention."""
+"""Cases that are not image models: a recurrence, an audio sampler, one long attention, and the cost of a call."""
 
 import argparse
 import sys
@@ -75,9 +75,25 @@ def audio(device: torch.device) -> dict[str, Run]:
     return {name: partial(sample, variant) for name, variant in variants.items()}
 
 
+def entry(device: torch.device) -> dict[str, Run]:
+    """A thousand calls of a region with next to no work in it, so that milliseconds read as microseconds a call."""
+    model, x = nn.Sequential(nn.RMSNorm(16)).to(device), torch.randn(2, 16, device=device)
+    variants = {
+        "eager": model,
+        "torch.compile": torch.compile(twin(model), dynamic=True),
+        "rewriter": rewriter.optimize(twin(model), strict=True),
+    }
+    return {name: partial(_a_thousand_times, variant, x) for name, variant in variants.items()}
+
+
+def _a_thousand_times(model: nn.Module, x: Tensor) -> None:
+    for _ in range(1000):
+        model(x)
+
+
 @torch.no_grad()
 def main() -> None:
-    cases = {"linear_attention": linear_attention, "audio": audio, "long_attention": long_attention}
+    cases = {case.__name__: case for case in (linear_attention, audio, long_attention, entry)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--device", type=torch.device, default="cpu")

@@ -35,7 +35,7 @@ class Moody(Block):
         if self.mood == "loops":
             for _ in range(600):
                 x = x.sin()
-        if self.mood.startswith("grows"):
+        if str(self.mood).startswith("grows"):
             self.mood += "!"
             x = x * len(self.mood)
         return super().forward(x)

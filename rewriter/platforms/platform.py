@@ -80,7 +80,7 @@ class Platform:
         """Takes another process's `libraries`, whose `requirements` were the same."""
 
     def while_tracing(self) -> AbstractContextManager[None]:
-        """Entered around each call of a region, on any device, since Dynamo may trace during any of them."""
+        """Entered around each call of a region in which Dynamo may trace, on any device."""
         return nullcontext()
 
     def fake_result(self, operator: OpOverload, arguments: Any, result: Any) -> Any:

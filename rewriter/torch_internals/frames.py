@@ -79,7 +79,7 @@ class TracedFrame(Frame):
 def scope_of(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scope:
     """What `enter` takes. With the module among the arguments, one trace serves every like block."""
     if isinstance(forward, MethodType):
-        forward, args = forward.__func__, (forward.__self__, *args)
+        args, forward = (forward.__self__, *args), forward.__func__
     scope = {"forward": forward, "args": args, "kwargs": kwargs}
     return {**scope, "picked": Picked(scope)}
 

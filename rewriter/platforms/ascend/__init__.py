@@ -118,8 +118,8 @@ def _note_unsupported_dtypes(unit: Unit) -> None:
     left: dict[str, None] = {}
     for node in unit.graph.nodes:
         if node.op == "call_function" and is_tensor(node) and not node.meta.get(HOIST):
-            dtype = value(node).dtype
-            if dtype.is_complex or dtype == torch.float64:
+            dtype, is_a_python_float = value(node).dtype, value(node).is_cpu and not value(node).dim()
+            if dtype.is_complex or (dtype == torch.float64 and not is_a_python_float):
                 left[f"{dtype_name(dtype)} at {unit.place(node).source}"] = None
     if left:
         unit.plan.fallbacks.append(Fallback("dtype", f"arithmetic that an NPU lacks is left: {', '.join(left)}"))
