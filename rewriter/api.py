@@ -1,7 +1,7 @@
 """The functions that users call."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from os import PathLike
@@ -12,10 +12,12 @@ import torch
 from torch import nn
 
 from rewriter.capture import saving
+from rewriter.capture.components import ALL, Choice, chosen, components_of, module_of
 from rewriter.capture.dry_run import copied, leaving_no_trace
 from rewriter.capture.hook_chain import stand_ins
 from rewriter.capture.region import Region, running_as_written
 from rewriter.capture.session import SESSION, Session, watching
+from rewriter.capture.split import named_by
 from rewriter.capture.survey import survey
 from rewriter.capture.variants import PEERS, Variants
 from rewriter.engine.kernel import Kernel
@@ -27,14 +29,15 @@ from rewriter.measure.profile import Profiler
 from rewriter.measure.timing import device_of, hardware, interleave, matmul_rate
 from rewriter.measure.verdict import Verification
 from rewriter.measure.verify import Checker
-from rewriter.options import AUTO, Options
+from rewriter.options import AUTO, Options, RegionName
 from rewriter.plan.model import ModelPlan
 from rewriter.platforms.backends import CompileFunction
 from rewriter.reports.files import as_text, check_destination, check_export, drafting
+from rewriter.reports.pipelines import merged
 from rewriter.reports.profile import Profile
 from rewriter.reports.report import Report, build_report
 from rewriter.reports.table import fold
-from rewriter.store.bundle import Bundle
+from rewriter.store import bundle
 from rewriter.torch_internals import pytree
 
 _Model = TypeVar("_Model")
@@ -52,8 +55,10 @@ def optimize(
     strict: bool = False,
     check: bool | None = None,
     max_compiles: int = 16,
+    components: Choice = None,
+    regions: Sequence[RegionName] = (AUTO,),
 ) -> _Model:
-    """Rewrites a module, or a diffusers pipeline's transformer, in place. Compiling happens at the first call.
+    """Rewrites a module, or a pipeline's denoisers, in place. Compiling happens at the first call.
 
     Args:
         platform: a platform's name, or "auto" for that of the device on which the model is called.
@@ -66,12 +71,24 @@ def optimize(
         strict: raise RewriteError, instead of warning, when a region cannot be captured or compiled, or is wrong.
         check: compare each graph's first call with the original's. It is on unless $REWRITER_CHECK is 0.
         max_compiles: how many graphs like blocks may have. After that, a call that none fits runs as written.
+        components: the names of a pipeline's components, or "all", instead of its denoisers.
+        regions: the submodules to compile, by class, class name or path. "auto" among them stands for the usual ones.
     """
-    module = module_of(model)
-    options = Options(platform, backend, disable, kernels or {}, rules, chip, strict, check, max_compiles)
-    options.platform_for(module.parameters()).set_up(options.target)
-    _start(Session(module, options))
+    modules = chosen(model, components).values()
+    options = Options(platform, backend, disable, kernels or {}, rules, chip, strict, check, max_compiles, regions)
+    _require_regions(options, modules)
+    for module in modules:
+        options.platform_for(module.parameters()).set_up(options.target)
+    for module in modules:
+        _start(Session(module, replace(options) if len(modules) > 1 else options))
     return model
+
+
+def _require_regions(options: Options, modules: Collection[nn.Module]) -> None:
+    for name in options.regions:
+        if name != AUTO and not any(named_by(name, module) for module in modules):
+            kinds = {type(part).__name__ for module in modules for part in module.modules()}
+            raise unknown("region", getattr(name, "__name__", name), sorted(kinds))
 
 
 def _start(session: Session) -> None:
@@ -85,13 +102,14 @@ def save(model: Any, path: str | PathLike[str]) -> None:
 
     A warning names each region whose code the file cannot hold. If saving fails, any file at `path` stays as it was.
     """
-    if not (session := vars(module_of(model)).get(SESSION)):
+    sessions = {name: vars(x)[SESSION] for name, x in components_of(model).items() if SESSION in vars(x)}
+    if not sessions:
         raise ValueError("this model is not optimized: call rewriter.optimize(model), and then the model")
     check_destination(path := Path(path))
     with drafting(path) as draft:
-        for region, reason in list((lacking := saving.save(session, draft)).items())[:1]:
+        for region, reason in list((lacking := saving.save(sessions, draft)).items())[:1]:
             message = f"the file lacks code of {', '.join(fold(lacking))}; in {region or 'the model'}, {reason}"
-            if session.compiler.options.strict:
+            if any(session.compiler.options.strict for session in sessions.values()):
                 raise RewriteError(message)
             warnings.warn(f"rewriter: {message}", RewriteWarning, stacklevel=2)
 
@@ -102,19 +120,35 @@ def load(model: _Model, path: str | PathLike[str], **options: Any) -> _Model:
     It takes the options of `optimize`. Those that are not given are the model's, if it is optimized, or else the
     file's. If the file was made for other code, options, versions or hardware, it raises RewriteError with the cause.
     """
-    module, file = module_of(model), Bundle(Path(path))
-    earlier = vars(module).get(SESSION)
-    settings = replace(earlier.compiler.options, **options) if earlier else Options(**{**file.options(), **options})
-    try:
-        saving.load(session := Session(module, settings), file)
-    except RewriteError as error:
-        raise RewriteError(f"{path} does not fit, and has to be made again: {error}") from None
-    _start(session)
+    file, sessions = bundle.read(Path(path)), []
+    for name, module, saved in _pairs(model, file, options.pop("components", None)):
+        earlier = vars(module).get(SESSION)
+        settings = replace(earlier.compiler.options, **options) if earlier else Options(**saved.options() | options)
+        try:
+            saving.load(session := Session(module, settings), saved)
+        except RewriteError as error:
+            raise RewriteError(f"{path} does not fit{name and f' {name}'}, and has to be made again: {error}") from None
+        sessions.append(session)
+    for session in sessions:
+        _start(session)
     return model
 
 
+def _pairs(model: Any, file: Mapping[str, bundle.Saved], choice: Choice) -> list[tuple[str, nn.Module, bundle.Saved]]:
+    """A single model goes with a pipeline's first denoiser."""
+    if "" in file or isinstance(model, nn.Module):
+        name = choice if isinstance(choice, str) and isinstance(model, nn.Module) else next(iter(file))
+        if name not in file:
+            raise unknown("component in the file", name, file)
+        return [("", model if isinstance(model, nn.Module) else module_of(model, choice), file[name])]
+    modules = chosen(model, list(file) if choice in (None, ALL) else choice)
+    for name in modules.keys() - file.keys():
+        raise unknown("component in the file", name, file)
+    return [(name, module, file[name]) for name, module in modules.items()]
+
+
 def build_file(model: Any, path: Path, args: Sequence[Any], kwargs: Mapping[str, Any], **options: Any) -> Report:
-    optimize(module := _with_weights(model, "build"), **options)
+    optimize(module := _with_weights(module_of(model), "build"), **options)
     with torch.no_grad():
         module(*args, **kwargs)
     save(module, path)
@@ -123,7 +157,7 @@ def build_file(model: Any, path: Path, args: Sequence[Any], kwargs: Mapping[str,
 
 def restore(model: _Model) -> _Model:
     """Undoes `optimize` and frees its graphs. Does nothing to a model that is not optimized."""
-    for module in module_of(model).modules():
+    for module in (part for component in components_of(model).values() for part in component.modules()):
         if session := vars(module).pop(SESSION, None):
             session.uninstall()
         for region in _lone_regions(module):
@@ -134,12 +168,16 @@ def restore(model: _Model) -> _Model:
 
 def report(model: Any) -> Report:
     """What the calls of an optimized model have rewritten so far, and what they have not."""
-    module = module_of(model)
+    modules = components_of(model)
+    if not (reports := {name: build_report(plan) for name, x in modules.items() if (plan := _plan_of(x))}):
+        raise ValueError("this model is not optimized: call rewriter.optimize(model), or use find_matches")
+    return merged(reports, {name: type(module).__name__ for name, module in modules.items()})
+
+
+def _plan_of(module: nn.Module) -> ModelPlan | None:
     if session := vars(module).get(SESSION):
-        return build_report(session.plan())
-    if lone := _lone_regions(module):
-        return build_report(survey(module, lone[0].compiler.options, lone))
-    raise ValueError("this model is not optimized: call rewriter.optimize(model), or use find_matches")
+        return session.plan()
+    return survey(module, lone[0].compiler.options, lone, {}) if (lone := _lone_regions(module)) else None
 
 
 def find_matches(
@@ -154,7 +192,8 @@ def find_matches(
 
     The model may be on the meta device, and the platform's packages need not be installed.
     """
-    return build_report(preview(model, args, kwargs, Options(platform, preview=True, **options)))
+    module = _module_for_a_call(model, options)
+    return build_report(preview(module, args, kwargs, Options(platform, preview=True, **options)))
 
 
 def export(
@@ -172,13 +211,14 @@ def export(
     The model stays as it was. If the export fails, so does any file at `path`.
     """
     check_export(path := Path(path), stage)
+    module = _module_for_a_call(model, options)
     settings, ending = Options(platform, preview=True, keep_graphs=True, **options), path.suffix.lower()
     with drafting(path) as draft:
         if ending == ".onnx":
             from rewriter.onnx.export import write_onnx
 
-            return write_onnx(module_of(model), args, kwargs or {}, settings, stage, draft)
-        draft.write_text(as_text(ending, preview(model, args, kwargs, settings), stage), encoding="utf-8")
+            return write_onnx(module, args, kwargs or {}, settings, stage, draft)
+        draft.write_text(as_text(ending, preview(module, args, kwargs, settings), stage), encoding="utf-8")
     return []
 
 
@@ -191,7 +231,7 @@ def verify(
     **options: Any,
 ) -> Verification:
     """Runs the model as `optimize` would with these options, and measures each error. The model stays as it was."""
-    module = _with_weights(model, "verify")
+    module = _with_weights(_module_for_a_call(model, options), "verify")
     checker = Checker()
     settings = Options(platform, keep_graphs=True, intercept=checker.run_graph, **{**options, "check": False})
     settings.platform_for(module.parameters()).set_up(settings.target)
@@ -230,7 +270,7 @@ def profile(
         against: "compile" adds torch.compile to the comparison.
         rounds: how often each variant is timed, after its warm-up.
     """
-    module = _with_weights(model, "profile")
+    module = _with_weights(_module_for_a_call(model, options), "profile")
     _require_tuple(args)
     if against not in (None, *PEERS):
         raise unknown("peer", against, PEERS)
@@ -258,8 +298,7 @@ def profile(
     )
 
 
-def preview(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, options: Options) -> ModelPlan:
-    module = module_of(model)
+def preview(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None, options: Options) -> ModelPlan:
     _require_tuple(args)
     modules = nn.ModuleList([module, *(x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, nn.Module))])
     with watching(module, options) as session, leaving_no_trace(modules):
@@ -273,8 +312,15 @@ def _require_tuple(args: Sequence[Any]) -> None:
         raise TypeError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}")
 
 
-def _with_weights(model: Any, purpose: str) -> nn.Module:
-    module = module_of(model)
+def _module_for_a_call(model: Any, options: dict[str, Any]) -> nn.Module:
+    """Of a pipeline, the first denoiser or the first of `components`, which is taken out of the options."""
+    module = module_of(model, options.pop("components", None))
+    if "regions" in options:
+        _require_regions(Options(regions=options["regions"]), [module])
+    return module
+
+
+def _with_weights(module: nn.Module, purpose: str) -> nn.Module:
     if any(x.is_meta for x in module.parameters()):
         raise RewriteError(f"{purpose} needs real weights, and this model is on the meta device")
     return module
@@ -282,10 +328,3 @@ def _with_weights(model: Any, purpose: str) -> nn.Module:
 
 def _lone_regions(module: nn.Module) -> list[Region]:
     return [region for region in stand_ins(module) if isinstance(region, Region) and region.is_lone]
-
-
-def module_of(model: Any) -> nn.Module:
-    module = model if isinstance(model, nn.Module) else getattr(model, "transformer", None)
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"expected a torch.nn.Module or a pipeline with a transformer, not {type(model).__name__}")
-    return module

@@ -28,6 +28,7 @@ from rewriter.platforms.selection import offered, ranked
 
 AUTO = "auto"
 _BUILT_IN = "rewriter.passes"
+RegionName = str | type[torch.nn.Module]
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Options:
     strict: bool = False
     check: bool | None = None  # None leaves it to the environment
     max_compiles: int = 16
+    regions: Sequence[RegionName] = (AUTO,)
     preview: bool = False  # plan what would be done, and run the original code
     keep_graphs: bool = False  # keep a copy of each graph at each stage
     intercept: Callable[..., Any] | None = None  # runs each compiled graph: (region, graph, inputs, step)
@@ -51,6 +53,9 @@ class Options:
         if isinstance(self.kernels, Kernel) or any(isinstance(key, Kernel | Op) for key in self.kernels or ()):
             raise TypeError('`kernels` goes by the names of ops, as in {"attention": kernel}')
         vars(self).update(disable=frozenset(disable), rules=rules, kernels=dict(self.kernels or {}))
+        vars(self).update(regions=(self.regions,) if isinstance(self.regions, str | type) else tuple(self.regions))
+        if not self.regions or not all(isinstance(name, str | type) for name in self.regions):
+            raise TypeError('`regions` takes classes, their names, or paths such as "down_blocks.*.resnets.*"')
         if type(self.max_compiles) is not int or self.max_compiles < 0:
             raise ValueError(f"max_compiles must be a whole number, 0 or more, not {self.max_compiles!r}")
         possible = platforms() if self.platform == AUTO else [find_platform(self.platform)]

@@ -1,8 +1,23 @@
 """Conditions that several rules share."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
 from torch import Tensor
 
-from rewriter.extend import broadcasts_to, require, same_size
+from rewriter.extend import Found, Pattern, broadcasts_to, require, same_size
+
+
+@dataclass
+class Where(Pattern):
+    """`pattern`, at a node that `holds` accepts."""
+
+    holds: Callable[[Any], bool]
+    pattern: Pattern
+
+    def match(self, term: Any, found: Found) -> Iterator[Found]:
+        return (inner for inner in self.pattern.match(term, found) if self.holds(term))
 
 
 def require_per_channel(what: str, tensor: Tensor, x: Tensor) -> None:

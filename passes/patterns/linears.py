@@ -1,11 +1,52 @@
-"""A linear layer, with its weight as `nn.Linear` has it or transposed, as in `x @ w + b` and GPT-2's `addmm`."""
+"""A linear layer, as `nn.Linear` has it, transposed as in `x @ w + b` and `addmm`, or as an einsum."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.fx import Node
 
-from rewriter.extend import Anything, Exact, Match, Pattern, aten, call, same_shape
+from rewriter.extend import (
+    Anything,
+    Exact,
+    Found,
+    Match,
+    Pattern,
+    as_pattern,
+    aten,
+    call,
+    is_cast,
+    is_reshape,
+    read,
+    same_shape,
+    same_size,
+    value,
+)
+
+from .contractions import read_einsum
+
+_LINEARS = (aten.linear.default, aten.mm.default, aten.addmm.default)
+
+
+@dataclass
+class _Einsum(Pattern):
+    """One that replaces the last axis of `x` by way of a matrix, which is `weight` or `columns`."""
+
+    x: Pattern
+    weight: Pattern
+    columns: Pattern
+
+    def match(self, term: Any, found: Found) -> Iterator[Found]:
+        expr, covered = read(term)
+        if not (einsum := read_einsum(expr)):
+            return
+        operands, (*names, result) = einsum
+        for pair, (rows, matrix) in ((operands, names), (operands[::-1], names[::-1])):
+            if rows and result and rows[:-1] == result[:-1] and len({*rows, result[-1]}) == len(rows) + 1:
+                for axes, form in (([result[-1], rows[-1]], self.weight), ([rows[-1], result[-1]], self.columns)):
+                    if matrix == axes and same_size(value(pair[0]).size(-1), value(pair[1]).size(axes.index(rows[-1]))):
+                        yield from as_pattern([self.x, form]).match(pair, found.cover(covered))
 
 
 @dataclass
@@ -17,6 +58,7 @@ class Linear:
     def of(self, x: Pattern) -> Pattern:
         weight, columns, bias = (Exact(f"{self.name}_{part}") for part in ("weight", "columns", "bias"))
         product = call(aten.matmul.default, x, columns) | call(aten.mm.default, x, columns)
+        product |= _Einsum(x, weight, columns)
         stock = call(aten.linear.default, x, weight, Anything(f"{self.name}_bias"))
         return (
             stock
@@ -37,3 +79,18 @@ class Linear:
     def parameters(self, m: Match) -> tuple[Tensor, Tensor | None]:
         weight, columns, bias = self._parts(m)
         return columns.t() if weight is None else weight, bias
+
+
+def real_users(node: Node) -> list[Node]:
+    return [x for user in node.users for x in (real_users(user) if is_cast(user) or is_reshape(user) else [user])]
+
+
+def linears_in_sum(term: Any, depth: int = 8) -> list[Node]:
+    target = getattr(term, "target", None)
+    if depth and (is_cast(term) or is_reshape(term) or target in (aten.add.Tensor, aten.mul.Tensor)):
+        return [linear for arg in term.args[:2] for linear in linears_in_sum(arg, depth - 1)]
+    return [term] if target in _LINEARS else []
+
+
+def feeds_linears(node: Node) -> bool:
+    return bool(users := real_users(node)) and all(user.target in _LINEARS for user in users)

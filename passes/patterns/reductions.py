@@ -74,12 +74,16 @@ class Reduction:
         length |= call(aten.linalg_norm.default, x, as_pattern(2) | None, *self._over())
         return self.mean(x * x | size * size) | length * length * Number(f"{self.name}_factor")
 
-    def variance(self, x: Pattern, centred: Pattern) -> Pattern:
+    def variance(self, x: Pattern, mean: Pattern) -> Pattern:
         axes, keepdim = self._over()
         correction = Anything(f"{self.name}_correction")
         stock = call(aten.var.correction, x, axes, correction=correction, keepdim=keepdim)
+        by_moments = self.mean_square(x) - mean * mean
         return (
-            self.mean_square(centred)
+            self.mean_square(x - mean)
+            | by_moments
+            | call(aten.clamp_min.default, by_moments, 0)
+            | call(aten.clamp.default, by_moments, 0, None)
             | stock
             | call(aten.var.dim, x, axes, correction, keepdim)
             | self.of_var_mean(x, 0)

@@ -1,12 +1,14 @@
 """The rules, in the order in which they run. An earlier one can claim nodes that a later one would match."""
 
 from .attention import Attention
+from .attention_folded import FoldedAttention
 from .attention_written import WrittenAttention
+from .channel_rms_norm import ChannelRMSNorm
 from .gated_linear_attention import GatedLinearAttention
 from .gated_residual import GatedResidual
-from .gelu_mlp import GeluMLP
+from .gelu_mlp import GeluMLP, JoinedGeluMLP
 from .gelu_mlp_adapted import AdaptedGeluMLP
-from .modulated_norm import ModulatedNorm
+from .modulated_norm import ModulatedNorm, ScaledNorm
 from .rms_norm import RMSNorm, StockRMSNorm
 from .rope_complex import ComplexRope
 from .rope_matrices import MatrixRope
@@ -20,10 +22,13 @@ RULES = [
     GatedLinearAttention(),
     GeluMLP(),
     AdaptedGeluMLP(),
+    JoinedGeluMLP(),
     RMSNorm(),
     StockRMSNorm(),
     VendorRMSNorm(),
+    ChannelRMSNorm(),
     ModulatedNorm(),
+    ScaledNorm(),
     ComplexRope(),
     TurnedRope(),
     PairsRope(),
@@ -31,6 +36,7 @@ RULES = [
     MatrixRope(),
     Attention(),
     WrittenAttention(),
+    FoldedAttention(),
     VendorAttention(),
     SwiGLU(),
     GatedResidual(),

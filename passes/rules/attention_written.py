@@ -36,7 +36,7 @@ scores = scaled(scaled(product, "on_scores"), "on_scores_again")
 logits = scaled(scores + bias + Exact("more_bias") | scores + bias, "on_logits") | scores
 
 
-def _masked(x: Pattern) -> Pattern:
+def with_fill(x: Pattern) -> Pattern:
     drop, keep, fill = Exact("drop"), Exact("keep"), Number("fill")
     once = call(aten.masked_fill.Scalar, x, Exact("more_drop"), fill)
     filled = call(aten.masked_fill.Scalar, once | x, drop, fill) | call(aten.masked_fill.Tensor, x, drop, fill)
@@ -44,7 +44,7 @@ def _masked(x: Pattern) -> Pattern:
     return filled | kept | call(aten.where.ScalarSelf, drop, fill, x) | call(aten.where.self, drop, fill, x)
 
 
-masked = scaled(_masked(logits), "after_mask") | _masked(logits) + Exact("late_bias") | logits
+masked = scaled(with_fill(logits), "after_mask") | with_fill(logits) + Exact("late_bias") | logits
 top = call(aten.amax.default, Exact("logits"), [-1], True) | call(aten.max.dim, Exact("logits"), -1, True)[0]
 shifted = masked.named("logits") - Through(lambda term: getattr(term, "target", None) == aten.detach.default, top)
 weights = call(aten.softmax.int, shifted | masked, Anything("axis"), Anything("dtype"))

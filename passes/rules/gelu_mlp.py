@@ -6,10 +6,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from rewriter import ops
-from rewriter.extend import Exact, Match, Rule, Through, is_reshape, require, same_shape, value
+from rewriter.extend import Exact, Match, Rule, Through, arguments, aten, is_reshape, require, same_shape, value
 
 from ..patterns.activations import Elementwise
-from ..patterns.linears import Linear
+from ..patterns.conditions import Where
+from ..patterns.linears import Linear, feeds_linears, linears_in_sum
 
 
 def _regroups_rows(term: Any) -> bool:
@@ -18,6 +19,7 @@ def _regroups_rows(term: Any) -> bool:
 
 up, down = Linear("up"), Linear("down")
 activated = Elementwise(Through(_regroups_rows, up.of(Exact("x"))), "activation")
+adapted = Where(lambda term: bool(linears_in_sum(term)), Exact("hidden"))
 
 
 class GeluMLP(Rule):
@@ -39,3 +41,25 @@ class GeluMLP(Rule):
 
     def result(self, m: Match) -> Tensor:
         return ops.gelu_mlp(m.x, *up.parameters(m), *down.parameters(m))
+
+
+def _is_joined_for_a_linear(node: Node) -> bool:
+    joins = [user for user in node.users if user.target == aten.cat.default]
+    is_by_channel = all(arguments(join)["dim"] in (-1, value(join).dim() - 1) for join in joins)
+    return len(joins) == len(node.users) and is_by_channel and all(map(feeds_linears, joins))
+
+
+class JoinedGeluMLP(GeluMLP):
+    """Its second linear also takes something else, such as attention's result, and so stays outside the op."""
+
+    pattern = Where(_is_joined_for_a_linear, activated | Elementwise(adapted, "activation"))
+
+    def resembles(self, m: Match) -> bool:
+        return m.activation.name == "gelu_tanh" and ("hidden" in m or up.is_layer(m))
+
+    def check(self, m: Match) -> None:
+        require("hidden" in m or same_shape(m.x.shape[:-1], m.out.shape[:-1]), "the rows are regrouped before GELU")
+
+    def result(self, m: Match) -> Tensor:
+        first = (m.hidden, None, None) if "hidden" in m else (m.x, *up.parameters(m))
+        return ops.gelu_mlp(*first, None, None)

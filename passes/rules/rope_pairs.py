@@ -1,21 +1,39 @@
-"""RoPE as two products for each half of a pair: (a * cos - b * sin, b * cos + a * sin), joined."""
+"""RoPE as two products for each half of a pair: (a * cos - b * sin, b * cos + a * sin), joined; or backwards."""
 
 import torch
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.extend import Anything, Exact, Match, Operand, Pattern, Rule, aten, call, require, reshaped, same_shape
+from rewriter.extend import (
+    Anything,
+    Exact,
+    Match,
+    Operand,
+    Pattern,
+    Rule,
+    as_pattern,
+    aten,
+    call,
+    require,
+    reshaped,
+    same_shape,
+)
 
 from ..patterns.channels import Channels, Joined, is_run, paired, per_channel, pin, take
 from ..patterns.conditions import require_per_channel
 
 x, cos, sin = Operand("x"), Operand("cos"), Operand("sin")
 a, b = Channels(x, "a"), Channels(x, "b")
-products = [
+cos_b, sin_b = Operand("cos_b"), Operand("sin_b")
+forwards = [
     (a * cos - b * sin).named("first"),
-    (b * cos + a * sin | b * Operand("cos_b") + a * Operand("sin_b")).named("second"),
+    (b * cos + a * sin | b * cos_b + a * sin_b).named("second"),
 ]
-parts = list(map(reshaped, products))
+backwards = [
+    (a * cos + b * sin).named("first").named("backwards"),
+    (b * cos - a * sin | b * cos_b - a * sin_b).named("second"),
+]
+parts = as_pattern(list(map(reshaped, forwards))) | list(map(reshaped, backwards))
 join = call(aten.cat.default, parts, Anything("axis")) | call(aten.stack.default, parts, Anything("axis"))
 
 
@@ -49,7 +67,9 @@ class PairsRope(Rule):
 class PartialPairsRope(PairsRope):
     """The same, with the channels that are not rotated in the same `cat`."""
 
-    pattern = call(aten.cat.default, [*products, Exact("rest")], Anything("axis"))
+    pattern = call(
+        aten.cat.default, as_pattern([*forwards, Exact("rest")]) | [*backwards, Exact("rest")], Anything("axis")
+    )
 
     def resembles(self, m: Match) -> bool:
         is_halves = is_run(m.a.numbers + m.b.numbers) and len(m.a.numbers) == len(m.b.numbers)
@@ -73,6 +93,5 @@ def _check_tables(m: Match) -> None:
 
 def _rope(m: Match, interleaved: bool) -> Tensor:
     head = take(m.x, m.a.rank, paired(m.a.numbers, m.b.numbers, interleaved))
-    return ops.rope(
-        head, per_channel(m.cos, interleaved, m.cos_b), per_channel(m.sin, interleaved, m.sin_b), interleaved
-    )
+    cos, sin = per_channel(m.cos, interleaved, m.cos_b), per_channel(m.sin, interleaved, m.sin_b)
+    return ops.rope(head, cos, -sin if "backwards" in m else sin, interleaved)

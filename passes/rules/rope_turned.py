@@ -1,4 +1,6 @@
-"""RoPE as x * cos + quarter_turn(x) * sin, on halves or on neighbours."""
+"""RoPE as x * cos + quarter_turn(x) * sin, on halves or on neighbours, and in either direction."""
+
+from itertools import product
 
 from torch import Tensor
 
@@ -9,6 +11,7 @@ from ..patterns.channels import Channels, is_run, paired, pin, take
 from ..patterns.conditions import require_per_channel
 
 x = Operand("x")
+straight, turned = Channels(x, "straight") * Operand("cos"), Channels(x, "turned") * Operand("sin")
 
 
 def _quarter_turn(run: list[int], interleaved: bool) -> list[int]:
@@ -17,9 +20,17 @@ def _quarter_turn(run: list[int], interleaved: bool) -> list[int]:
     return paired([-channel for channel in b], a, interleaved)
 
 
+def _turn(m: Match) -> tuple[bool, int] | None:
+    """Whether the pairs are neighbours, and the sign of the turn."""
+    for interleaved, sign in product((True, False), (1, -1)):
+        if m.turned.numbers == [sign * channel for channel in _quarter_turn(m.straight.numbers, interleaved)]:
+            return interleaved, -sign if "minus" in m else sign
+    return None
+
+
 class TurnedRope(Rule):
     op = ops.rope
-    pattern = Channels(x, "straight") * Operand("cos") + Channels(x, "turned") * Operand("sin")
+    pattern = straight + turned | (straight - turned).named("minus")
 
     def resembles(self, m: Match) -> bool:
         if m.straight == m.turned:
@@ -29,12 +40,13 @@ class TurnedRope(Rule):
 
     def check(self, m: Match) -> None:
         pin(m.straight, m.turned)
-        turns = [_quarter_turn(m.straight.numbers, interleaved) for interleaved in (True, False)]
-        require(m.turned.numbers in turns, "the second term does not turn each pair (a, b) into (-b, a)")
+        require(_turn(m) is not None, "the second term does not turn each pair (a, b) into (-b, a) or (b, -a)")
         require(m.x.is_floating_point(), "the input is not a real floating-point tensor")
         require_per_channel("the cosine table", m.cos, m.straight.value)
         require_per_channel("the sine table", m.sin, m.straight.value)
 
     def result(self, m: Match) -> Tensor:
-        run = m.straight.numbers
-        return ops.rope(take(m.x, m.straight.rank, run), m.cos, m.sin, m.turned.numbers == _quarter_turn(run, True))
+        interleaved, sign = _turn(m) or (False, 1)
+        return ops.rope(
+            take(m.x, m.straight.rank, m.straight.numbers), m.cos, m.sin if sign > 0 else -m.sin, interleaved
+        )

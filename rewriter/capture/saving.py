@@ -13,19 +13,38 @@ from rewriter.capture.stock import FILE
 from rewriter.errors import RewriteError
 from rewriter.platforms.registry import platform_named
 from rewriter.store import bundle
-from rewriter.store.bundle import Bundle, Contents, SavedRegion
+from rewriter.store.bundle import Contents, Saved, SavedRegion
 from rewriter.store.fingerprint import Fingerprints, Unstorable
 from rewriter.store.graph import name_of
 from rewriter.store.requirements import first_difference
 from rewriter.store.trace import StoredTrace, homes_of, is_about_code, is_about_the_model
 from rewriter.torch_internals.frames import scope_of
 
-OPTIONS = ("platform", "backend", "disable", "kernels", "rules", "chip")  # those that decide what is compiled
+OPTIONS = (
+    "platform",
+    "backend",
+    "disable",
+    "kernels",
+    "rules",
+    "chip",
+    "regions",
+)  # those that decide what is compiled
 _OF_THIS_PROCESS = ("late", "stale", "recompiles", "gradients", "traced", "graph break", "capture")
 
 
-def save(session: Session, path: Path) -> dict[str, str]:
-    """Returns the regions with code that the file lacks, each with the reason."""
+def save(sessions: Mapping[str, Session], path: Path) -> dict[str, str]:
+    """`sessions` goes by component. Returns the regions with code that the file lacks, each with the reason."""
+    saved, lacking = {}, dict[str, str]()
+    for name, session in sessions.items():
+        saved[name], reasons = _packed(session)
+        lacking |= {".".join(filter(None, [name, region])): reason for region, reason in reasons.items()}
+    if not any(model.needs for model in saved.values()):
+        raise RewriteError(f"nothing can be saved: {next(iter(lacking.values()), 'the model has not been called yet')}")
+    bundle.write(path, saved)
+    return lacking
+
+
+def _packed(session: Session) -> tuple[Saved, dict[str, str]]:
     compiler, stock = session.compiler, session.compiler.stock
     if reason := stock.why_not_storable:
         raise RewriteError(f"the compiled code cannot be saved: {reason}")
@@ -42,14 +61,12 @@ def save(session: Session, path: Path) -> dict[str, str]:
         breaks = [x.reason for x in region.history.fallbacks if x.kind == "graph break"]
         if reasons := [*(unstorable[name] for name in region.history.traces if name in unstorable), *breaks]:
             lacking[region.path] = reasons[0]
-    if not traces:
-        raise RewriteError(f"nothing can be saved: {next(iter(lacking.values()), 'the model has not been called yet')}")
     platforms = [platform_named(name) for name in sorted({x.graph.platform for x in traces.values() if x.graph})]
     regions = {region.path: _saved(region, traces) for region in session.regions}
-    contents = Contents(regions, traces, {platform.name: platform.libraries() for platform in platforms})
+    glue = {path: recording.search(compiler.options) for path, recording in session.callers.items()}
+    contents = Contents(regions, traces, {platform.name: platform.libraries() for platform in platforms}, glue)
     needs = {platform.name: stock.needs(platform) for platform in platforms}
-    bundle.write(path, needs, pickle.dumps(dict(_picklable(vars(compiler.options)))), contents)
-    return lacking
+    return Saved(needs, pickle.dumps(dict(_picklable(vars(compiler.options)))), pickle.dumps(contents)), lacking
 
 
 def _picklable(options: Mapping[str, Any]) -> Iterator[tuple[str, bytes]]:
@@ -67,7 +84,7 @@ def _saved(region: Region, traces: Mapping[str, StoredTrace]) -> SavedRegion:
     return SavedRegion(type(region.module).__name__, names, runs, fallbacks, history.remark, region.matchless)
 
 
-def load(session: Session, file: Bundle) -> None:
+def load(session: Session, file: Saved) -> None:
     """Raises RewriteError with the cause, if the file was made for anything else."""
     stock, options = session.compiler.stock, session.compiler.options
     if reason := stock.why_not_storable:
@@ -88,6 +105,8 @@ def load(session: Session, file: Bundle) -> None:
     for name, libraries in contents.libraries.items():
         platform_named(name).adopt(libraries)
     stock.is_from_a_file = True
+    for path, recording in session.callers.items():
+        recording.has_begun, recording.found = True, contents.glue.get(path)
     for region in session.regions:
         _take_up(region, contents.regions[region.path], contents.traces)
 

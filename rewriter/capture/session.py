@@ -8,8 +8,9 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from rewriter.capture.compiler import Compiler
+from rewriter.capture.glue import Recording
 from rewriter.capture.region import Region
-from rewriter.capture.split import BLOCK, CALLER, split
+from rewriter.capture.split import BLOCK, CALLER, OTHER, split
 from rewriter.capture.step_hooks import mark_steps
 from rewriter.capture.survey import survey
 from rewriter.options import Options
@@ -21,21 +22,21 @@ SESSION = "_rewriter_session"  # the attribute of an optimized model that holds 
 
 class Session:
     def __init__(self, model: nn.Module, options: Options) -> None:
-        parts = split(model)
+        parts = split(model, options.regions)
         self.model = model
-        self.callers = [part.path for part in parts if part.role == CALLER]
+        self.callers = {part.path: Recording() for part in parts if part.role == CALLER}
         self._hooks: list[RemovableHandle] = []
         self.compiler = Compiler(options, bool(self.callers), self._mark_steps)
-        self.regions = [Region(self.compiler, *part[:2], part.role == BLOCK) for part in parts if part.role != CALLER]
+        self.regions = [Region(self.compiler, *x[:2], x.role == BLOCK) for x in parts if x.role in (BLOCK, OTHER)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {name: vars(self)[name] for name in ("model", "callers", "regions", "_hooks")}
-        return saved_as("session", {**state, "options": self.compiler.options})
+        state = {name: vars(self)[name] for name in ("model", "regions", "_hooks")}
+        return saved_as("session", {**state, "callers": list(self.callers), "options": self.compiler.options})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Format 1 has another name for the callers, and no hooks; it gets those before its first trace.
         self.model, self.regions, self._hooks = state["model"], state["regions"], state.get("_hooks", [])
-        self.callers = state["callers"] if "callers" in state else state["glue"]
+        self.callers = {path: Recording() for path in (state["callers"] if "callers" in state else state["glue"])}
         self.compiler = Compiler(state["options"], bool(self.callers), self._mark_steps)  # a copy compiles for itself
         for region in self.regions:
             region.compiler = self.compiler
@@ -50,8 +51,10 @@ class Session:
 
     def _mark_steps(self) -> None:
         if not self._hooks:
-            callers = (module for path, module in self.model.named_modules() if path in self.callers)
-            self._hooks = [hook for module in callers for hook in mark_steps(module)]
+            callers = (
+                (module, self.callers[path]) for path, module in self.model.named_modules() if path in self.callers
+            )
+            self._hooks = [hook for caller in callers for hook in mark_steps(*caller)]
 
     def uninstall(self) -> None:
         self.step_aside()

@@ -1,37 +1,44 @@
 """Gathers the Plans of a model's regions as they are now, and notes the parts of the model that no region runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
 
 import rewriter
+from rewriter.capture.glue import Recording
 from rewriter.capture.hook_chain import stand_ins
 from rewriter.capture.region import Region
-from rewriter.capture.split import BLOCK, CALLER, split
+from rewriter.capture.split import BLOCK, CALLER, LEFT, split
 from rewriter.options import Options
 from rewriter.plan.graph import Fallback, Plan
 from rewriter.plan.model import ModelPlan, Part
 from rewriter.platforms.registry import platform_named
 
-_CALLS_BLOCKS = Fallback("glue", "its own code, between the blocks, stays Python and is not searched")
+_CALLS_BLOCKS = Fallback("glue", "its own code, between the blocks, stays Python")
 
 
-def survey(model: nn.Module, options: Options, regions: Sequence[Region], callers: Sequence[str] = ()) -> ModelPlan:
+def survey(
+    model: nn.Module, options: Options, regions: Sequence[Region], callers: Mapping[str, Recording]
+) -> ModelPlan:
     present = {id(module) for module in model.modules()}
     reached = [region for region in regions if id(region.module) in present and _is_reached(region)]
     for region in reached:
         region.drop_outdated_runs()
     ran = [graph for region in reached for run in region.history.current for graph in run]
-    positions = {graph: position for position, graph in enumerate(dict.fromkeys(ran))}
+    glue = {path: plan for path, recording in callers.items() if (plan := recording.search(options)).near_misses}
+    positions = {graph: position for position, graph in enumerate(dict.fromkeys([*ran, *glue.values()]))}
     names = [graph.platform for graph in ran if graph.platform]
     platform = platform_named(names[-1]) if names else options.platform_for(model.parameters())
     machine = platform.machine(options.target)
     versions = {"rewriter": rewriter.__version__, "torch": str(torch.__version__), **machine.versions}
     parts = [
-        *(Part(path, untouched=_CALLS_BLOCKS) for path in callers),
+        *(
+            Part(path, runs=[[positions[glue[path]]]] if path in glue else [], untouched=_CALLS_BLOCKS)
+            for path in callers
+        ),
         *(_part(region, positions) for region in reached),
-        *_strays(split(model) if callers else [("", model, BLOCK)], regions, reached),
+        *_strays(split(model, options.regions) if callers or not regions else [("", model, BLOCK)], regions, reached),
     ]
     name, assumptions = type(model).__name__, list(machine.assumptions)
     return ModelPlan(name, platform.name, machine.chip, versions, assumptions, list(positions), parts)
@@ -80,7 +87,9 @@ def _strays(
             continue
         change = "its `forward` was replaced" if id(module) in known else "it was put into the model"
         why = Fallback("replaced", f"{change} after `optimize`, so it runs as written; call `optimize` again")
-        if id(module) not in known and stand_ins(module):
+        if role == LEFT:
+            yield Part(path, untouched=Fallback("not chosen", "it is not among the `regions` that were asked for"))
+        elif id(module) not in known and stand_ins(module):
             yield Part(path, untouched=Fallback("separate", "it is optimized on its own, and has its own report"))
         elif role == BLOCK:
             yield Part(path, is_block=True, fallbacks=[why], has_fallen_back=True)

@@ -1,13 +1,13 @@
 """Turns the graph that Dynamo captured into one of ATen operators with fake values."""
 
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node, traceback
 
+from rewriter.capture.autocast import Block, call_in
 from rewriter.capture.floats import OpenFloat, call_with_floats, open_floats
 from rewriter.engine.edit import IN_AUTOCAST, SDPA_CHOICE, trace
 from rewriter.engine.nodes import aten
@@ -91,37 +91,41 @@ class _Faithfully(Interpreter):
     def __init__(self, captured: GraphModule, fixed_floats: Collection[Node], is_for_good: bool) -> None:
         super().__init__(captured)
         self._floats, self._fixed_floats, self._is_for_good = open_floats(captured), fixed_floats, is_for_good
+        self._autocasts: list[Block] = []
 
     def run_node(self, node: Node) -> Any:
-        if not self._floats or node.op not in ("call_function", "call_method"):
+        if not node.op.startswith("call_"):
             return super().run_node(node)
         args, kwargs = self.fetch_args_kwargs_from_env(node)
+        if node.target is ENTER_AUTOCAST:
+            self._autocasts.append(block := list(args))
+            return block
+        if node.target is EXIT_AUTOCAST:
+            self._autocasts = [block for block in self._autocasts if block is not args[0]]
+            return None
         if node in self._floats:
             symbol = node.meta["example_value"]
             return size_hint(symbol) if node in self._fixed_floats else OpenFloat(args[0], symbol)
-        if not any(isinstance(self.env[arg], OpenFloat) for arg in node.all_input_nodes):
-            return super().run_node(node)
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def as_it_is(*args: Any, **kwargs: Any) -> Any:
             return getattr(self, node.op)(node.target, args, kwargs)
 
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return call_in(self._autocasts, as_it_is, args, kwargs)
+
         with self._set_current_node(node):
-            return call_with_floats(node, call, args, kwargs, self._is_for_good)
+            if any(isinstance(self.env[arg], OpenFloat) for arg in node.all_input_nodes):
+                return call_with_floats(node, call, args, kwargs, self._is_for_good)
+            return call(*args, **kwargs)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as self._open:  # closes what an error leaves open
-            self._open.callback(SET_SDPA_BACKENDS, sdpa_backends())
+        backends = sdpa_backends()
+        try:
             return super().run(*args, **kwargs)
+        finally:
+            SET_SDPA_BACKENDS(backends)
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target is GET_DATA:  # the tracer would lose sight of it
             return args[0].detach()
-        if target is EXIT_AUTOCAST:
-            return args[0].close()
-        if target is not ENTER_AUTOCAST:
-            return super().call_function(target, args, kwargs)
-        scope, wanted = self._open.enter_context(ExitStack()), torch.autocast(*args)
-        device, dtype, enabled = wanted.device, wanted.fast_dtype, args[2]
-        if enabled != torch.is_autocast_enabled(device) or (enabled and dtype != torch.get_autocast_dtype(device)):
-            scope.enter_context(wanted)  # one that changes nothing is left out, so that rules can work inside it
-        return scope
+        return super().call_function(target, args, kwargs)

@@ -29,6 +29,7 @@ class Open:
         return bool(self.scalars or self.logs)
 
     def tell(self, scope: Scope, trace: Any) -> None:
+        variables.read_context_variables(trace)
         for source, x in self.scalars.items():
             variables.keep_open(trace, source, x)
         for source in self.logs:

@@ -33,8 +33,9 @@ class Step(TorchDispatchMode):
     supports_higher_order_operators = True
     has_met_compiled_code = False  # in this process. Its writes pass by the dispatcher.
 
-    def __init__(self, frame: FrameType) -> None:
+    def __init__(self, frame: FrameType, recording: Any = None) -> None:
         super().__init__()
+        self.recording = recording  # gets the operators that run between the regions
         self.frame = frame  # that of the model's call
         self.thread = threading.get_ident()
         self._shared: dict[Work, _Shared] = {}
@@ -65,7 +66,10 @@ class Step(TorchDispatchMode):
             self.forget()
         elif self._shared and _may_write(func):
             self._forget_readers([x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)])
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if self.recording:
+            self.recording.note_operator(func, args, kwargs, result)
+        return result
 
     def _forget_readers(self, tensors: Sequence[Tensor]) -> None:
         if not all(type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided for x in tensors):
@@ -96,13 +100,17 @@ def _this_threads() -> Step | None:
     return step if step and step.thread == threading.get_ident() else None
 
 
-def begin_step(frame: FrameType) -> None:
+def begin_step(frame: FrameType, recording: Any) -> None:
     """Does nothing inside a step. One whose call is over was interrupted before it could end."""
     if step := _this_threads():
         if any(caller is step.frame for caller, _ in traceback.walk_stack(frame)):
             return
         end_step(step.frame)
-    _current.set(Step(frame))
+    is_recorded = recording is not None and not recording.has_begun and not is_intercepted()
+    _current.set(step := Step(frame, recording if is_recorded else None))
+    if is_recorded:
+        recording.has_begun = True
+        step.watch()
 
 
 def end_step(frame: FrameType) -> None:
@@ -130,7 +138,7 @@ def unwatched() -> Iterator[Step | None]:
         raise
     # After an interrupt, which no hook hears of, this is not reached, and so the step has ended.
     _current.set(step)
-    if step._shared:
+    if step._shared or step.recording:
         step.watch()
 
 

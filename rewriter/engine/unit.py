@@ -19,7 +19,7 @@ from rewriter.plan.graph import Place, Plan
 from rewriter.torch_internals import OpOverload
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
-_NOT_THE_USERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parent.parent}{os.sep}")
+NOT_THE_USERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parent.parent}{os.sep}")
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Unit:
         paths = [self._module(node).split(".") for node in (line_of, *within)]
         module = commonprefix(paths)  # noqa: RUF071 (of lists, so name by name)
         for file, line in reversed(_FRAME.findall(line_of.meta.get("stack_trace") or "")):
-            if not file.startswith(_NOT_THE_USERS):
+            if not file.startswith(NOT_THE_USERS):
                 return Place(".".join(module), f"{file}:{line}")
         return Place(".".join(module), self.default_source)
 

@@ -4,6 +4,7 @@ An op's file also holds sample calls of it, and its cost.
 """
 
 from rewriter.ops.attention import attention
+from rewriter.ops.channel_rms_norm import channel_rms_norm
 from rewriter.ops.gated_linear_attention import gated_linear_attention
 from rewriter.ops.gated_residual import gated_residual
 from rewriter.ops.gelu_mlp import between_linears as between_linears
@@ -18,6 +19,7 @@ from rewriter.ops.swiglu import swiglu
 
 __all__ = [
     "attention",
+    "channel_rms_norm",
     "gated_linear_attention",
     "gated_residual",
     "gelu_mlp",

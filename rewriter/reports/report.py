@@ -9,7 +9,7 @@ from rich.console import RenderableType
 
 from rewriter.plan.graph import FIRST_CALL, PLAIN, Plan
 from rewriter.plan.model import ModelPlan
-from rewriter.reports.table import as_text, fold, printable, short, table
+from rewriter.reports.table import as_text, fold, grid, printable, short, table
 
 _ORIGINS = {
     "compiled": "compiled",
@@ -28,6 +28,7 @@ class Site:
     kernel: str
     declined: Mapping[str, str]
     approximation: str  # how the kernel differs from the op, if the user asked for one that does
+    component: str = ""  # of a pipeline; `module` is a path within it
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class NearMiss:
     module: str
     source: str
     reason: str
+    component: str = ""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Note:
     module: str
     kind: str
     reason: str
+    component: str = ""
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,16 @@ class Compile:
     seconds: float
     cause: str
     not_stored: str
+    component: str = ""
+
+
+@dataclass(frozen=True)
+class Component:
+    name: str
+    kind: str  # its class
+    is_optimized: bool
+    counts: Mapping[str, int]
+    remark: str  # what was done, or how to ask for it
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,6 +84,7 @@ class Report:
     unchecked: Sequence[Note] = ()  # graphs whose first call could not be compared with the original's
     as_written: Sequence[str] = ()  # regions that were to be rewritten, and run as written now
     compiles: Sequence[Compile] = ()
+    components: Sequence[Component] = ()  # of a pipeline
 
     @property
     def counts(self) -> Counter[str]:
@@ -86,16 +100,18 @@ class Report:
 
     def parts(self) -> Iterator[RenderableType]:
         """What a terminal shows."""
-        counts = ", ".join(f"{count} {op}" for op, count in self.counts.items()) or "no matches"
         backend = f" with {self.backend}" if self.backend else ""
         rest = f"; running as written: {', '.join(fold(self.as_written))}" if self.as_written else ""
-        yield printable(f"On {self.platform}{backend}: {counts}{rest}")
+        yield printable(f"On {self.platform}{backend}: {in_words(self.counts)}{rest}")
         versions = ", ".join(f"{package} {version}" for package, version in self.versions.items())
         yield printable(f"Chip: {self.chip}, with {versions}" if self.chip else f"With {versions}")
         yield from (printable(f"Assumed: {assumption}") for assumption in self.assumptions)
         before, after, lowered = (sum(counts.values()) for counts in self.operators.values())
         yield f"Operators: {before} before, {after} after the rules, {lowered} once lowered"
         yield from _summary_of(self.compiles)
+        yield from grid(
+            "Components", ["name", "class", "result"], [[x.name, x.kind, x.remark] for x in self.components]
+        )
         matches = sorted(self.matches, key=lambda site: site.op)
         yield from table("Matches", ["op", "kernel", "source"], matches, _with_kernel)
         yield from table("Fusions", ["group", "kernel", "source"], self.fusions, _with_kernel)
@@ -106,11 +122,13 @@ class Report:
         tuned = [site for site in self.tuned if site.kernel != PLAIN]
         yield from table("Tuned operators", ["op", "kernel"], tuned, lambda s: (s.op, s.kernel))
         declined = [
-            Note(s.module, f"{s.op}: {k}", why) for s in (*matches, *self.tuned) for k, why in s.declined.items()
+            Note(s.module, f"{s.op}: {k}", why, s.component)
+            for s in (*matches, *self.tuned)
+            for k, why in s.declined.items()
         ]
         again = [x for x in self.compiles if x.cause not in ("", FIRST_CALL)]
         yield from table("Compiled again", ["origin", "because"], again, lambda x: (x.origin, x.cause))
-        unstored = [Note(x.module, "cache", x.not_stored) for x in self.compiles if x.not_stored]
+        unstored = [Note(x.module, "cache", x.not_stored, x.component) for x in self.compiles if x.not_stored]
         for title, column, notes in [
             ("Declined kernels", "kernel", declined),
             ("Graph breaks and fallbacks", "kind", self.fallbacks),
@@ -122,6 +140,10 @@ class Report:
 
     def __repr__(self) -> str:
         return as_text(self.parts())
+
+
+def in_words(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {op}" for op, count in counts.items()) or "no matches"
 
 
 def _summary_of(compiles: Sequence[Compile]) -> Iterator[str]:

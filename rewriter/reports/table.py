@@ -46,7 +46,7 @@ def table(
     """One row for all items with the same cells, with their number and their `module`s."""
     groups: dict[tuple[str, ...], list[str]] = {}
     for item in items:
-        groups.setdefault(cells(item), []).append(item.module)
+        groups.setdefault(cells(item), []).append(".".join(filter(None, [item.component, item.module])))
     rows: list[Any] = [(first, str(len(modules)), *rest, fold(modules)) for (first, *rest), modules in groups.items()]
     return grid(title, [columns[0], "sites", *columns[1:], "modules"], rows)
 

@@ -1,4 +1,4 @@
-"""The file that `save` writes. It is a zip archive of a manifest in JSON, which any release can read, and a pickle."""
+"""The file that `save` writes. It is a zip archive of a manifest in JSON, which any release can read, and pickles."""
 
 import json
 import pickle
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rewriter.errors import RewriteError, summary
-from rewriter.plan.graph import Fallback
+from rewriter.plan.graph import Fallback, Plan
 from rewriter.store.requirements import Requirements
 from rewriter.store.trace import StoredTrace
 
@@ -34,33 +34,21 @@ class Contents:
     regions: Mapping[str, SavedRegion]
     traces: Mapping[str, StoredTrace]
     libraries: Mapping[str, Mapping[str, bytes]] = field(repr=False)  # by platform
+    glue: Mapping[str, Plan]  # the near misses between the blocks
 
 
-def write(path: Path, needs: Mapping[str, Requirements], options: bytes, contents: Contents) -> None:
-    """`needs` goes by platform."""
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr(_MANIFEST, json.dumps({"format": _FORMAT, "version": VERSION, "needs": needs}, indent=1))
-        archive.writestr(_OPTIONS, options)
-        archive.writestr(_CONTENTS, pickle.dumps(contents))
+@dataclass
+class Saved:
+    """One model. Nothing in it is unpickled until it is asked for, so that another release's file is refused first."""
 
-
-class Bundle:
-    """Nothing in it is unpickled until it is asked for, so that a file from another release is refused first."""
-
-    def __init__(self, path: Path) -> None:
-        with _as_a_bundle(path), zipfile.ZipFile(path) as archive:
-            manifest = json.loads(archive.read(_MANIFEST))
-            if manifest["format"] != _FORMAT:
-                raise KeyError(_FORMAT)
-            if manifest["version"] != VERSION:
-                raise RewriteError(f"{path} has format {manifest['version']}, and this rewriter reads {VERSION}")
-            self.needs: Mapping[str, Requirements] = dict(manifest["needs"])
-            self._options, self._contents = archive.read(_OPTIONS), archive.read(_CONTENTS)
+    needs: Mapping[str, Requirements]  # by platform
+    pickled_options: bytes = field(repr=False)
+    pickled_contents: bytes = field(repr=False)
 
     def options(self) -> dict[str, Any]:
         """Without any that name what this process does not have, such as a rule of the user's."""
         found = {}
-        for name, pickled in pickle.loads(self._options).items():
+        for name, pickled in pickle.loads(self.pickled_options).items():
             try:
                 found[name] = pickle.loads(pickled)
             except (ImportError, AttributeError):
@@ -68,7 +56,29 @@ class Bundle:
         return found
 
     def contents(self) -> Contents:
-        return pickle.loads(self._contents)
+        return pickle.loads(self.pickled_contents)
+
+
+def write(path: Path, components: Mapping[str, Saved]) -> None:
+    needs = {name: saved.needs for name, saved in components.items()}
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(_MANIFEST, json.dumps({"format": _FORMAT, "version": VERSION, "needs": needs}, indent=1))
+        for index, saved in enumerate(components.values()):
+            archive.writestr(f"{index}/{_OPTIONS}", saved.pickled_options)
+            archive.writestr(f"{index}/{_CONTENTS}", saved.pickled_contents)
+
+
+def read(path: Path) -> dict[str, Saved]:
+    with _as_a_bundle(path), zipfile.ZipFile(path) as archive:
+        manifest = json.loads(archive.read(_MANIFEST))
+        if manifest["format"] != _FORMAT:
+            raise KeyError(_FORMAT)
+        if manifest["version"] != VERSION:
+            raise RewriteError(f"{path} has format {manifest['version']}, and this rewriter reads {VERSION}")
+        return {
+            name: Saved(dict(needs), archive.read(f"{index}/{_OPTIONS}"), archive.read(f"{index}/{_CONTENTS}"))
+            for index, (name, needs) in enumerate(dict(manifest["needs"]).items())
+        }
 
 
 @contextmanager

@@ -1,11 +1,12 @@
 """The dispatcher: its modes, its overrides and its kernels."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
 
 # Entering a mode by `with` would also set flags that all threads share.
@@ -37,6 +38,14 @@ def has_function_mode() -> bool:
 def outside_tracing() -> AbstractContextManager[Any]:
     """Operators run on real tensors in here, even in the middle of a trace."""
     return _disable_current_modes()
+
+
+def on_fakes_alone() -> AbstractContextManager[Any]:
+    """In the middle of a trace, calls in here leave nothing in the graph."""
+    stack = ExitStack()
+    stack.enter_context(disable_proxy_modes_tracing())
+    stack.enter_context(torch._C.DisableTorchFunction())
+    return stack
 
 
 def set_tracing_kernel(op: OpOverload, key: torch.DispatchKey, kernel: Callable[..., Any] | None) -> None:

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, GetItemSource, LocalSource
-from torch._dynamo.variables import ConstantVariable, VariableTracker
+from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, GetItemSource, LocalSource
+from torch._dynamo.variables import ConstantVariable, GetAttrVariable, UserDefinedObjectVariable, VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic
@@ -144,6 +145,33 @@ def _is_settled(x: Any) -> bool:
     if kind is tuple:
         return all(map(_is_settled, x.items))
     return issubclass(kind, torch.Tensor | torch.SymInt | int | float | str | type(None))
+
+
+def read_context_variables(trace: Any) -> None:
+    """Dynamo would break its graph at `ContextVar.get()`, which transformers' hooks call inside each layer."""
+    if type(trace.variable_tracker_cache) is dict:
+        trace.variable_tracker_cache = _Variables(trace.variable_tracker_cache)
+
+
+class _Variables(dict[Any, Any]):
+    def __setitem__(self, source: Any, variable: Any) -> None:
+        if type(variable) is UserDefinedObjectVariable and type(variable.value) is ContextVar:
+            variable.__class__ = _ContextVariable
+        super().__setitem__(source, variable)
+
+
+class _ContextVariable(UserDefinedObjectVariable):
+    def var_getattr(self, tx: Any, name: str) -> VariableTracker:
+        return GetAttrVariable(self, name) if name == "get" else super().var_getattr(tx, name)
+
+    def call_method(self, tx: Any, name: str, args: Any, kwargs: Any) -> VariableTracker:
+        variable: Any = self.value
+        if name == "get" and not args and not kwargs and self.source:
+            with suppress(LookupError):
+                return VariableTracker.build(
+                    tx, variable.get(), CallFunctionNoArgsSource(AttrSource(self.source, name))
+                )
+        return super().call_method(tx, name, args, kwargs)
 
 
 @contextmanager

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from rewriter.api import module_of, restore
+from rewriter.api import restore
+from rewriter.capture.components import is_a_model, module_of
 from rewriter.cli.sources.errors import SourceError
 from rewriter.cli.sources.loaded_model import LoadedModel
 from rewriter.cli.sources.program import Program
@@ -39,7 +40,7 @@ def offered_by(program: Program, name: str = "model") -> LoadedModel:
     offered = _value(program, name)
     is_pair = isinstance(offered, tuple) and len(offered) == 2
     model, inputs = offered if is_pair else (offered, _value(program, "example_inputs"))
-    if not _is_model(model):
+    if not is_a_model(model):
         raise SourceError(f"`{name}` must be a torch.nn.Module or a diffusers pipeline, not {type(model).__name__}")
     if not isinstance(inputs, tuple | list | Mapping):
         raise SourceError(
@@ -59,8 +60,4 @@ def _value(program: Program, name: str) -> Any:
     if not hasattr(program.module, name):
         raise SourceError(f"it defines no `{name}`")
     value = getattr(program.module, name)
-    return value() if callable(value) and not _is_model(value) else value
-
-
-def _is_model(value: object) -> bool:
-    return isinstance(value, nn.Module) or isinstance(getattr(value, "transformer", None), nn.Module)
+    return value() if callable(value) and not is_a_model(value) else value

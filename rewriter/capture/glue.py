@@ -1,0 +1,120 @@
+"""Finds the sites in the code that calls the blocks. That code stays Python, so they are listed as near misses."""
+
+import copy
+import sys
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.fx import traceback as fx_traceback
+from torch.utils.weak import WeakIdKeyDictionary
+
+from rewriter import pipeline
+from rewriter.engine.edit import trace
+from rewriter.engine.nodes import aten
+from rewriter.engine.unit import NOT_THE_USERS, Unit
+from rewriter.options import Options
+from rewriter.plan.graph import NearMiss, Plan
+from rewriter.torch_internals import pytree
+from rewriter.torch_internals.tensors import new_fake_mode
+
+_MOST_CALLS = 2000
+_UNFORESEEABLE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output, torch.Tag.inplace_view}
+_REASON = "it is in the code that calls the blocks, which stays Python"
+
+
+class _Value:
+    def __init__(self, x: Tensor) -> None:
+        self.fake = partial(torch.empty_strided, x.shape, x.stride(), dtype=x.dtype, device=x.device)
+        self.is_used = False
+
+
+class _Call(NamedTuple):
+    function: Callable[..., Any]
+    arguments: Any
+    results: list[Any]
+    frame: str  # as a traceback has it
+
+
+class Recording:
+    """The calls of one step that are in no region, without their tensors."""
+
+    def __init__(self) -> None:
+        self.has_begun = False
+        self.found: Plan | None = None
+        self._calls: list[_Call] = []
+        self._inputs: list[_Value] = []
+        self._values = WeakIdKeyDictionary()
+
+    def note_operator(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if getattr(operator, "namespace", "") == "aten" and _UNFORESEEABLE.isdisjoint(operator.tags):
+            self._note(_layer_norm if operator is aten.native_layer_norm.default else operator, args, kwargs, result)
+
+    def note_layer(self, layer: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        """A region with no match, such as a bare norm, may be a part of a site."""
+        if not any(layer.children()):
+            self._note(partial(_on_a_copy, layer), args, kwargs, result)
+
+    def _note(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
+        given, made = pytree.tree_leaves((args, kwargs)), pytree.tree_leaves(result)
+        tensors = [x for x in (*given, *made) if isinstance(x, Tensor)]
+        if len(self._calls) >= _MOST_CALLS or not all(map(_is_plain, tensors)):
+            return
+        arguments = pytree.tree_map_only(Tensor, self._known, (args, kwargs or {}))
+        results = [_Value(x) if isinstance(x, Tensor) else None for x in made]
+        for x, value in zip(made, results, strict=True):
+            if value:
+                self._values[x] = value
+        frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
+        file, line = next((x for x in frames if not x[0].startswith(NOT_THE_USERS)), ("", 0))
+        self._calls.append(_Call(function, arguments, results, f'  File "{file}", line {line}'))
+
+    def _known(self, x: Tensor) -> _Value:
+        if x not in self._values:
+            self._values[x] = _Value(x)
+            self._inputs.append(self._values[x])
+        self._values[x].is_used = True
+        return self._values[x]
+
+    def search(self, options: Options) -> Plan:
+        """Done only when a report asks for it, so that no start waits for it."""
+        if self.found is None and self._calls:
+            with torch.inference_mode(False), torch.no_grad(), new_fake_mode(), fx_traceback.preserve_node_meta():
+                unit = Unit(trace(self._replay, [value.fake() for value in self._inputs]), Plan(), {}, "")
+            with torch.inference_mode(False), torch.no_grad():
+                pipeline.count_matches(unit, options, options.platform_for([]))
+            self.found = Plan(near_misses=[NearMiss(x.op, x.place, _REASON, []) for x in unit.plan.matches])
+        return self.found or Plan()
+
+    def _replay(self, *inputs: Tensor) -> list[Tensor]:
+        known = dict(zip(self._inputs, inputs, strict=True))
+        for function, arguments, results, frame in list(self._calls):
+            args, kwargs = pytree.tree_map_only(_Value, known.__getitem__, arguments)
+            fx_traceback.set_stack_trace([frame])
+            try:
+                made = pytree.tree_leaves(function(*args, **kwargs))
+            except Exception:  # it needs real values
+                made = []
+            for index, value in enumerate(results):
+                if value:
+                    known[value] = made[index] if index < len(made) else value.fake()
+        return [x for value, x in known.items() if not value.is_used]
+
+
+def _is_plain(x: Tensor) -> bool:
+    return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not (x.is_nested or x.is_quantized)
+
+
+def _layer_norm(*args: Any) -> Tensor:
+    """As it was before the dispatcher took it apart."""
+    return aten.layer_norm.default(*args)
+
+
+def _on_a_copy(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Fake tensors must not be left in the layer."""
+    twin = copy.copy(layer)
+    vars(twin).update({name: copy.copy(x) for name, x in vars(layer).items() if isinstance(x, list | dict)})
+    return type(layer).forward(twin, *args, **kwargs)

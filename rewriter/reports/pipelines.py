@@ -1,0 +1,45 @@
+"""One report for all the components of a pipeline."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from rewriter.reports.report import Component, Report, in_words
+
+_LISTS = ("matches", "near_misses", "tuned", "fallbacks", "untouched", "fusions", "unchecked", "compiles")
+_MAIN = "transformer"  # its regions' names need no prefix
+
+
+def merged(reports: Mapping[str, Report], kinds: Mapping[str, str]) -> Report:
+    """`reports` are those of the optimized components, and `kinds` the classes of all."""
+    if "" in reports:
+        return reports[""]
+    every = list(reports.values())
+    first = next((report for report in every if report.backend), every[0])
+    lists: dict[str, Any] = {
+        field: [replace(x, component=name) for name, report in reports.items() for x in getattr(report, field)]
+        for field in _LISTS
+    }
+    return replace(
+        first,
+        **lists,
+        operators={
+            stage: dict(sum((Counter(report.operators[stage]) for report in every), Counter()).most_common())
+            for stage in first.operators
+        },
+        as_written=[_full(name, path) for name, report in reports.items() for path in report.as_written],
+        components=[_component(name, kind, reports.get(name)) for name, kind in kinds.items()],
+    )
+
+
+def _full(component: str, path: str) -> str:
+    return path if component == _MAIN else f"{component}.{path}".rstrip(".")
+
+
+def _component(name: str, kind: str, report: Report | None) -> Component:
+    if report is None:
+        return Component(name, kind, False, {}, f'it is left as written; list {name!r} in `components`, or give "all"')
+    has_run = report.compiles or report.matches or report.fallbacks
+    remark = in_words(report.counts) if has_run else "it is optimized, and nothing in it has been compiled yet"
+    return Component(name, kind, True, dict(report.counts), remark)
