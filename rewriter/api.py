@@ -127,7 +127,7 @@ def load(model: _Model, path: str | PathLike[str], **options: Any) -> _Model:
         try:
             saving.load(session := Session(module, settings), saved)
         except RewriteError as error:
-            raise RewriteError(f"{path} does not fit{name and f' {name}'}, and has to be made again: {error}") from None
+            raise RewriteError(f"{path} does not fit {name or 'this model'} as it is now: {error}") from None
         sessions.append(session)
     for session in sessions:
         _start(session)

@@ -7,6 +7,7 @@ import pty
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 
 import pytest
@@ -38,11 +39,12 @@ class Scaled(nn.Module):
 
 USES = {
     "product": lambda y, x, s: x + y * s,
-    "sums of floats": lambda y, x, s: (1 - s) * x + y / (s + 2) - s**2,
+    "sums of floats": lambda y, x, s: (1 - s) * x + y / (s + 2) - s * s,
     "in place": lambda y, x, s: y.mul_(s),
     "alpha": lambda y, x, s: torch.add(x, y, alpha=s),
     "lerp": lambda y, x, s: torch.lerp(x, y, s),
     "clamp": lambda y, x, s: y.clamp(max=s),
+    "compared first": lambda y, x, s: x if s == 0 else x + y * s,
     "integers": lambda y, x, s: y + torch.arange(16) * s,
 }
 
@@ -59,6 +61,13 @@ def test_a_float_that_changes_costs_one_further_compile(use, backend):
     assert report.counts == {"rms_norm": 1}
 
 
+def divided(y, x, s):
+    try:
+        return y * (1 / s)
+    except ZeroDivisionError:
+        return x
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -66,6 +75,9 @@ def test_a_float_that_changes_costs_one_further_compile(use, backend):
         lambda y, x, s: F.leaky_relu(y, s),
         lambda y, x, s: y[:, : int(3 * s) + 1] * s,
         lambda y, x, s: (y, s * 2),
+        lambda y, x, s: (torch.add(x, y, alpha=s, out=(z := torch.zeros_like(x))), z)[1],
+        lambda y, x, s: x + y * s**2,
+        divided,
     ],
 )
 def test_code_that_needs_a_floats_value_gets_it(function):
@@ -245,6 +257,29 @@ def test_blocks_that_count_steps_and_keep_maps(block, settles):
     assert rewriter.report(model).counts == {"rms_norm": 3, "gelu_mlp": 2}
 
 
+def test_a_list_that_was_left_open_and_then_comes_as_an_argument():
+    def function(x, log, seen):
+        log.append(1)
+        return F.rms_norm(x, [16]) * len(seen)
+
+    model = rewriter.optimize(Function(function), backend="eager", check=False)
+    for length in range(4):
+        model(X, [1] * length, [1] * 4)
+    assert_close(model(X, *[[1] * 4] * 2), function(X, *[[1] * 4] * 2))
+
+
+def test_an_ip_adapters_strength():
+    from diffusers.models.attention_processor import Attention, IPAdapterAttnProcessor2_0
+
+    plain = Attention(16, 16, heads=1, dim_head=16, processor=IPAdapterAttnProcessor2_0(16, 16))
+    model = rewriter.optimize(copy.deepcopy(plain), backend="eager", strict=True)
+    for strength in (1.0, 0.3, 0.7, 0.2):
+        plain.processor.scale = model.processor.scale = [strength]
+        given = X, (X + 1, [X[:, None] + 2])
+        assert_close(model(*given), plain(*given))
+    assert len(rewriter.report(model).compiles) == 2
+
+
 def flux():
     from diffusers import FluxTransformer2DModel
 
@@ -376,3 +411,20 @@ def test_a_compile_is_logged_and_shown_on_a_terminal_alone(monkeypatch, capfd):
         rewriter.optimize(Own(), backend="eager")(X)
         assert b"rewriter: compiling Own" in os.read(screen, 4096)
     os.close(screen)
+
+
+FACTOR = ContextVar("factor", default=2)
+
+
+def test_a_context_variable_is_read_at_each_call():
+    def function(x):
+        return F.rms_norm(x, [16]) * FACTOR.get()
+
+    def with_a_factor(factor):
+        FACTOR.set(factor)
+        assert_close(model(X), function(X))
+
+    model = rewriter.optimize(Function(function), backend="eager", check=False, strict=True)
+    for factor in (2, 3, 2, torch.randn(16), torch.randn(16)):
+        copy_context().run(with_a_factor, factor)
+    assert len(rewriter.report(model).compiles) == 3

@@ -323,3 +323,17 @@ def test_quantized_linears():
         linear.weight.scale.mul_(2)
     assert_within_policy(model(x), rewriter.restore(copy.deepcopy(model))(x))
     assert rewriter.report(model).counts == COUNTS
+
+
+def test_the_vae_compiles_nothing_for_a_new_size_or_for_tiles():
+    plain = pipeline(edit=False).vae
+    vae, compiles = rewriter.optimize(copy.deepcopy(plain), backend="eager", strict=True), []
+    for size, is_tiled in [((6, 6), False), ((4, 10), False), ((14, 11), True)]:
+        for each in (plain, vae) if is_tiled else ():
+            each.enable_tiling(16, 16, 12, 12)
+        latents = torch.randn(1, 4, 1, *size)
+        assert error(vae.decode(latents).sample, plain.decode(latents).sample) < 1e-5
+        compiles.append(len(rewriter.report(vae).compiles))
+    report = rewriter.report(vae)
+    norms = sum(type(x).__name__ == "QwenImageRMS_norm" for x in plain.decoder.modules())
+    assert (report.counts, compiles) == ({"channel_rms_norm": norms, "attention": 1}, compiles[:1] * 3)

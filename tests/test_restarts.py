@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from helpers import Function, Spy
 from torch import nn
 from torch.testing import assert_close
-from toys import COUNTS, Stack
+from toys import COUNTS, Block, Stack
 from typer.testing import CliRunner
 
 import rewriter
@@ -386,3 +386,45 @@ def test_the_command_shows_and_clears_the_cache_alone(cache):
     assert shown["kinds"]["graph"]["entries"] == 3 and shown["bytes"] == cache_contents()["bytes"] > 0
     assert "0.0 MB of at most 1024 MB" in CliRunner().invoke(app, ["cache", "--clear"]).stdout
     assert [path.name for path in cache.iterdir()] == ["my-notes"]
+
+
+HIDDEN = {
+    "a method that is added to tensors": ("torch.Tensor.extra = lambda x: x * K", "x.extra()"),
+    "a method of an enumeration": (
+        "class Mode(enum.Enum):\n  a = 1\n  def f(self, x): return x * K\nown = Mode.a",
+        "self.own.f(x)",
+    ),
+    "a sentinel": ("a, b = object(), object()\nown = a if K == 2 else b", "x * 2 if self.own is a else x * 3"),
+    "an object that unseen code reads": (
+        "config = argparse.Namespace(k=K)\n@torch.compiler.allow_in_graph\ndef f(x): return x * config.k",
+        "f(x)",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_change_that_dynamos_guards_do_not_show(restart, monkeypatch, name):
+    monkeypatch.setattr(torch.Tensor, "extra", None, raising=False)
+    prelude, result = HIDDEN[name]
+    source = f"""import argparse, enum, torch\nown = None\n{prelude}
+class Model(torch.nn.Module):
+    def forward(self, x):
+        x = torch.nn.functional.rms_norm(x, [16])
+        return {result}
+model = Model()
+model.own = own
+"""
+    models = [served(restart(SOURCE, source.replace("K", k)).model) for k in "223"]
+    assert list(map(origins, models)) == [["compiled"], ["cache"], ["compiled"]]
+
+
+def test_frozen_weights_and_a_hook_do_not_keep_a_file_from_serving(tmp_path):
+    def hooked():
+        (model := Block()).norm.register_forward_hook(lambda module, args, result: result + 1)
+        return model
+
+    rewriter.save(served(hooked(), strict=True), tmp_path / "file")
+    model = rewriter.load(copy.deepcopy(plain := hooked()), tmp_path / "file", max_compiles=0, strict=True)
+    for is_trainable in (False, True, False):
+        assert_close(model.requires_grad_(is_trainable)(X), plain(X))
+    assert origins(model) == ["file"] * 2

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Function, Spy, assert_matches, assert_refuses, rewrite
+from helpers import Function, Spy, rewrite
 
 import rewriter
 
@@ -48,17 +48,46 @@ def test_results_are_kept(function):
     assert not rewrite(function, torch.randn(8, 8), backend="aot_eager").counts
 
 
-@pytest.mark.parametrize("enabled", [True, False])
-def test_a_match_inside_the_regions_own_autocast(enabled):
-    def attention(x):
-        with torch.autocast("cpu", enabled=enabled):
-            return F.scaled_dot_product_attention(x, x, x)
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+@pytest.mark.parametrize("block", [("cpu", None, True), ("cpu", None, False), ("cuda", torch.float32, True)])
+def test_matches_inside_the_regions_own_autocast(block):
+    def function(x, w):
+        with torch.autocast(*block):
+            y = F.linear(F.gelu(F.linear(x, w), approximate="tanh"), w)
+            return x + y * w[0], F.scaled_dot_product_attention(x, x, x)
 
-    x = torch.randn(1, 2, 40, 16)
-    if enabled:
-        assert_refuses("attention", "inside an autocast block", attention, x)
-    else:
-        assert_matches("attention", attention, x)
+    report = rewrite(function, torch.randn(1, 2, 40, 16), torch.randn(16, 16))
+    assert report.counts == {"gelu_mlp": 1, "gated_residual": 1, "attention": 1}
+
+
+def test_what_must_stay_out_of_the_callers_autocast_does():
+    def function(x, w):
+        with torch.autocast("cpu", enabled=False):
+            y = F.linear(F.gelu(F.linear(x, w), approximate="tanh"), w)
+            return x + y * w[0]
+
+    model, x, w = rewriter.optimize(Function(function), backend="eager", check=False), *torch.randn(2, 16, 16).clone()
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(model(x, w), function(x, w), atol=1e-4, rtol=1e-5)
+    report = rewriter.report(model)
+    assert (report.counts, [miss.op for miss in report.near_misses]) == ({"gated_residual": 1}, ["gelu_mlp"])
+
+
+def test_sites_on_tensors_whose_length_comes_from_the_data():
+    def expert(x, w, gate):
+        x = x[x[:, 0] > 0]
+        y = F.layer_norm(x, [16]) * (1 + gate) + gate
+        y = F.linear(F.gelu(F.linear(y, w), approximate="tanh"), w)
+        y = y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 1e-6)
+        y = y * x.cos() + torch.cat([-y[:, 8:], y[:, :8]], -1) * x.sin()
+        return x + (F.silu(y) * x).tanh() * gate
+
+    def with_no_rows(model):
+        assert model(-given[0].abs(), *given[1:]).shape == (0, 16)
+
+    given = torch.randn(12, 16), torch.randn(16, 16), torch.randn(1, 16)
+    report = rewrite(expert, *given, after=with_no_rows)
+    assert set(report.counts) == {"modulated_norm", "gelu_mlp", "rms_norm", "swiglu", "rope", "gated_residual"}
 
 
 def test_an_epsilon_from_the_data():

@@ -3,6 +3,8 @@
 from rewriter.extend import Pass, Stage, Unit, aten
 
 _ALIASES = {
+    aten.add.Scalar: aten.add.Tensor,
+    aten.add_.Scalar: aten.add_.Tensor,
     aten.concat.default: aten.cat.default,
     aten.concatenate.default: aten.cat.default,
     aten.div.Scalar: aten.div.Tensor,

@@ -28,12 +28,14 @@ from rewriter.extend import (
     same_shape,
     same_size,
     same_strides,
+    source_of,
     value,
 )
 
+from .metadata_uses import metadata_uses
+
 _ARITHMETIC = (aten.add.Tensor, aten.mul.Tensor, aten.addcmul.default)
-_SLICES = (aten.slice.Tensor, aten.narrow.default)
-_SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default)
+_CUTS = (aten.slice.Tensor, aten.narrow.default, aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default)
 Build = Callable[[dict[Node, Tensor]], Any]
 
 
@@ -97,19 +99,25 @@ class _Joining:
             result = result if row is result else torch.where(is_before, row, result)
         return result
 
-    def made_by(self, build: Build, operands: Sequence[Tensor], slices: Sequence[Tensor]) -> Tensor:
-        *ends, length = accumulate(x.size(self.axis) for x in slices)
-        tokens = torch.arange(length, device=self.whole.device).view(
-            [-1 if axis == self.axis else 1 for axis in range(-self.whole.dim(), 0)]
-        )
-        given: dict[Node, Any] = {self.covered[0]: [tokens < end for end in ends]}
-        return build(given | dict(zip(self.operands, operands, strict=True)))
+    def made_by(self, build: Build, operands: Sequence[Tensor], cuts: Sequence[Any]) -> Tensor:
+        """Token numbers are cut as the tensor was. Asking its own slices for their lengths would keep them in use."""
+        given: dict[Node, Any] = dict(zip(self.operands, operands, strict=True))
+        whole = given[_cut_from(self.slices[0])]
+        shape = [-1 if axis == self.axis else 1 for axis in range(-whole.dim(), 0)]
+        tokens, lengths = torch.arange(whole.size(self.axis), device=whole.device).view(shape), []
+        for node, where in zip(self.slices[:-1], cuts, strict=False):
+            piece = _cut(node).target(tokens, *where)  # type: ignore[operator]
+            lengths.append((piece if node is _cut(node) else piece[node.args[1]]).size(self.axis))
+        return build({**given, self.covered[0]: [tokens < end for end in accumulate(lengths)]})
+
+
+def _cut(node: Node) -> Node:
+    return source_of(node) if node.target is operator.getitem else node
 
 
 def _cut_from(node: Node) -> Any:
-    if node.target is operator.getitem and getattr(node.args[0], "target", None) in _SPLITS:
-        return node.args[0].args[0]  # type: ignore[union-attr]
-    return node.args[0] if node.target in _SLICES else None
+    cut = _cut(node)
+    return cut.args[0] if cut.target in _CUTS and not cut.kwargs else None
 
 
 def _join_slices(unit: Unit) -> None:
@@ -121,7 +129,9 @@ def _join_slices(unit: Unit) -> None:
                 build = joining.joined(joining.parts)
                 require(bool(joining.slices) and joining.has_rows, "no slice has a row of its own")
                 guard(cat, joining.covered)
-                replace(cat, partial(joining.made_by, build), list(joining.operands), list(joining.slices))
+                cuts = [_cut(node).args[1:] for node in joining.slices]
+                replace(cat, partial(joining.made_by, build), list(joining.operands), cuts)
+                metadata_uses.run(unit)
 
 
 join_slices = Pass("join_slices", Stage.NORMALIZE, _join_slices)

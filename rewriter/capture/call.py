@@ -53,6 +53,11 @@ class Call:
         """Blocks of one class are alike if these are."""
         return tuple((name, tuple(x.shape), x.dtype) for name, x in self.module.named_parameters())
 
+    @cached_property
+    def trainable(self) -> Hashable:
+        """Guards tell this too, although under `no_grad` it seldom matters."""
+        return tuple(x.requires_grad for x in self.module.parameters())
+
     def tensors(self) -> list[Tensor]:
         leaves = pytree.tree_leaves((self.args, self.kwargs))
         return [*(x for x in leaves if isinstance(x, Tensor)), *self.module.parameters()]

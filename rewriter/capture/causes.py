@@ -21,7 +21,7 @@ _SENTENCES = [
 
 def of_guard(failed: str, parameters: Sequence[str]) -> str:
     """`failed` is Dynamo's text for a guard."""
-    text = re.sub(r"^[\d/]+: |\s+(#|\(HINT).*", "", failed.strip().partition("\n")[0])
+    text = re.sub(r"^[\d/]+: |\s+(#|\(HINT).*|\. Guard failed on.*", "", failed.strip().partition("\n")[0])
     text = _as_written(text, parameters)
     for pattern, sentence in _SENTENCES:
         if match := re.fullmatch(pattern, text):

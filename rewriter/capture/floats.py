@@ -43,13 +43,21 @@ def call_with_floats(node: Node, call: Callable[..., Any], args: Any, kwargs: An
     name, expected = getattr(node.target, "__name__", str(node.target)), node.meta.get("example_value")
     own = getattr(node.target, "__module__", None) in (None, "torch", "_operator")
     name = name.removeprefix("i") if getattr(node.target, "__module__", "") == "_operator" else name.removesuffix("_")
-    if isinstance(expected, torch.SymFloat) and own and name in (*_SUMS, "pow"):
+    if isinstance(expected, torch.SymFloat) and own and (name in _SUMS or (name == "pow" and args[1] in (2, 3))):
+        if name == "truediv" and isinstance(args[1], OpenFloat) and is_for_good:
+            bool(args[1].symbol != 0)  # a guard, since Python raises where a tensor would give infinity
         return OpenFloat(call(*_as_tensors(args, torch.float64), **kwargs), expected)
     if isinstance(expected, torch.SymBool) and not node.users:  # Dynamo has a guard for the branch
         return None
     if node.target is as_full_precision:  # it is returned or stored
         return args[0].tensor.clone()
-    if isinstance(expected, Tensor) and expected.is_floating_point() and own and name in _TAKE_TENSORS:
+    if (
+        isinstance(expected, Tensor)
+        and expected.is_floating_point()
+        and own
+        and name in _TAKE_TENSORS
+        and "out" not in kwargs
+    ):
         wide = torch.promote_types(expected.dtype, torch.float32)  # as a kernel takes a Python float
         if isinstance(kwargs.get("alpha"), OpenFloat) and len(args) == 2 and isinstance(args[1], Tensor):
             args, kwargs = (args[0], args[1].to(wide) * kwargs["alpha"].tensor.to(wide)), {}

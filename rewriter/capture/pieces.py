@@ -27,7 +27,7 @@ class Pieces:
             frame, dynamic = TracedFrame({}), None if is_restless else self._dynamic
             self._frames[key] = frame, frame.compiled(dynamo_backend(), dynamic=dynamic, guard_fail_fn=_note_cause)
         frame, compiled = self._frames[key]
-        with capture_settings(in_pieces=True, numbers_may_vary=is_restless):
+        with capture_settings(in_pieces=True, floats_may_vary=is_restless, integers_may_vary=is_restless):
             result = (compiled if may_compile else frame.without_compiling())(**scope)
         self.has_run = True
         self._changed_numbers += call.was_traced and causes.is_a_number(call.cause)

@@ -36,6 +36,7 @@ class Entry:
     frame: Frame
     name: str
     weights: Hashable  # of the region that it was made for
+    trainable: Hashable
     graph: Compiled | None = None
     conditions: Conditions | str = "it has no operation on tensors"  # or why there are none
     stored: StoredTrace | None = None  # if that is where it came from
@@ -101,7 +102,9 @@ class Stock:
             if graph and not graph.rewrite:
                 frame.run = partial(_as_written, graph)
             in_use.add(stored.name)
-            yield Entry(frame, stored.name, call.weights, graph, stored.conditions, stored, record, origin)
+            yield Entry(
+                frame, stored.name, call.weights, call.trainable, graph, stored.conditions, stored, record, origin
+            )
 
     def graph(self, stored: StoredGraph, origin: str) -> Compiled:
         if stored.name not in self._graphs:

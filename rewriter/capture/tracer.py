@@ -17,10 +17,11 @@ from rewriter.capture import causes
 from rewriter.capture.backend import Workshop, dynamo_backend
 from rewriter.capture.call import Call, current_call
 from rewriter.capture.pieces import Pieces
+from rewriter.capture.progress import log
 from rewriter.capture.stock import Entry, Stock
 from rewriter.capture.varying import Open, Varying
 from rewriter.engine.step import unwatched
-from rewriter.errors import summary
+from rewriter.errors import RewriteError, summary
 from rewriter.plan.graph import FIRST_CALL, Compile, Fallback
 from rewriter.platforms.registry import platforms
 from rewriter.store.fingerprint import Unstorable
@@ -85,7 +86,7 @@ class Tracer:
             result = entry.frame.run(**scope)
         except Stale:
             self._stock.discard(call, entry)
-            self.entries = [x for x in self.entries if x is not entry]
+            self.entries = [x for x in self.entries if x.name != entry.name]
             raise
         if call.has_grown:
             self._stock.keep(call, entry)
@@ -109,7 +110,8 @@ class Tracer:
 
     def _restored(self, call: Call, scope: Scope, reasons: list[str]) -> Entry | None:
         start = time.perf_counter()
-        for entry in self._stock.restore(call, scope, {x.name for x in self.entries}, reasons):
+        in_use = {x.name for x in self.entries if x.trainable == call.trainable}
+        for entry in self._stock.restore(call, scope, in_use, reasons):
             self._varying[call.weights].note(entry.record, scope, entry.frame.namespace)
             self.entries = [*self.entries, entry]
             if entry is self._fitting(call, scope):
@@ -136,6 +138,7 @@ class Tracer:
                 if LOOP_NEEDS_FIXED_SIZES in str(error) and self._has_symbolic_sizes:
                     self._has_symbolic_sizes = False  # an unrolled loop fixes its length anyway
                 elif left_open and LOOP_TOO_LONG not in str(error) and GRAPH_TOO_LARGE not in str(error):
+                    log.info("%s: values that change cannot be left open: %s", call.title, summary(error))
                     varying.refuse(left_open)
                 else:
                     raise
@@ -143,15 +146,18 @@ class Tracer:
     def _trace_once(self, call: Call, scope: Scope, cause: str, left_open: Open) -> Any:
         varying = self._varying[call.weights]
         frame = TracedFrame(varying.imports)
-        entry = Entry(frame, uuid4().hex[:20], call.weights)
+        entry = Entry(frame, uuid4().hex[:20], call.weights, call.trainable)
 
         def at_the_end(trace: Any) -> None:
-            left_open.require_unread(trace)
+            frame.condition = left_open.apart(trace)
+            if not frame.meets_its_condition(scope):
+                frame.close()
+                raise RewriteError("a container that was left open is also read under another name")
             varying.note(trace, scope, frame.namespace)
             entry.conditions = self._conditions(trace, call, scope, frame)
 
         settings = {"nopython": True, "dynamic": self._has_symbolic_sizes, "guard_export_fn": end_trace}
-        with self._recording(call, cause), capture_settings(in_pieces=False):
+        with self._recording(call, cause), capture_settings(in_pieces=False, floats_may_vary=left_open.has_floats):
             try:
                 with watching_the_trace(partial(left_open.tell, scope), at_the_end):
                     result = frame.compiled(dynamo_backend(), **settings)(**scope)

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import product
 from types import ModuleType
 from typing import Any
 
-from rewriter.errors import RewriteError
 from rewriter.torch_internals import variables
 from rewriter.torch_internals.frames import Namespace, Scope, name_of, value_at
 
@@ -24,6 +24,7 @@ class Open:
     scalars: Values = field(default_factory=dict)
     logs: Values = field(default_factory=dict)  # lists that are only appended to
     tables: dict[Any, tuple[Any, Any]] = field(default_factory=dict)  # each with the source of the key it is read at
+    constants: Values = field(default_factory=dict)  # the other floats, if any is open
 
     def __bool__(self) -> bool:
         return bool(self.scalars or self.logs)
@@ -32,15 +33,23 @@ class Open:
         variables.read_context_variables(trace)
         for source, x in self.scalars.items():
             variables.keep_open(trace, source, x)
+        for source, x in self.constants.items():
+            variables.keep_fixed(trace, source, x)
         for source in self.logs:
             variables.only_append(trace, source)
         for source, (container, key) in self.tables.items():
             variables.only_pick(trace, source, container, key, scope["picked"])
 
-    def require_unread(self, trace: Any) -> None:
-        containers = [*self.logs.values(), *(container for container, _ in self.tables.values())]
-        if any(variables.has_looked_into(trace, x) for x in containers):
-            raise RewriteError("a container that was left open is also read under another name")
+    @property
+    def has_floats(self) -> bool:
+        return float in map(type, self.scalars.values())
+
+    def apart(self, trace: Any) -> str:
+        """An expression for a guard: no open container is one that the trace knows by another name."""
+        own = {**self.logs, **{source: container for source, (container, _) in self.tables.items()}}
+        pairs = [(a, b) for a, x in own.items() for b in variables.containers_seen(trace, type(x))]
+        pairs += product(self.logs, self.tables)
+        return " and ".join(f"{name_of(a)} is not {name_of(b)}" for a, b in pairs)
 
 
 class Varying:
@@ -70,6 +79,8 @@ class Varying:
         for source, x in values.items():
             if counts[source] >= _ENOUGH.get(type(x), math.inf) and source not in found.tables:
                 (found.logs if type(x) is list else found.scalars)[source] = x
+        if found.has_floats:
+            found.constants = {at: x for at, x in values.items() if type(x) is float and at not in found.scalars}
         return found
 
     def refuse(self, failed: Open) -> None:

@@ -12,9 +12,11 @@ from types import (
     CodeType,
     FunctionType,
     GetSetDescriptorType,
+    MemberDescriptorType,
     MethodDescriptorType,
     MethodType,
     ModuleType,
+    SimpleNamespace,
     WrapperDescriptorType,
 )
 from typing import Any
@@ -22,13 +24,14 @@ from typing import Any
 import torch
 
 from rewriter.plan.cache import digest
-from rewriter.torch_internals import OpOverload
+from rewriter.torch_internals import OpOverload, pytree
 from rewriter.torch_internals.guards import is_run_unseen, is_taken_as_constant
 
 _LITERALS = (type(None), type(...), bool, int, float, complex, str, bytes, range, slice)
 _TORCH_LITERALS = (torch.dtype, torch.device, torch.layout, torch.memory_format, OpOverload, type(torch.ops.aten.add))
 _IN_C = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType, GetSetDescriptorType)
 _PATCHED_BY_DYNAMO = {(torch.nn.Module, "__init__"), (torch.nn.Module, "__setstate__")}  # at the first trace
+_TORCHS_FUNCTIONS = (torch, torch.Tensor, torch.nn.functional, torch.linalg, torch.special, torch.fft)
 _MOST_CHARACTERS = 100
 
 
@@ -46,6 +49,10 @@ def version_of(module_name: str) -> str | None:
     return f"{top} {fields.get('__version__', '')}".strip() if is_installed or "__version__" in fields else None
 
 
+def is_literal(x: Any) -> bool:
+    return type(x) in _LITERALS or isinstance(x, _TORCH_LITERALS)
+
+
 class Fingerprints:
     """One of these describes each thing once. Names of the user's modules are left out, since a file has several.
 
@@ -57,12 +64,26 @@ class Fingerprints:
         self._known: dict[int, tuple[Any, str]] = {}
 
     def __call__(self, x: Any) -> str:
-        if type(x) in _LITERALS or isinstance(x, _TORCH_LITERALS):
+        if is_literal(x):
             return _brief(repr(x))
         if id(x) not in self._known:
             self._known[id(x)] = x, "itself"
             self._known[id(x)] = x, _brief(self._described(x))
         return self._known[id(x)][1]
+
+    @functools.cached_property
+    def patches(self) -> str:
+        """Dynamo puts calls of torch's functions and of tensors' methods in its graph, with no guard on their code."""
+        found = {
+            f"{home.__name__}.{name}": x
+            for home in _TORCHS_FUNCTIONS
+            for name, x in list(vars(home).items())
+            if not name.startswith("_") or (home is torch.Tensor and name.endswith("__"))
+            if _is_out_of_place(name, x)
+        }
+        foreign = ", ".join(sorted(name for name, x in found.items() if not _is_torchs(x)))
+        described = Fingerprints(is_deep=True)(dict(sorted(found.items())))
+        return f"{_brief(foreign) or 'nothing new'} ({digest(described)[:12]})"
 
     def _described(self, x: Any) -> str:
         if isinstance(x, ModuleType):
@@ -77,10 +98,10 @@ class Fingerprints:
             steps = x.co_code, getattr(x, "co_exceptiontable", None), x.co_firstlineno
             return digest(steps, names, *map(self, x.co_consts))
         if isinstance(x, _IN_C):
-            owner = getattr(x, "__self__", None)
+            owner = None if "pybind11" in str(type(getattr(x, "__self__", None))) else getattr(x, "__self__", None)
             return f"{getattr(x, '__module__', None) or ''} {x.__qualname__} {'' if owner is None else self(owner)}"
         if isinstance(x, enum.Enum):
-            return f"{type(x).__name__}.{x.name} = {self(x.value)}"
+            return f"{x.name} = {self(x.value)} in {self(type(x))}"
         if isinstance(x, set | frozenset):
             return f"{{{', '.join(sorted(map(self, x)))}}}"
         if isinstance(x, list | tuple):
@@ -91,8 +112,8 @@ class Fingerprints:
             return f"{type(x).__name__}({', '.join(map(self, parts))})"
         if not self._is_deep:
             raise Unstorable(f"it depends on one particular {type(x).__name__} object")
-        if isinstance(x, torch.Tensor):
-            return digest(x.dtype, x.shape, x.is_meta or x.flatten().tolist())
+        if isinstance(x, torch.Tensor) or hasattr(type(x), "__array__"):
+            return digest(x.dtype, x.shape, getattr(x, "is_meta", False) or x.flatten().tolist())
         return f"{self(type(x))} {self(_state_of(x))}"
 
     def _of_class(self, kind: type) -> Iterator[object]:
@@ -128,6 +149,24 @@ class Fingerprints:
             yield [*map(self, read), self(function.__defaults__), self(function.__kwdefaults__)]
 
 
+def _is_torchs(x: Any) -> bool:
+    if isinstance(x, type(functools.cache(len))):
+        return _is_torchs(x.__wrapped__)
+    if isinstance(x, FunctionType):
+        return str(x.__globals__.get("__name__")).partition(".")[0] in ("torch", *sys.stdlib_module_names)
+    return isinstance(x, _IN_C) or (
+        not isinstance(x, functools.partial | MethodType) and type(x).__module__.startswith("torch")
+    )
+
+
+def _is_out_of_place(name: str, x: Any) -> bool:
+    """Another's function, or one of torch's under another name."""
+    if isinstance(x, property):
+        return isinstance(x.fget, FunctionType) and not _is_torchs(x.fget)
+    is_a_function = callable(x) and not isinstance(x, type | ModuleType) and type(x).__module__ != "typing"
+    return is_a_function and (not _is_torchs(x) or (isinstance(x, _IN_C) and x.__name__ != name))
+
+
 def _of(module_name: str) -> str:
     return f" of {version}" if (version := version_of(module_name)) else ""
 
@@ -158,11 +197,16 @@ def _parts_of(x: Any) -> list[Any] | None:
 
 
 def _state_of(x: Any) -> dict[str, Any]:
-    """Without caches. Other libraries' objects are full of those, and of locks."""
-    if version_of(type(x).__module__) not in (None, "rewriter", "passes"):
-        return {}
-    fields = getattr(x, "__dict__", {})
+    """Without caches. Other libraries' objects are full of those and of locks, so only their plain data counts."""
+    slots = [name for base in type(x).__mro__ for name, y in vars(base).items() if isinstance(y, MemberDescriptorType)]
+    fields = {**{name: getattr(x, name, None) for name in slots if name[:2] != "__"}, **getattr(x, "__dict__", {})}
+    if version_of(type(x).__module__) not in (None, "rewriter", "passes") and not isinstance(x, SimpleNamespace):
+        return {key: y for key, y in fields.items() if key[0] != "_" and _is_data(y)}
     return {key: fields[key] for key in fields if not isinstance(getattr(type(x), key, 0), functools.cached_property)}
+
+
+def _is_data(x: Any) -> bool:
+    return all(is_literal(leaf) or isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(x))
 
 
 def _wrapped_by(function: Any) -> list[FunctionType]:

@@ -11,12 +11,12 @@ from typing import Any
 
 from torch import nn
 
-from rewriter.store.facts import CODE, PLACE, Difference, Facts, Question, differences, facts_of
+from rewriter.store.facts import CODE, GRADIENTS, PATCHES, PLACE, Difference, Facts, Question, differences, facts_of
 from rewriter.store.fingerprint import Fingerprints, Unstorable, version_of
 from rewriter.store.graph import StoredGraph
 from rewriter.store.pickling import dumps
 from rewriter.torch_internals.frames import ENTERS_GLOBALS, Frame, Namespace, Scope
-from rewriter.torch_internals.guards import BlankGuards, watches
+from rewriter.torch_internals.guards import BlankGuards, heeds_gradients, watches
 
 _GRAPH, _BUILTINS = "__compiled_fn", "__builtins"  # how Dynamo's names for these begin
 
@@ -45,7 +45,9 @@ class Conditions:
         classes = {home: name for name, home in homes_of(module).items()}
         modules = {alias: x.__name__ for alias, x in namespace.items() if isinstance(x, ModuleType)}
         imports = {alias: Import(name, classes.get(name)) for alias, name in modules.items()}
-        return cls(facts_of(watches(trace), scope, namespace), imports, dumps(BlankGuards.of(trace)))
+        return cls(
+            facts_of(watches(trace), scope, namespace, heeds_gradients(trace)), imports, dumps(BlankGuards.of(trace))
+        )
 
 
 def homes_of(module: nn.Module) -> dict[str, str]:
@@ -62,6 +64,7 @@ class StoredTrace:
     frame: bytes = field(repr=False)  # the bytecode, and the globals that are classes or functions
     graph: StoredGraph | None
     name: str
+    condition: str
 
     @classmethod
     def of(cls, conditions: Conditions, frame: Frame, graph: StoredGraph | None, name: str) -> "StoredTrace":
@@ -70,7 +73,7 @@ class StoredTrace:
         for key, x in rest.items():
             if not isinstance(x, type | FunctionType | BuiltinFunctionType):
                 raise Unstorable(f"its code holds a {type(x).__name__} object as {key}")
-        return cls(conditions, list(frame.namespace), dumps((frame.run.__code__, rest)), graph, name)
+        return cls(conditions, list(frame.namespace), dumps((frame.run.__code__, rest)), graph, name, frame.condition)
 
     def namespace(self, homes: Mapping[str, str]) -> Namespace:
         found = {alias: module for alias, x in self.conditions.imports.items() if (module := x.found(homes))}
@@ -87,14 +90,18 @@ class StoredTrace:
         code, rest = pickle.loads(self.frame)
         namespace = {**namespace, **rest, **{name: graph for name in self.names if name.startswith(_GRAPH)}}
         guards = pickle.loads(self.conditions.guards)
-        return Frame(namespace, guards.filled_in(code, scope, namespace), code), guards.state
+        frame = Frame(namespace, guards.filled_in(code, scope, namespace), code)
+        frame.condition = self.condition
+        return frame, guards.state
 
 
 def is_about_code(question: Question) -> bool:
-    return question.aspect == CODE and question.source.startswith(("G[", "L['forward']"))
+    return question.aspect == PATCHES or (
+        question.aspect == CODE and question.source.startswith(("G[", "L['forward']"))
+    )
 
 
 def is_about_the_model(question: Question) -> bool:
     """Whether it can be asked before there is a call. Weights may still be moved to their device for one."""
     source = question.source.replace("L['args'][0]", "").replace("L['forward']", "")
-    return question.aspect != PLACE and "L[" not in source
+    return question.aspect not in (PLACE, GRADIENTS) and "L[" not in source

@@ -25,11 +25,11 @@ GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]  # Dy
 
 
 @contextmanager
-def capture_settings(*, in_pieces: bool, numbers_may_vary: bool = False) -> Iterator[None]:
+def capture_settings(*, in_pieces: bool, floats_may_vary: bool, integers_may_vary: bool = False) -> Iterator[None]:
     with (
         torch._dynamo.config.patch(
-            specialize_float=not numbers_may_vary,  # keeps every epsilon a constant
-            allow_unspec_int_on_nn_module=numbers_may_vary,
+            specialize_float=not floats_may_vary,  # keeps every epsilon a constant
+            allow_unspec_int_on_nn_module=integers_may_vary,
             skip_nnmodule_hook_guards=False,  # notices a hook that is added after the first call
             recompile_limit=_NO_LIMIT,  # regions keep their own count, and report reaching it
             accumulated_recompile_limit=_NO_LIMIT,

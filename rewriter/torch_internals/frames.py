@@ -27,13 +27,17 @@ class Frame:
 
     def __init__(self, namespace: Namespace, guards: Any = None, code: CodeType | None = None) -> None:
         self.namespace, self._guards = namespace, guards
+        self.condition = ""  # an expression that must hold besides the guards
         self.run: Any = code and FunctionType(code, namespace)
 
     def guards(self) -> Any:
         return self._guards
 
     def accepts(self, scope: Scope) -> bool:
-        return (guards := self.guards()) is not None and guards.root.check(scope)
+        return (guards := self.guards()) is not None and guards.root.check(scope) and self.meets_its_condition(scope)
+
+    def meets_its_condition(self, scope: Scope) -> bool:
+        return not self.condition or value_at(self.condition, scope, self.namespace)
 
     def failed_guard(self, scope: Scope) -> str:
         failed = guards.check_verbose(scope).verbose_code_parts if (guards := self.guards()) else []
@@ -41,7 +45,7 @@ class Frame:
             with suppress(Exception):
                 if not value_at(text, scope, self.namespace):
                     return text
-        return failed[0] if failed else ""
+        return failed[0] if failed else self.condition
 
     def close(self) -> None:
         self._guards = None

@@ -34,6 +34,11 @@ def watches(trace: Any) -> Iterator[Watch]:
     yield from (Watch(KEY_ORDER, name_of(source)) for source in trace.guard_on_key_order)
 
 
+def heeds_gradients(trace: Any) -> bool:
+    """Whether it may matter to a trace which tensors require gradients."""
+    return torch.is_grad_enabled() or any("requires_grad" in (*x.co_names, *x.co_consts) for x in trace.traced_code)
+
+
 @dataclass
 class BlankGuards:
     state: Any

@@ -125,7 +125,12 @@ def _numbers_of(inputs: Sequence[Any]) -> Iterator[Any]:
 def symbolic_layouts(inputs: Sequence[Any]) -> str:
     """All that a compiler knows of some fakes. Symbols are numbered as they come, since their names differ by trace."""
     order: dict[str, int] = {}
-    kinds = [(x.dtype, x.device, x.dim(), x.requires_grad) if isinstance(x, torch.Tensor) else type(x) for x in inputs]
+    kinds = [
+        (x.dtype, x.device, x.dim(), x.requires_grad and torch.is_grad_enabled())
+        if isinstance(x, torch.Tensor)
+        else type(x)
+        for x in inputs
+    ]
     numbers = " ".join(map(str, _numbers_of(inputs)))
     return f"{kinds} " + re.sub(r"\bs\d+", lambda name: f"s{order.setdefault(name[0], len(order))}", numbers)
 

@@ -55,9 +55,15 @@ def keep_open(trace: Any, source: Any, x: int | float | str) -> None:
     elif isinstance(x, int):
         variable = builder.wrap_symint(x, DimDynamic.DYNAMIC)
     else:
-        with torch._dynamo.config.patch(specialize_float=False, assume_static_by_default=False):
+        with torch._dynamo.config.patch(assume_static_by_default=False):
             variable = builder.wrap_symfloat(x)
     _remember(trace, source, variable)
+
+
+def keep_fixed(trace: Any, source: Any, x: float) -> None:
+    """In a trace that leaves floats open, where Dynamo would open this one too."""
+    install_guard(source.make_guard(GuardBuilder.CONSTANT_MATCH))
+    _remember(trace, source, ConstantVariable.create(x))
 
 
 def only_append(trace: Any, source: Any) -> None:
@@ -74,8 +80,10 @@ def only_pick(trace: Any, source: Any, container: Any, key: Any, picked: Picked)
     _remember(trace, source, _Table(container, source, trace.variable_tracker_cache[key], item))
 
 
-def has_looked_into(trace: Any, container: object) -> bool:
-    return container in trace.side_effects
+def containers_seen(trace: Any, kind: type) -> list[Any]:
+    """The sources of those that it has looked into."""
+    seen = [x for x in trace.side_effects.keepalive if type(x) is kind and x in trace.side_effects]
+    return [source for x in seen if (source := trace.side_effects[x].source)]
 
 
 def _remember(trace: Any, source: Any, variable: VariableTracker) -> None:
@@ -178,7 +186,7 @@ class _ContextVariable(UserDefinedObjectVariable):
 def hiding_floats(mode: FakeTensorMode) -> Iterator[None]:
     """In a backend. AOTAutograd would fix each symbolic float that it has not itself turned into a tensor."""
     shapes: Any = mode.shape_env
-    values = (getattr(shapes, "backed_var_to_val", None) or getattr(shapes, "var_to_val", {})) if shapes else {}
+    values = shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else getattr(shapes, "var_to_val", {})
     hidden = {symbol: values.pop(symbol) for symbol in list(values) if symbol_is_type(symbol, SymT.FLOAT)}
     try:
         yield

@@ -2,7 +2,8 @@ import math
 
 import pytest
 import torch
-from helpers import assert_matches, assert_refuses
+import torch.nn.functional as F
+from helpers import assert_matches, assert_refuses, rewrite
 
 
 def operands(dtype=torch.float32):
@@ -76,3 +77,33 @@ LOOK_ALIKES = {
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_look_alikes(name):
     assert_refuses("attention", *LOOK_ALIKES[name], *operands())
+
+
+def folded(q, k, v, mask, alibi=None, back=False):
+    scores = torch.bmm(q * 0.3, k.transpose(1, 2)) if alibi is None else alibi.baddbmm(q, k.mT, beta=0.5, alpha=0.3)
+    scores = scores.view(2, 3, 4, -1) + mask
+    weights = F.softmax(scores.view(6, 4, -1) if back else scores, -1, dtype=torch.float32).to(q.dtype)
+    return torch.bmm(weights.view(6, 4, -1), v)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("alibi", [None, (6, 1, 4), (1, 4, 4)])
+@pytest.mark.parametrize("back", [False, True])
+def test_batch_and_heads_in_one_axis(back, alibi, dtype):
+    shapes = [(6, 4, 8)] * 3 + [(2, 1, 4, 4)] + ([alibi] if alibi else [])
+    assert_matches("attention", lambda *x: folded(*x, back=back), *(torch.randn(shape).to(dtype) for shape in shapes))
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        lambda scores: scores.view(2, 3, 2, 8).softmax(-1),
+        lambda scores: scores.view(2, 3, 4, 4).softmax(1),
+        lambda scores: scores.view(2, 3, 4, 4).transpose(2, 3).softmax(-1),
+    ],
+)
+def test_scores_that_are_regrouped_otherwise(weights):
+    def function(q, k, v):
+        return torch.bmm(weights(torch.bmm(q, k.mT)).reshape(6, 4, 4), v)
+
+    assert not rewrite(function, *torch.randn(3, 6, 4, 8).clone().unbind()).counts

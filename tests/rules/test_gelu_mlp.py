@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_matches, assert_refuses
+from helpers import assert_matches, assert_refuses, rewrite
 
 
 def gelu(x):
@@ -81,3 +81,35 @@ def test_look_alikes(name):
 def test_another_activation_between_adapters(activation):
     layer = LAYERS["adapter"]
     assert_refuses("gelu_mlp", None, lambda x, *rest: layer(activation(layer(x, *rest[:2])), *rest[2:]), *operands())
+
+
+def tanh_gelu(x):
+    return F.gelu(x, approximate="tanh")
+
+
+@pytest.mark.parametrize(
+    ("equation", "is_a_linear"),
+    [("bti,oi->bto", True), ("...i,io->...o", True), ("bti,ti->bti", False), ("bti,ot->boi", False)],
+)
+def test_linears_as_einsum(equation, is_a_linear):
+    def mlp(x, up, bias, down):
+        return torch.einsum(equation, tanh_gelu(torch.einsum(equation, x, up) + bias), down)
+
+    report = rewrite(mlp, torch.randn(8, 8, 8), torch.randn(8, 8), torch.randn(8), torch.randn(8, 8))
+    assert report.counts == ({"gelu_mlp": 1} if is_a_linear else {})
+
+
+@pytest.mark.parametrize(
+    ("after", "is_an_mlp"),
+    [
+        (lambda x, hidden, down: F.linear(torch.cat([x, hidden], -1), down), True),
+        (lambda x, hidden, down: torch.cat([x, hidden], -1), False),
+        (lambda x, hidden, down: F.linear(torch.cat([x, hidden], 1), down[:, :8]), False),
+    ],
+)
+def test_a_second_linear_that_is_shared_with_attention(after, is_an_mlp):
+    def block(x, up, down):
+        return after(x, tanh_gelu(F.linear(x, up)), down)
+
+    report = rewrite(block, torch.randn(2, 5, 8), torch.randn(8, 8), torch.randn(8, 16))
+    assert report.counts == ({"gelu_mlp": 1} if is_an_mlp else {})

@@ -87,3 +87,49 @@ LOOK_ALIKES = {
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_look_alikes(name):
     assert_refuses("modulated_norm", *LOOK_ALIKES[name], *operands())
+
+
+def by_moments(x, square=lambda mean: mean * mean):
+    mean = x.mean(-1, keepdim=True)
+    return (x - mean) * torch.rsqrt(x.square().mean(-1, keepdim=True) - square(mean) + 0.01)
+
+
+@pytest.mark.parametrize("square", [lambda mean: mean * mean, torch.square])
+def test_a_variance_from_two_moments(square):
+    assert_matches("modulated_norm", lambda x, scale, shift: by_moments(x, square) * (1 + scale) + shift, *operands())
+
+
+def test_two_moments_that_are_no_variance():
+    def function(x, scale, shift):
+        return by_moments(x, lambda mean: mean * mean.abs()) * (1 + scale) + shift
+
+    assert_refuses("modulated_norm", None, function, *operands())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(8, 1, 8), (8, 8, 8), (8, 8)])
+def test_a_scale_with_no_shift(shape, dtype):
+    assert_matches("modulated_norm", lambda x, scale, _: norm(x) * (1 + scale), *operands(shape, dtype))
+
+
+def test_a_scale_with_no_shift_joins_the_residual_before_it():
+    def function(x, scale, y):
+        x = x + y * scale.tanh()
+        return x, F.rms_norm(x, [512], eps=1e-6) * (1 + scale)
+
+    x, scale, y = torch.randn(2, 128, 512), torch.randn(2, 1, 512), torch.randn(2, 128, 512)
+    report = rewrite(function, x, scale, y, kernels={"residual_norm": "cpp_residual_norm"})
+    assert [group.op for group in report.fusions] == ["residual_norm"]
+
+
+@pytest.mark.parametrize(
+    ("reason", "function", "shape"),
+    [
+        (None, lambda x, scale, _: norm(x) * (2 + scale), (8, 1, 8)),
+        (None, lambda x, scale, _: norm(x) * scale, (8, 1, 8)),
+        (None, lambda x, scale, _: norm(x) * (1 + scale), (8,)),
+        ("does not run along the last axis", lambda x, scale, _: norm(x) * (1 + scale), (8, 8, 1)),
+    ],
+)
+def test_not_a_scale_with_no_shift(reason, function, shape):
+    assert_refuses("modulated_norm", reason, function, *operands(shape))

@@ -170,7 +170,7 @@ def test_a_conjugated_table_turns_the_other_way():
 
 
 LOOK_ALIKES = {
-    "other sign": ("does not turn", turned(lambda x: side_by_side([x[..., 4:], -x[..., :4]]))),
+    "both signs": ("does not turn", turned(lambda x: side_by_side([-x[..., 4:], -x[..., :4]]))),
     "no sign": ("does not turn", turned(lambda x: x.roll(4, -1))),
     "uneven": ("does not turn", turned(lambda x: side_by_side([-x[..., 2:], x[..., :2]]))),
     "halves joined as neighbours": ("does not turn", turned(quarter(halves, interleave))),
@@ -200,3 +200,21 @@ def test_neighbours_repacked_beside_the_rest_of_the_head():
         return rope(x, angle)
 
     assert_refuses("rope", None, repacked, *operands(table=(8, 1, 2)))
+
+
+def backwards_in_pairs(x, cos, sin):
+    (a, b), cos, sin = x.chunk(2, -1), cos[..., :4], sin[..., :4]
+    return torch.cat([a * cos + b * sin, b * cos - a * sin], -1)
+
+
+BACKWARDS = {
+    "turned the other way": lambda x, cos, sin: x * cos + torch.cat([x[..., 4:], -x[..., :4]], -1) * sin,
+    "a difference": lambda x, cos, sin: x * cos - torch.cat([-x[..., 4:], x[..., :4]], -1) * sin,
+    "both, so forwards": lambda x, cos, sin: x * cos - torch.cat([x[..., 4:], -x[..., :4]], -1) * sin,
+    "pairs": backwards_in_pairs,
+}
+
+
+@pytest.mark.parametrize("name", BACKWARDS)
+def test_the_opposite_direction(name):
+    assert_matches("rope", BACKWARDS[name], torch.randn(2, 3, 5, 8), torch.randn(5, 8), torch.randn(5, 8))

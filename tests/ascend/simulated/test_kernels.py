@@ -299,5 +299,6 @@ def test_kernels_are_timed_by_the_devices_own_clock(monkeypatch, tmp_path):
     x = on_npu(torch.randn(2, 3, 8))
     model = Function(lambda x: F.rms_norm(x, [8]) + x[:, :1] * x.cos())
     (graph,) = preview(model, (x,), None, Options(preview=True)).graphs
-    assert graph.matches[0].seconds["npu_rms_norm"] == pytest.approx(1e-3) < graph.matches[0].seconds["plain"]
+    assert graph.matches[0].seconds["npu_rms_norm"] == pytest.approx(1e-3)
+    assert graph.matches[0].seconds["plain"] > 2e-3
     assert graph.matches[0].kernel == "npu_rms_norm"
