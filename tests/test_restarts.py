@@ -419,12 +419,9 @@ model.own = own
 
 
 def test_frozen_weights_and_a_hook_do_not_keep_a_file_from_serving(tmp_path):
-    def hooked():
-        (model := Block()).norm.register_forward_hook(lambda module, args, result: result + 1)
-        return model
-
-    rewriter.save(served(hooked(), strict=True), tmp_path / "file")
-    model = rewriter.load(copy.deepcopy(plain := hooked()), tmp_path / "file", max_compiles=0, strict=True)
+    (plain := Block()).norm.register_forward_hook(lambda module, args, result: result + 1)
+    rewriter.save(served(copy.deepcopy(plain), strict=True), tmp_path / "file")
+    model = rewriter.load(copy.deepcopy(plain), tmp_path / "file", max_compiles=0, strict=True)
     for is_trainable in (False, True, False):
         assert_close(model.requires_grad_(is_trainable)(X), plain(X))
     assert origins(model) == ["file"] * 2

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from rewriter.torch_internals import pytree
+from rewriter.torch_internals.dispatch import on_fakes_alone
 from rewriter.torch_internals.tensors import as_full_precision, size_hint
 
 _SUMS = ("add", "sub", "mul", "truediv", "div", "true_divide", "neg", "pos", "abs")
@@ -45,7 +46,8 @@ def call_with_floats(node: Node, call: Callable[..., Any], args: Any, kwargs: An
     name = name.removeprefix("i") if getattr(node.target, "__module__", "") == "_operator" else name.removesuffix("_")
     if isinstance(expected, torch.SymFloat) and own and (name in _SUMS or (name == "pow" and args[1] in (2, 3))):
         if name == "truediv" and isinstance(args[1], OpenFloat) and is_for_good:
-            bool(args[1].symbol != 0)  # a guard, since Python raises where a tensor would give infinity
+            with on_fakes_alone():
+                bool(args[1].symbol != 0)  # a guard, since Python raises where a tensor would give infinity
         return OpenFloat(call(*_as_tensors(args, torch.float64), **kwargs), expected)
     if isinstance(expected, torch.SymBool) and not node.users:  # Dynamo has a guard for the branch
         return None

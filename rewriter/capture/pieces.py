@@ -41,4 +41,5 @@ class Pieces:
 
 def _note_cause(failure: Any) -> None:
     if call := current_call.get(None):
-        call.cause = call.cause or causes.of_guard(failure.reason, call.parameters())
+        found = [call.cause, *(causes.of_guard(line, call.parameters()) for line in failure.reason.splitlines())]
+        call.cause = max(filter(None, found), key=causes.is_a_number, default="")

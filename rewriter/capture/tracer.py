@@ -149,7 +149,7 @@ class Tracer:
         entry = Entry(frame, uuid4().hex[:20], call.weights, call.trainable)
 
         def at_the_end(trace: Any) -> None:
-            frame.condition = left_open.apart(trace)
+            frame.condition = left_open.apart(trace, scope, frame.namespace)
             if not frame.meets_its_condition(scope):
                 frame.close()
                 raise RewriteError("a container that was left open is also read under another name")

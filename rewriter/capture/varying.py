@@ -44,10 +44,13 @@ class Open:
     def has_floats(self) -> bool:
         return float in map(type, self.scalars.values())
 
-    def apart(self, trace: Any) -> str:
+    def apart(self, trace: Any, scope: Scope, namespace: Namespace) -> str:
         """An expression for a guard: no open container is one that the trace knows by another name."""
         own = {**self.logs, **{source: container for source, (container, _) in self.tables.items()}}
-        pairs = [(a, b) for a, x in own.items() for b in variables.containers_seen(trace, type(x))]
+        others = _values(
+            set(variables.guarded_sources(trace)) - set(own) if own else (), scope, namespace, (list, dict)
+        )
+        pairs = [(a, b) for a, b in product(own, others) if type(own[a]) is type(others[b])]
         pairs += product(self.logs, self.tables)
         return " and ".join(f"{name_of(a)} is not {name_of(b)}" for a, b in pairs)
 
@@ -88,13 +91,17 @@ class Varying:
         self._refused.update(failed.tables or failed.logs or failed.scalars)
 
     def _values(self, sources: Iterable[Any], scope: Scope, kinds: tuple[type, ...] = _MEASURED) -> Values:
-        found = {}
-        for source in sources:
-            with suppress(Exception):  # this call does not have it
-                x = value_at(name_of(source), scope, self.imports)
-                if type(x) in kinds and source not in self._refused and (type(x) is not float or math.isfinite(x)):
-                    found[source] = x
-        return found
+        return _values((source for source in sources if source not in self._refused), scope, self.imports, kinds)
+
+
+def _values(sources: Iterable[Any], scope: Scope, namespace: Namespace, kinds: tuple[type, ...]) -> Values:
+    found = {}
+    for source in sources:
+        with suppress(Exception):  # this call does not have it
+            x = value_at(name_of(source), scope, namespace)
+            if type(x) in kinds and (type(x) is not float or math.isfinite(x)):
+                found[source] = x
+    return found
 
 
 def _measure(x: Any) -> Any:

@@ -30,6 +30,7 @@ _ASPECTS = {
     "TENSOR_MATCH": (TENSOR, PLACE),
 }
 MISSING = "missing"
+_KNOWN_BY_CONTENTS = (MethodType, dict, list, tuple, set, torch.Tensor, torch.nn.Module)
 
 
 class Question(NamedTuple):
@@ -67,7 +68,7 @@ def _identities(facts: Facts, values: Mapping[Question, Any]) -> Iterator[tuple[
     """Two objects with one description, such as two sentinels, may be told apart by `is`."""
     alike: dict[str, list[Question]] = {}
     for question, x in values.items():
-        if question.aspect in (CODE, VALUE) and not is_literal(x) and not isinstance(x, MethodType):
+        if question.aspect in (CODE, VALUE, TYPE) and not is_literal(x) and not isinstance(x, _KNOWN_BY_CONTENTS):
             for other in (earlier := alike.setdefault(facts[question], [])):
                 is_same = x is values[other]
                 yield Question(VALUE, f"({question.source} is {other.source})", ""), repr(is_same)

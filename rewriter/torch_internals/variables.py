@@ -36,6 +36,10 @@ def fixed_sources(trace: Any) -> list[Any]:
     return [guard.originating_source for guard in trace.guards if guard.create_fn_name() in _ON_VALUES]
 
 
+def guarded_sources(trace: Any) -> list[Any]:
+    return list({guard.originating_source: None for guard in trace.guards if guard.name})
+
+
 def items_read(trace: Any) -> dict[Any, set[Any]]:
     """The keys at which it has read containers among its arguments, by the container's source."""
     found: dict[Any, set[Any]] = {}
@@ -78,12 +82,6 @@ def only_pick(trace: Any, source: Any, container: Any, key: Any, picked: Picked)
     expression = f"{name_of(source)}[{name_of(key)}]"
     item = picked[expression], GetItemSource(LocalSource("picked", is_input=True), expression)
     _remember(trace, source, _Table(container, source, trace.variable_tracker_cache[key], item))
-
-
-def containers_seen(trace: Any, kind: type) -> list[Any]:
-    """The sources of those that it has looked into."""
-    seen = [x for x in trace.side_effects.keepalive if type(x) is kind and x in trace.side_effects]
-    return [source for x in seen if (source := trace.side_effects[x].source)]
 
 
 def _remember(trace: Any, source: Any, variable: VariableTracker) -> None:
