@@ -64,6 +64,29 @@ def test_a_diffusers_folder_for_a_chip_whose_packages_are_missing(monkeypatch):
     assert all(site["declined"]["npu_rms_norm"] for site in norms)  # this chip has no bf16
 
 
+def test_dtype_batch_and_padding_reach_the_model():
+    qwen.tiny(blocks=1).save_config("pipe/transformer_2")
+    options = ["--module", "transformer_2", "--size", "64x64", "--dtype", "float16", "--batch", "2", "--padded"]
+    assert "64x64, a batch of 2, a padded prompt in float16" in run("show-matches", "pipe", *options).stdout
+
+
+@pytest.mark.parametrize("command", [["show-matches"], ["verify"], ["export", "-o", "graph.py"]])
+def test_a_model_file_takes_no_sizes(command):
+    result = run(*command, write(), "--dtype", "fp16", "--batch", "2", "--frames", "5", "--padded", status=2)
+    assert "does not take --dtype or --batch or --frames or --padded" in result.stderr
+
+
+def test_region_chooses_what_is_compiled():
+    file = write(OFFER + "model = Stack(3)")
+    report = matches(file, "--region", "blocks.0", "--region", "blocks.2.norm")
+    assert report["counts"] == {"gelu_mlp": 1, "rms_norm": 2}
+
+
+@pytest.mark.parametrize("command", [["verify"], ["profile"], ["export", "-o", "graph.py"], ["build", "-o", "built"]])
+def test_a_region_that_names_nothing_is_an_error(command):
+    assert "nowhere" in run(*command, write(), "--region", "nowhere", status=2).stderr
+
+
 def test_kernel_and_disable():
     def kernels(*options):
         return {site["op"]: site["kernel"] for site in matches(write(), "--platform", "ascend", *options)["matches"]}
@@ -86,6 +109,12 @@ model, example_inputs, rules = Net(), (torch.ones(2, 4), torch.ones(2, 4)), [Tan
 
 def test_a_model_file_brings_its_own_rules():
     assert matches(write(OWN_RULE))["counts"] == {"swiglu": 1}
+
+
+def test_a_script_without_a_match_shows_its_near_misses():
+    code = "class Odd(Norm):\n    def forward(self, x): return x * (x.pow(2).mean(0, keepdim=True) + 1e-6).rsqrt()\n"
+    report = matches(write(code + "Odd(16)(torch.ones(2, 16))"))
+    assert report["counts"] == {} and [miss["op"] for miss in report["near_misses"]] == ["rms_norm"]
 
 
 def test_wrong_inputs_name_the_line_that_they_fail_on():

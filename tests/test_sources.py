@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+import census_models
 import pytest
 import qwen
 import torch
@@ -74,6 +75,60 @@ def test_a_file_is_read_as_python_reads_it(code, first_line, encoding, newline):
     path.parent.mkdir()
     path.write_text(f"{first_line}assert 'é' == '\\xe9'\n{HEAD}{code}", encoding, newline=newline)
     assert type(rewriter.load_model(str(path)).model) is Block
+
+
+ARGUMENTS = """
+import argparse
+parser = argparse.ArgumentParser()
+parser.add_argument("--width", type=int, required=True)
+width = parser.parse_args().width
+model, example_inputs = Norm(width), (torch.ones(2, width),)
+"""
+PIPELINE = """
+class Pipe:
+    def __init__(self): self.transformer, self.transformer_2 = Block(), Stack(1)
+model, example_inputs = Pipe(), (torch.ones(2, 16),)
+"""
+
+
+def test_a_model_file_gets_its_arguments():
+    assert load(ARGUMENTS, script_args=["--width", "8"]).args[0].shape == (2, 8)
+
+
+@pytest.mark.parametrize(("module", "kind"), [(None, Block), ("transformer_2", Stack)])
+def test_module_picks_a_component_of_a_model_file_s_pipeline(module, kind):
+    assert type(load(PIPELINE, module=module).model) is kind
+
+
+@pytest.mark.parametrize("code", [OFFER, "Block()(torch.ones(2, 16))\n"], ids=["model file", "script"])
+@pytest.mark.parametrize("has_init", [True, False], ids=["regular", "namespace"])
+@pytest.mark.parametrize("line", ["from ..parts import Block", "from project.parts import Block"])
+@pytest.mark.parametrize("file", ["net.py", "project.py"])
+def test_a_file_inside_a_package_imports_from_it(code, has_init, line, file, request):
+    request.addfinalizer(lambda: [sys.modules.pop(x) for x in list(sys.modules) if x.split(".")[0] == "project"])
+    Path("project/nets").mkdir(parents=True)
+    for package in ["project", "project/nets"] if has_init else []:
+        Path(package, "__init__.py").touch()
+    Path("project/parts.py").write_text(HEAD)
+    Path("project/nets", file).write_text(f"import torch\n{line}\n{code}")
+    assert type(rewriter.load_model(Path("project/nets", file)).model) is Block
+
+
+UNMATCHED = """
+class Odd(Norm):
+    def forward(self, x): return x * torch.rsqrt(x.pow(2).mean(0, keepdim=True) + 1e-6) * self.weight
+small, large, odd = torch.nn.ReLU(), torch.nn.Linear(16, 16), Odd(16)
+x = small(large(small(torch.ones(2, 16))))
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "kind", "why"),
+    [("odd(x)", "Odd", "has the most near misses"), ("sys.exit()", "Linear", "is the largest")],
+)
+def test_a_script_without_a_match_gives_its_best_candidate(ending, kind, why):
+    subject = load(UNMATCHED + ending)
+    assert type(subject.model).__name__ == kind and subject.origin.endswith(why)
 
 
 SCRIPT = """
@@ -182,9 +237,12 @@ def test_a_script_s_autocast_comes_with_the_subject():
         (OFFER + "def model():\n    return 1 / 0", {}, "user.py:7: ZeroDivisionError"),
         (OFFER, {"name": ":net"}, "defines no `net`"),
         (OFFER, {"size": "64x64"}, "a model file, which does not take --size"),
-        (OFFER, {"script_args": ["-v"]}, "a model file, which does not take script arguments"),
+        (OFFER, {"dtype": "fp16", "batch": 0}, "a model file, which does not take --dtype or --batch"),
+        (SEVERAL, {"frames": 5, "padded": True}, "a script, which does not take --frames or --padded"),
+        (OFFER, {"module": "unet"}, "--module picks a pipeline's component, and `model` is a single model"),
+        (PIPELINE, {"module": "unet"}, "unknown component 'unet'; choose from: transformer, transformer_2"),
+        (ARGUMENTS, {}, r"user.py:\d+: it exited \(2\).*arguments go after `--`"),
         (SEVERAL, {"module": "unet"}, r"no module named 'unet'; it calls: Norm \(encoder\); Stack \(pipe.transformer"),
-        ("act = torch.nn.ReLU()\nact(torch.ones(2))\nsys.exit()", {}, r"holds a match.*--module.*ReLU \(act\)"),
         ("Block().forward(torch.ones(2, 16))", {}, "calls Block.forward directly"),
     ],
 )
@@ -205,11 +263,27 @@ HEADS = {"num_layers": 1, "num_attention_heads": 2, "attention_head_dim": 16}
 QWEN = {"_class_name": "QwenImageTransformer2DModel", "axes_dims_rope": [4, 6, 6], **HEADS}
 FLUX = {"_class_name": "FluxTransformer2DModel", "axes_dims_rope": [4, 6, 6], "num_single_layers": 1, **HEADS}
 WAN = {"_class_name": "WanTransformer3DModel", **HEADS}
+Z_IMAGE = {"_class_name": "ZImageTransformer2DModel", "n_layers": 1, "n_refiner_layers": 1}
+SDXL = {
+    "_class_name": "UNet2DConditionModel",
+    "block_out_channels": [32, 64],
+    "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D"],
+    "up_block_types": ["CrossAttnUpBlock2D", "UpBlock2D"],
+    "layers_per_block": 1,
+    "attention_head_dim": [2, 4],
+    "cross_attention_dim": 2048,
+    "use_linear_projection": True,
+    "upcast_attention": None,
+    "addition_embed_type": "text_time",
+    "addition_time_embed_dim": 256,
+    "projection_class_embeddings_input_dim": 2816,
+}
 
 
 def folder(config, inside="transformer"):
     Path("pipe", inside).mkdir(parents=True)
-    Path("pipe", inside, "config.json").write_text(json.dumps(config))
+    content = config if isinstance(config, bytes) else json.dumps(config).encode()
+    Path("pipe", inside, "config.json").write_bytes(content)
     Path("pipe", inside, "diffusion_pytorch_model.safetensors").write_text("not weights")
     return "pipe"
 
@@ -226,6 +300,8 @@ def folder(config, inside="transformer"):
         (WAN | {"in_channels": 48, "out_channels": 48}, (1, 48, 21, 64, 64)),
         (WAN | {"image_dim": 8, "added_kv_proj_dim": 32}, (1, 16, 21, 128, 128)),
         (WAN | {"image_dim": 8, "added_kv_proj_dim": 32, "pos_embed_seq_len": 514}, (1, 16, 21, 128, 128)),
+        (Z_IMAGE, (16, 1, 128, 128)),
+        (SDXL, (1, 4, 128, 128)),
     ],
 )
 def test_a_diffusers_folder_gets_inputs_that_its_model_takes(config, shape):
@@ -241,25 +317,105 @@ def test_a_model_s_own_folder_and_a_size(source):
     assert rewriter.load_model(source, size="512x256").kwargs["img_shapes"] == [[(1, 16, 32)]]
 
 
-def test_a_hub_id_fetches_only_the_config(monkeypatch):
-    asked, local = [], folder(FLUX)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *file: asked.append(file) or Path(local, file[1]))
-    assert type(rewriter.load_model("owner/FLUX.1-dev").model).__name__ == "FluxTransformer2DModel"
-    assert asked == [("owner/FLUX.1-dev", "transformer/config.json")]
+def test_dtype_batch_and_frames():
+    subject = rewriter.load_model(folder(WAN), size="64x32", dtype="fp16", batch=3, frames=9)
+    latents = subject.kwargs["hidden_states"]
+    assert latents.shape == (3, 16, 3, 4, 8)
+    assert {x.dtype for x in (latents, *subject.model.parameters())} == {torch.float16}
+    assert subject.origin.endswith("64x32, 9 frames, a batch of 3 in float16")
+
+
+@pytest.mark.parametrize(("config", "mask"), [(QWEN, "encoder_hidden_states_mask"), (SDXL, "encoder_attention_mask")])
+def test_only_a_padded_prompt_has_a_mask(config, mask):
+    assert mask not in rewriter.load_model(folder(config)).kwargs
+    inputs = rewriter.load_model("pipe", padded=True, batch=2).kwargs
+    assert inputs[mask].shape == inputs["encoder_hidden_states"].shape[:2]
+
+
+def test_module_picks_a_folder_s_component_and_the_origin_names_the_others():
+    folder(WAN | {"in_channels": 36}, "transformer_2")
+    folder({"_class_name": "AutoencoderKLWan"}, "vae")
+    assert rewriter.load_model("pipe").model.config.in_channels == 36
+    first = rewriter.load_model(folder(WAN))
+    assert first.model.config.in_channels == 16 and first.origin.endswith("--module also takes transformer_2")
+    second = rewriter.load_model("pipe", module="transformer_2")
+    assert second.model.config.in_channels == 36 and second.origin.endswith("--module also takes transformer")
+
+
+@pytest.mark.parametrize(("inside", "module"), [("transformer", None), ("unet", None), ("", None), ("prior", "prior")])
+def test_a_hub_id_fetches_only_configs(inside, module, monkeypatch):
+    from huggingface_hub.errors import EntryNotFoundError
+
+    def download(repository, name):
+        assert repository == "owner/FLUX.1-dev" and Path(name).name == "config.json"
+        if not Path("pipe", name).exists():
+            raise EntryNotFoundError(name)
+        return Path("pipe", name)
+
+    folder(FLUX, inside)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert type(rewriter.load_model("owner/FLUX.1-dev", module=module).model).__name__ == "FluxTransformer2DModel"
 
 
 @pytest.mark.parametrize(
-    ("config", "inside", "size", "message"),
+    ("config", "inside", "options", "message"),
     [
-        ({"_class_name": "SD3Transformer2DModel"}, "", None, "not for SD3Transformer2DModel; write a model file"),
-        (QWEN, "unet", None, "no transformer/config.json or config.json"),
-        (QWEN, "", "1024", "--size takes WIDTHxHEIGHT"),
-        (QWEN, "", "0x0", "--size takes WIDTHxHEIGHT"),
+        ({"_class_name": "AutoencoderKL"}, "", {}, "AutoencoderKL cannot be previewed .*; write a model file"),
+        ({"_class_name": "Lumina2Transformer2DModel"}, "", {}, "reads the values .*; write a model file"),
+        ({"_class_name": "NextYearsModel"}, "", {}, "has no NextYearsModel; upgrade it"),
+        (QWEN, "vae", {}, "no config.json, either of its own or in transformer/, unet/"),
+        (QWEN, "unet", {"module": "transformer"}, "no transformer/config.json; --module takes unet"),
+        (QWEN, "", {"size": "1024"}, "--size takes WIDTHxHEIGHT"),
+        (QWEN, "", {"size": "0x0"}, "--size takes WIDTHxHEIGHT"),
+        (QWEN, "", {"dtype": "int8"}, "--dtype takes bf16, fp16, fp32"),
+        (QWEN, "", {"batch": 0}, "--batch takes a whole number, 1 or more"),
+        (QWEN, "", {"frames": 5}, "makes pictures, so it does not take --frames"),
+        (WAN, "", {"padded": True}, "takes no padding mask"),
+        (Z_IMAGE, "", {"padded": True}, "--padded needs --batch 2"),
     ],
 )
-def test_a_folder_that_cannot_be_built_says_why(config, inside, size, message):
+def test_a_folder_that_cannot_be_built_says_why(config, inside, options, message):
     with pytest.raises(rewriter.RewriteError, match=f"^pipe: .*{message}"):
-        rewriter.load_model(folder(config, inside), size=size)
+        rewriter.load_model(folder(config, inside), **options)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (b"", "is empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "is a Git LFS pointer"),
+        (b'{"num_layers": 1,', "is not valid JSON: .*line 1"),
+        (b"\x80\x81\x82\x83", "is not valid JSON"),
+        ([], "must hold a JSON object"),
+        ({}, "has no `_class_name`"),
+        ({"_class_name": ["a"]}, "`_class_name` must be a string"),
+        (FLUX | {"num_layers": "1"}, '`num_layers` must be a whole number, not "1"'),
+        (FLUX | {"num_layers": 1.5}, "`num_layers` must be a whole number, not 1.5"),
+        (FLUX | {"num_layers": None}, "`num_layers` must be a whole number, not null"),
+        (FLUX | {"guidance_embeds": "false"}, "`guidance_embeds` must be true or false"),
+        (FLUX | {"axes_dims_rope": 16}, "`axes_dims_rope` must be a list, not 16"),
+        (FLUX | {"axes_dims_rope": ["4", 6, 6]}, "`axes_dims_rope` must be a list of numbers"),
+    ],
+)
+def test_a_broken_config_is_named_with_the_cause(config, cause):
+    with pytest.raises(rewriter.RewriteError, match=f"^pipe: .*transformer/config.json.* {cause}.*$"):
+        rewriter.load_model(folder(config))
+
+
+def test_a_config_may_have_a_byte_order_mark_and_windows_line_ends():
+    content = json.dumps(FLUX, indent=2).replace("\n", "\r\n").encode("utf-8-sig")
+    assert rewriter.load_model(folder(content)).model.config.num_layers == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", census_models.ENTRIES)
+def test_every_transformer_class_runs_without_weights_or_is_refused(name):
+    try:
+        subject = rewriter.load_model(folder({"_class_name": name, **census_models.tiny_config(name)}), size="256x256")
+    except rewriter.RewriteError as error:
+        assert "cannot be previewed from a config" in str(error)
+    else:
+        assert pytree.tree_leaves(subject.model(**subject.kwargs))[0].is_meta
 
 
 def test_without_diffusers_it_says_what_to_install(monkeypatch):

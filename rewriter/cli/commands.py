@@ -24,17 +24,32 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 Source = Annotated[
     str, typer.Argument(help="A model file, file.py:name, an inference script, or a diffusers folder or Hub id.")
 ]
-ScriptArgs = Annotated[list[str] | None, typer.Argument(metavar="[-- SCRIPT ARGS]", help="Passed to a script.")]
-Module = Annotated[str | None, typer.Option(help="Which of a script's models to take: a class, variable or attribute.")]
+ScriptArgs = Annotated[
+    list[str] | None, typer.Argument(metavar="[-- SCRIPT ARGS]", help="Passed to a script or a model file.")
+]
+Module = Annotated[
+    str | None,
+    typer.Option(help="A pipeline's component, or which of a script's models to take: a class, variable or attribute."),
+]
 Size = Annotated[
     str | None, typer.Option(help="The picture size for a diffusers folder, as in 1024x1024 (the default).")
 ]
+Dtype = Annotated[str | None, typer.Option(help="The dtype for a diffusers folder: bf16 (the default), fp16 or fp32.")]
+Batch = Annotated[int | None, typer.Option(help="The batch size for a diffusers folder, 1 by default.")]
+Frames = Annotated[int | None, typer.Option(help="The video's frames for a diffusers folder, 81 by default.")]
+Padded = Annotated[bool, typer.Option("--padded", help="Give a diffusers folder's model the mask of a padded prompt.")]
 Platform = Annotated[str, typer.Option(help="The platform whose kernels are chosen.")]
 Chip = Annotated[
     str | None, typer.Option(help="The platform's chip. Ascend has duo (or 310P), a2 (910B), a3 (910C) and a5 (950).")
 ]
 Backend = Annotated[str, typer.Option(help="The compile backend.")]
 Disable = Annotated[list[str] | None, typer.Option(help="An op, kernel, rule or pass to leave out. May be repeated.")]
+Regions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--region", metavar="NAME", help="A class or path of submodules to compile, or auto. May be repeated."
+    ),
+]
 Kernels = Annotated[list[str] | None, typer.Option("--kernel", metavar="OP=KERNEL", help="Choose an op's kernel.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Print the traceback of an error.")]
@@ -64,10 +79,15 @@ def show_matches(
     script_args: ScriptArgs = None,
     module: Module = None,
     size: Size = None,
+    dtype: Dtype = None,
+    batch: Batch = None,
+    frames: Frames = None,
+    padded: Padded = False,
     platform: Platform = "auto",
     chip: Chip = None,
     backend: Backend = "auto",
     disable: Disable = None,
+    regions: Regions = None,
     kernels: Kernels = None,
     expect: Annotated[Path | None, typer.Option(help="An earlier --json output. Exit with 1 if a count fell.")] = None,
     as_json: AsJson = False,
@@ -76,8 +96,10 @@ def show_matches(
     """List a model's matches with their kernels and source lines, and explain what did not match."""
     with working(debug) as progress:
         earlier = _earlier_report(expect) if expect else {"counts": {}}
-        options = _options(platform, chip, backend, disable, kernels)
-        loaded = _load(progress, source, module, size, script_args)
+        options = _options(platform, chip, backend, disable, regions, kernels)
+        loaded = _load(
+            progress, source, module, script_args, size=size, dtype=dtype, batch=batch, frames=frames, padded=padded
+        )
         with _calling(loaded, source, debug):
             report = rewriter.find_matches(loaded.model, loaded.args, loaded.kwargs, rules=loaded.rules, **options)
     show(report.to_dict() if as_json else [*_origin(loaded), *report.parts()])
@@ -100,18 +122,25 @@ def export(
     ] = "fused",
     module: Module = None,
     size: Size = None,
+    dtype: Dtype = None,
+    batch: Batch = None,
+    frames: Frames = None,
+    padded: Padded = False,
     platform: Platform = "auto",
     chip: Chip = None,
     backend: Backend = "auto",
     disable: Disable = None,
+    regions: Regions = None,
     kernels: Kernels = None,
     debug: Debug = False,
 ) -> None:
     """Write the rewritten graphs as a page, a picture, code, data or an ONNX model."""
     with working(debug) as progress:
         check_export(output, stage)
-        output, options = output.absolute(), _options(platform, chip, backend, disable, kernels)
-        loaded = _load(progress, source, module, size, script_args)
+        output, options = output.absolute(), _options(platform, chip, backend, disable, regions, kernels)
+        loaded = _load(
+            progress, source, module, script_args, size=size, dtype=dtype, batch=batch, frames=frames, padded=padded
+        )
         _spare_the_models_files(loaded, output)
         with _calling(loaded, source, debug):
             remarks = rewriter.export(
@@ -126,18 +155,25 @@ def verify(
     script_args: ScriptArgs = None,
     module: Module = None,
     size: Size = None,
+    dtype: Dtype = None,
+    batch: Batch = None,
+    frames: Frames = None,
+    padded: Padded = False,
     platform: Platform = "auto",
     chip: Chip = None,
     backend: Backend = "auto",
     disable: Disable = None,
+    regions: Regions = None,
     kernels: Kernels = None,
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
     """Measure the error of every rewritten site on its real activations, and name the first at fault."""
     with working(debug) as progress:
-        options = _options(platform, chip, backend, disable, kernels)
-        loaded = _load(progress, source, module, size, script_args)
+        options = _options(platform, chip, backend, disable, regions, kernels)
+        loaded = _load(
+            progress, source, module, script_args, size=size, dtype=dtype, batch=batch, frames=frames, padded=padded
+        )
         progress("Running each site three ways")
         with _calling(loaded, source, debug):
             result = rewriter.verify(loaded.model, loaded.args, loaded.kwargs, rules=loaded.rules, **options)
@@ -157,6 +193,7 @@ def profile(
     chip: Chip = None,
     backend: Backend = "auto",
     disable: Disable = None,
+    regions: Regions = None,
     kernels: Kernels = None,
     as_json: AsJson = False,
     debug: Debug = False,
@@ -165,9 +202,9 @@ def profile(
     with working(debug) as progress:
         if output:
             check_destination(output := output.absolute(), [".svg"])
-        options = _options(platform, chip, backend, disable, kernels)
+        options = _options(platform, chip, backend, disable, regions, kernels)
         options.update(against=against, rounds=rounds)
-        loaded = _load(progress, source, module, None, script_args)
+        loaded = _load(progress, source, module, script_args)
         progress("Compiling and timing")
         with _calling(loaded, source, debug):
             result = rewriter.profile(loaded.model, loaded.args, loaded.kwargs, rules=loaded.rules, **options)
@@ -187,14 +224,15 @@ def build(
     chip: Chip = None,
     backend: Backend = "auto",
     disable: Disable = None,
+    regions: Regions = None,
     kernels: Kernels = None,
     debug: Debug = False,
 ) -> None:
     """Compile the model for its example call, and save the code without the weights."""
     with working(debug) as progress:
         check_destination(output := output.absolute())
-        options = _options(platform, chip, backend, disable, kernels)
-        loaded = _load(progress, source, module, None, script_args)
+        options = _options(platform, chip, backend, disable, regions, kernels)
+        loaded = _load(progress, source, module, script_args)
         _spare_the_models_files(loaded, output)
         from rewriter.api import build_file
 
@@ -238,19 +276,25 @@ def doctor(
 
 
 def _options(
-    platform: str, chip: str | None, backend: str, disable: list[str] | None, kernels: list[str] | None
+    platform: str,
+    chip: str | None,
+    backend: str,
+    disable: list[str] | None,
+    regions: list[str] | None,
+    kernels: list[str] | None,
 ) -> dict[str, Any]:
     if not all("=" in choice for choice in kernels or ()):
         raise RewriteError("--kernel takes OP=KERNEL, as in attention=plain")
     chosen = dict(choice.split("=", 1) for choice in kernels or ())
-    return {"platform": platform, "chip": chip, "backend": backend, "disable": disable or (), "kernels": chosen}
+    options = {"platform": platform, "chip": chip, "backend": backend, "disable": disable or (), "kernels": chosen}
+    return {**options, "regions": regions} if regions else options
 
 
 def _load(
-    progress: Callable[[str], None], source: str, module: str | None, size: str | None, script_args: list[str] | None
+    progress: Callable[[str], None], source: str, module: str | None, script_args: list[str] | None, **sizes: Any
 ) -> LoadedModel:
     progress("Loading the model")
-    loaded = load_model(source, module=module, size=size, script_args=script_args or ())
+    loaded = load_model(source, module=module, script_args=script_args or (), **sizes)
     progress("Tracing and matching")
     return loaded
 

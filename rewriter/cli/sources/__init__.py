@@ -2,11 +2,16 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rewriter.cli.sources.errors import SourceError, blaming
 from rewriter.cli.sources.loaded_model import LoadedModel
+from rewriter.cli.sources.request import Request
+
+if TYPE_CHECKING:
+    import torch
 
 __all__ = ["LoadedModel", "SourceError", "load_model", "split_name"]
 
@@ -20,35 +25,45 @@ def load_model(
     module: str | None = None,
     size: str | None = None,
     script_args: Sequence[str] = (),
+    dtype: "str | torch.dtype | None" = None,
+    batch: int | None = None,
+    frames: int | None = None,
+    padded: bool = False,
 ) -> LoadedModel:
     """A model and one call of it. Raises SourceError, a RewriteError, with the file, the line and the cause.
 
     Args:
         source: a model file, `file.py:name`, an inference script, or a diffusers folder or Hub id.
-        module: which of a script's models to take, by class, variable or attribute name.
+        module: a pipeline's component, or which of a script's models to take, by class, variable or attribute name.
         size: the picture size for a diffusers model, as in "1024x1024".
-        script_args: a script's command line.
+        script_args: the command line of a script or a model file.
+        dtype: a diffusers model's dtype: "bf16" (the default), "fp16" or "fp32".
+        batch: a diffusers model's batch size, 1 by default.
+        frames: the length of a diffusers model's video, 81 by default.
+        padded: whether a diffusers model gets the mask of a padded prompt.
     """
     text, name = split_name(os.fspath(source))
     path = Path(text).absolute()
+    request = Request(size, dtype, batch, frames, padded)
     with blaming(text):
         is_remote = isinstance(source, str) and _is_hub_id(text)
         if not (is_remote or path.exists()):
             raise SourceError("this file or folder does not exist")
         # The loaders are imported late, so that a mistyped path does not wait for torch.
         if is_remote or path.is_dir() or path.name == "config.json":
-            _refuse("a diffusers model", {"a :name": name, "--module": module, "script arguments": script_args})
+            _refuse("a diffusers model", {"a :name": name, "script arguments": script_args})
+            request.check()
             from rewriter.cli.sources import pretrained
 
-            return pretrained.load(text, size)
+            return pretrained.load(text, module, request)
         if path.suffix.lower() not in (".py", ""):
             raise SourceError("it is not a Python file; give a model file, a script or a diffusers folder")
         from rewriter.cli.sources import model_file, script
 
         if name or model_file.offers_model(path):
-            _refuse("a model file", {"--size": size, "--module": module, "script arguments": script_args})
-            return model_file.load(path, name or "model")
-        _refuse("a script", {"--size": size})
+            _refuse("a model file", request.flags())
+            return model_file.load(path, name or "model", module, script_args)
+        _refuse("a script", request.flags())
         return script.load(path, module, script_args)
 
 
@@ -63,6 +78,6 @@ def _is_hub_id(text: str) -> bool:
     return bool(_HUB_ID.fullmatch(text)) and not text.endswith(_FILE_ENDINGS) and not Path(text).parent.exists()
 
 
-def _refuse(kind: str, options: dict[str, object]) -> None:
+def _refuse(kind: str, options: Mapping[str, object]) -> None:
     if given := [name for name, value in options.items() if value]:
         raise SourceError(f"it is {kind}, which does not take {' or '.join(given)}")

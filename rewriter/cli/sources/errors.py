@@ -8,6 +8,8 @@ from pathlib import Path
 
 from rewriter.errors import RewriteError, summary
 
+WRITE_A_MODEL_FILE = "write a model file that defines `model` and `example_inputs`"
+
 
 class SourceError(RewriteError):
     """No model could be had from a source."""
@@ -45,12 +47,17 @@ def _line_in(path: Path, error: BaseException) -> int | None:
 
 def _cause(error: BaseException, path: Path) -> str:
     if isinstance(error, SystemExit):
-        return f"it exited ({error.code or 0!r}) before giving a model"
+        return f"it exited ({error.code or 0!r}) before giving a model" + _arguments_hint(error)
     if isinstance(error, SyntaxError) and error.filename == str(path):
         return f"{type(error).__name__}: {error.msg}"
     if isinstance(error, RewriteError):
         return str(error)
     return summary(error) + _forward_elsewhere(error, path)
+
+
+def _arguments_hint(error: SystemExit) -> str:
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return "; its own arguments go after `--`" if error.code and "argparse" in modules else ""
 
 
 def _forward_elsewhere(error: BaseException, path: Path) -> str:

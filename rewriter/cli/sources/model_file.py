@@ -2,7 +2,7 @@
 
 import ast
 import dis
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,26 +29,28 @@ def offers_model(path: Path) -> bool:
     return NAMES.issubset(step.argval for step in steps if step.opname in ("STORE_NAME", "STORE_GLOBAL"))
 
 
-def load(path: Path, name: str) -> LoadedModel:
+def load(path: Path, name: str, component: str | None, args: Sequence[str]) -> LoadedModel:
     program = Program(path)
-    with program.environment():
+    with program.environment(args):
         program.run()
-        return offered_by(program, name)
+        return offered_by(program, name, component)
 
 
-def offered_by(program: Program, name: str = "model") -> LoadedModel:
+def offered_by(program: Program, name: str = "model", component: str | None = None) -> LoadedModel:
     offered = _value(program, name)
     is_pair = isinstance(offered, tuple) and len(offered) == 2
     model, inputs = offered if is_pair else (offered, _value(program, "example_inputs"))
     if not is_a_model(model):
         raise SourceError(f"`{name}` must be a torch.nn.Module or a diffusers pipeline, not {type(model).__name__}")
+    if component and isinstance(model, nn.Module):
+        raise SourceError(f"--module picks a pipeline's component, and `{name}` is a single model")
     if not isinstance(inputs, tuple | list | Mapping):
         raise SourceError(
             f"`example_inputs` must be a tuple of arguments, as in `(x,)`, or a dict, not {type(inputs).__name__}"
         )
     args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (tuple(inputs), {})
     rules = _value(program, "rules") if hasattr(program.module, "rules") else ()
-    return LoadedModel(as_written(module_of(model)), args, kwargs, rules, files=program.files())
+    return LoadedModel(as_written(module_of(model, component)), args, kwargs, rules, files=program.files())
 
 
 def as_written(module: nn.Module) -> nn.Module:

@@ -1,46 +1,46 @@
-"""Builds a diffusers transformer on the meta device from its config alone, so that no weights are read."""
+"""Builds a diffusers denoiser on the meta device from its config alone, so that no weights are read."""
 
-import json
-import re
 from importlib import import_module
-from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 
-from rewriter.cli.sources.errors import SourceError
+from rewriter.cli.sources.config_file import mistyped, read_config
+from rewriter.cli.sources.config_search import CONFIG, find_config
+from rewriter.cli.sources.errors import WRITE_A_MODEL_FILE, SourceError
 from rewriter.cli.sources.loaded_model import LoadedModel
-from rewriter.cli.sources.made_up_inputs import DTYPE, INPUTS, PIXELS_PER_TOKEN
+from rewriter.cli.sources.made_up_inputs import inputs_for, plan_call
+from rewriter.cli.sources.refusals import require_previewable
+from rewriter.cli.sources.request import Request
+from rewriter.errors import summary
 
-DEFAULT_SIZE = "1024x1024"
-_CONFIGS = ("transformer/config.json", "config.json")  # in a pipeline's folder, and in the model's own
-_NO_CONFIG = f"it has no {' or '.join(_CONFIGS)}"
 
-
-def load(source: str, size: str | None) -> LoadedModel:
-    width, height = _pixels(size or DEFAULT_SIZE)
+def load(source: str, component: str | None, request: Request) -> LoadedModel:
     diffusers = _diffusers()
-    file = _local_config(Path(source)) if Path(source).exists() else _hub_config(source)
-    config = json.loads(file.read_bytes())
-    kind = config.get("_class_name") if isinstance(config, dict) else None
-    if kind not in INPUTS:
-        raise SourceError(
-            f"inputs can be made up for {', '.join(INPUTS)}, but not for {kind or 'a config with no _class_name'}; "
-            "write a model file that defines `model` and `example_inputs`"
-        )
-    model_class = getattr(diffusers, kind)
-    with torch.device("meta"):
-        model = torch.nn.Module.to(model_class.from_config(config), DTYPE).eval()  # diffusers' own `to` warns
-        inputs = INPUTS[kind](model.config, height, width)
-    origin = f"Built {kind} without weights, with inputs for {width}x{height}"
+    file, component, others = find_config(source, component)
+    label = f"{component}/{CONFIG}".lstrip("/")
+    config = read_config(file, label)
+    model_class = _class_named(config["_class_name"], diffusers)
+    require_previewable(model_class, padded=request.padded)
+    if fault := next(mistyped(config, model_class, strictly=False), None):
+        raise SourceError(f"in {label}, {fault}")
+    try:
+        with torch.device("meta"):
+            dtype = getattr(torch, request.dtype_name())
+            model = torch.nn.Module.to(model_class.from_config(config), dtype).eval()  # diffusers' own `to` warns
+            call, sizes = plan_call(model, request)
+            inputs = inputs_for(call)
+    except SourceError:
+        raise
+    except Exception as error:
+        faults = "; ".join(mistyped(config, model_class, strictly=True))
+        cause = f"in {label}, {faults}" if faults else f"{label} gives no {model_class.__name__}: {summary(error)}"
+        raise SourceError(cause) from error
+    origin = f"Built {type(model).__name__} without weights, with inputs for {sizes}"
+    if others:
+        origin += f". That is {component or 'its own model'}; --module also takes {', '.join(others)}"
     return LoadedModel(model, (), inputs, files=[file.absolute()], origin=origin)
-
-
-def _pixels(size: str) -> tuple[int, int]:
-    found = re.fullmatch(r"(\d+)[xX](\d+)", size)
-    if not found or min(map(int, found.groups())) < PIXELS_PER_TOKEN:
-        raise SourceError(f"--size takes WIDTHxHEIGHT, each {PIXELS_PER_TOKEN} pixels or more, not {size!r}")
-    return int(found[1]), int(found[2])
 
 
 def _diffusers() -> ModuleType:
@@ -50,26 +50,8 @@ def _diffusers() -> ModuleType:
         raise SourceError("a folder or Hub id needs diffusers: pip install diffusers") from error
 
 
-def _local_config(path: Path) -> Path:
-    for file in [path, *(path / name for name in _CONFIGS)]:
-        if file.is_file():
-            return file
-    raise SourceError(_NO_CONFIG)
-
-
-def _hub_config(repository: str) -> Path:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
-
-    cause = _NO_CONFIG
-    for name in _CONFIGS:
-        try:
-            return Path(hf_hub_download(repository, name))
-        except LocalEntryNotFoundError:
-            cause = "the Hub cannot be reached"
-        except EntryNotFoundError:
-            continue
-        except HfHubHTTPError as error:
-            cause = f"the Hub answers {error.response.status_code} (a gated model needs `hf auth login`)"
-            break
-    raise SourceError(f"this folder does not exist, and as a Hub id, {cause}")
+def _class_named(kind: str, diffusers: ModuleType) -> Any:
+    found = getattr(diffusers, kind, None) or getattr(import_module("diffusers.models.transformers"), kind, None)
+    if not isinstance(found, type):
+        raise SourceError(f"diffusers {diffusers.__version__} has no {kind}; upgrade it, or {WRITE_A_MODEL_FILE}")
+    return found

@@ -5,10 +5,13 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
 import torch
+
+from rewriter.cli.sources.packages import package_of
 
 _serial = itertools.count()
 
@@ -28,7 +31,13 @@ class Program:
     @contextmanager
     def environment(self, args: Sequence[str] = (), *, as_main: bool = False) -> Iterator[None]:
         """The file's folder stays on `sys.path` afterwards, since a `forward` may import a neighbour."""
-        sys.path.insert(0, str(self.path.resolve().parent))
+        folder = self.path.resolve().parent
+        if package := package_of(self.path.resolve()):
+            top, self.module.__package__ = package
+            sys.path.insert(0, str(top.parent))
+            if (folder / f"{top.name}.py").exists():  # once the folder is on the path, that file hides the package
+                import_module(top.name)
+        sys.path.insert(0, str(folder))
         with ExitStack() as undo:
             undo.callback(os.chdir, Path.cwd())
             undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())

@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,16 +44,15 @@ def load(path: Path, wanted: str | None, args: Sequence[str]) -> LoadedModel:
             return watcher.outcome
         if not wanted and model_file.NAMES.issubset(vars(program.module)):  # as by `from common import *`
             return model_file.offered_by(program)
+    if watcher.best_candidate:
+        return replace(watcher.best_candidate, files=program.files())
     raise SourceError(_nothing_taken(wanted, watcher.seen))
 
 
 def _nothing_taken(wanted: str | None, seen: Sequence[str]) -> str:
-    listed = "; ".join(dict.fromkeys(seen))
     if not seen:
         return "it calls no torch.nn.Module, and does not define both `model` and `example_inputs`"
-    if wanted:
-        return f"it calls no module named {wanted!r}; it calls: {listed}"
-    return f"no module that it calls holds a match; to see the near misses, give --module one of: {listed}"
+    return f"it calls no module named {wanted!r}; it calls: {'; '.join(dict.fromkeys(seen))}"
 
 
 class _Watcher:
@@ -61,6 +61,8 @@ class _Watcher:
         self.wanted = wanted
         self.outcome: LoadedModel | Exception | None = None
         self.seen: list[str] = []  # the outermost modules that were passed over
+        self.best_candidate: LoadedModel | None = None  # among those, for a script in which nothing matches
+        self._best_merit = -1, -1
         self._judged: dict[int, nn.Module] = {}  # holding a module keeps its id from being reused
 
     @contextmanager
@@ -101,7 +103,10 @@ class _Watcher:
         if self.wanted:
             is_chosen = any(f".{name}".endswith(f".{self.wanted}") for name in names)
         else:
-            is_chosen = self._holds_matches(module, stack)
+            with self._paused():
+                report = find_matches(model_file.as_written(module), *copied(stack.inputs))
+            if not (is_chosen := bool(report.counts)):
+                self._consider(module, stack, label, len(report.near_misses))
         if not is_chosen:
             if stack.is_outermost:
                 self.seen.append(label)
@@ -111,13 +116,19 @@ class _Watcher:
                 f"it calls {type(owner).__name__}.forward directly, which hides the inputs; "
                 "write `model(...)` for `model.forward(...)`, or pick a part with --module"
             )
-        origin = f"Took {label} from its call at {stack.place()}"
+        return self._take(module, stack, label)
+
+    def _consider(self, module: nn.Module, stack: CallStack, label: str, near_misses: int) -> None:
+        merit = near_misses, sum(x.numel() for x in module.parameters() if not nn.parameter.is_lazy(x))
+        if merit > self._best_merit:
+            why = "has the most near misses" if near_misses else "is the largest"
+            remark = f". No module that the script calls holds a match, and this one {why}"
+            self._best_merit, self.best_candidate = merit, self._take(module, stack, label, remark)
+
+    def _take(self, module: nn.Module, stack: CallStack, label: str, remark: str = "") -> LoadedModel:
+        origin = f"Took {label} from its call at {stack.place()}{remark}"
         model, (args, kwargs) = model_file.as_written(module), copied(stack.inputs)
         return LoadedModel(model, args, kwargs, autocast=_autocast(), files=self.program.files(), origin=origin)
-
-    def _holds_matches(self, module: nn.Module, stack: CallStack) -> bool:
-        with self._paused():
-            return bool(find_matches(model_file.as_written(module), *copied(stack.inputs)).counts)
 
 
 def _autocast() -> Any:
