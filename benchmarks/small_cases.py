@@ -1,4 +1,4 @@
-"""Cases that are not image models: a recurrence, an audio sampler, one long attention, and the cost of a call."""
+"""Other cases: a recurrence, an audio sampler, a long attention, a VAE, and an empty call."""
 
 import argparse
 import sys
@@ -75,6 +75,16 @@ def audio(device: torch.device) -> dict[str, Run]:
     return {name: partial(sample, variant) for name, variant in variants.items()}
 
 
+def vae(device: torch.device) -> dict[str, Run]:
+    """Qwen-Image's decoder at its real width, for a picture of 512 by 512."""
+    from diffusers import AutoencoderKLQwenImage
+
+    model, latents = AutoencoderKLQwenImage().to(device).eval(), torch.randn(1, 16, 1, 64, 64, device=device)
+    (compiled := twin(model)).decoder.compile()
+    variants = {"eager": model, "torch.compile": compiled, "rewriter": rewriter.optimize(twin(model), strict=True)}
+    return {name: partial(variant.decode, latents) for name, variant in variants.items()}
+
+
 def entry(device: torch.device) -> dict[str, Run]:
     """A thousand calls of a region with next to no work in it, so that milliseconds read as microseconds a call."""
     model, x = nn.Sequential(nn.RMSNorm(16)).to(device), torch.randn(2, 16, device=device)
@@ -93,7 +103,7 @@ def _a_thousand_times(model: nn.Module, x: Tensor) -> None:
 
 @torch.no_grad()
 def main() -> None:
-    cases = {case.__name__: case for case in (linear_attention, audio, long_attention, entry)}
+    cases = {case.__name__: case for case in (linear_attention, audio, long_attention, vae, entry)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--device", type=torch.device, default="cpu")

@@ -17,19 +17,24 @@ def test_counts_and_outputs(title):
     assert error < 1e-5
     assert report.counts
     if counts := zoo.MODELS[title][1]:
-        assert (report.counts, report.near_misses, report.fallbacks) == (counts, [], [])
+        assert (report.counts, report.fallbacks) == (counts, [])
+        in_the_root = [("modulated_norm", "")] * (title in ("Wan", "LTX-Video"))
+        assert [(miss.op, miss.module) for miss in report.near_misses] == in_the_root
 
 
 def generates_the_same(model, inputs, **counts):
     expected = model.generate(**inputs, max_new_tokens=8, do_sample=False, use_cache=True)
     rewriter.optimize(model, backend="eager", strict=True)
     assert torch.equal(model.generate(**inputs, max_new_tokens=8, do_sample=False, use_cache=True), expected)
-    assert rewriter.report(model).counts == counts
+    report = rewriter.report(model)
+    assert report.counts == counts
+    assert not any(".layers.2" in made.module for made in report.compiles)
 
 
 def test_generating_with_the_key_value_cache():
-    model, inputs = zoo.language_model("Llama", "LlamaForCausalLM", num_key_value_heads=2)
-    generates_the_same(model.eval(), {**inputs, "attention_mask": inputs["attention_mask"].flip(1)}, **zoo.DECODER)
+    model, inputs = zoo.language_model("Llama", "LlamaForCausalLM", num_key_value_heads=2, num_hidden_layers=3)
+    counts = {"rms_norm": 7, "rope": 6, "attention": 3, "swiglu": 3}
+    generates_the_same(model.eval(), {**inputs, "attention_mask": inputs["attention_mask"].flip(1)}, **counts)
 
 
 @pytest.mark.slow

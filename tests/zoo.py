@@ -1,7 +1,4 @@
-"""Small configurations of real model classes. Each function returns a model and the keywords of a call.
-
-`python tests/zoo.py` runs them all and prints the table in docs/models.md.
-"""
+"""Small configurations of real model classes. Each function returns a model and the keywords of a call."""
 
 import sys
 import types
@@ -19,7 +16,6 @@ from torch import randn
 from torch.utils._pytree import tree_leaves
 
 import rewriter
-from rewriter import ops
 
 MODELS = {}
 HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}
@@ -63,7 +59,7 @@ def qwen_image():
 
 
 # Its norms have a scale and no shift. Attention is called once for the prompt and once for the image.
-@entry("Qwen-Image 2.1", rms_norm=5, rope=4, attention=4, swiglu=2, gated_residual=4, gelu_mlp=1)
+@entry("Qwen-Image 2.1", rms_norm=5, rope=4, attention=4, swiglu=2, gated_residual=4, gelu_mlp=1, modulated_norm=5)
 def qwen_image_21():
     model = diffusers.QwenImage21Transformer2DModel(num_layers=2, context_in_dim=32, axes_dims_rope=(4, 6, 6), **HEADS)
     return model, step(
@@ -94,7 +90,7 @@ def diffsynth():
 
 
 # Two double blocks, two single ones whose MLP shares its last linear with attention, and norm_out.
-@entry("FLUX", gelu_mlp=4, rms_norm=12, modulated_norm=11, rope=8, attention=4, gated_residual=10)
+@entry("FLUX", gelu_mlp=6, rms_norm=12, modulated_norm=11, rope=8, attention=4, gated_residual=10)
 def flux():
     sizes = {"joint_attention_dim": 32, "pooled_projection_dim": 32, "axes_dims_rope": (4, 6, 6)}
     model = diffusers.FluxTransformer2DModel(num_layers=2, num_single_layers=2, **HEADS, **sizes)
@@ -116,8 +112,8 @@ def sd3():
     return model, step((2, 16, 8, 8), pooled_projections=randn(2, 32))
 
 
-# Six blocks with four norms and QK-norm, and the caption's norm. The two text refiners have no gates.
-@entry("Z-Image", rms_norm=37, rope=12, attention=6, swiglu=6, gated_residual=8)
+# Six blocks with four norms and QK-norm, and the caption's norm. The two text refiners have no gates and no scales.
+@entry("Z-Image", rms_norm=37, rope=12, attention=6, swiglu=6, gated_residual=8, modulated_norm=9)
 def z_image():
     sizes = {"dim": 48, "n_heads": 3, "n_kv_heads": 3, "cap_feat_dim": 32, "axes_dims": [4, 6, 6]}
     model = diffusers.ZImageTransformer2DModel(n_layers=2, **sizes)
@@ -127,7 +123,7 @@ def z_image():
 
 
 # As FLUX, plus one refiner block for the text with an attention and two gates.
-@entry("HunyuanVideo", gelu_mlp=4, rms_norm=12, modulated_norm=11, rope=8, attention=5, gated_residual=12)
+@entry("HunyuanVideo", gelu_mlp=6, rms_norm=12, modulated_norm=11, rope=8, attention=5, gated_residual=12)
 def hunyuan_video():
     sizes = {"text_embed_dim": 32, "pooled_projection_dim": 32, "rope_axes_dim": (4, 6, 6)}
     model = diffusers.HunyuanVideoTransformer3DModel(
@@ -267,12 +263,3 @@ def run(title):
     report = rewriter.report(model)
     rewriter.restore(model)
     return report, error(actual, expected)
-
-
-if __name__ == "__main__":
-    columns = [name for name in ops.__all__ if name not in ("gated_linear_attention", "linear")]
-    print(f"| model | {' | '.join(columns)} | near misses | graph breaks | error |\n{'| --- ' * (len(columns) + 4)}|")
-    for title in sys.argv[1:] or MODELS:
-        report, distance = run(title)
-        counts = [*(report.counts[op] for op in columns), len(report.near_misses), len(report.fallbacks)]
-        print(f"| {title} | {' | '.join(str(count or '') for count in counts)} | {distance:.0e} |", flush=True)

@@ -9,7 +9,7 @@ from rewriter.capture.call import Call, current_call
 from rewriter.torch_internals.dynamo import capture_settings
 from rewriter.torch_internals.frames import Scope, TracedFrame
 
-_RESTLESS = 3  # traces for a changed number, after which Dynamo is to leave open each number that changes
+_RESTLESS = 2  # traces for a changed number, after which Dynamo is to leave open each number that changes
 
 
 class Pieces:
