@@ -59,6 +59,7 @@ class EagerCalls(TorchFunctionMode):
     def __init__(self, model):
         super().__init__()
         self.model, self.stack, self.calls, self.entries = model, [], Counter(), Counter()
+        self.weights = None  # the size of the latest softmax
 
     def run(self, inputs):
         with ExitStack() as undo, self:
@@ -79,8 +80,14 @@ class EagerCalls(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
-        if name == "scaled_dot_product_attention" or (name == "softmax" and result.dim() >= 3):
+        if name == "softmax" and result.dim() >= 3:
+            self.weights = result.numel()
+        # A router has a softmax too, but multiplies no values by it.
+        operands = [x.numel() for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
+        is_written_out = name in ("matmul", "__matmul__", "bmm", "einsum") and self.weights in operands
+        if name == "scaled_dot_product_attention" or is_written_out:
             self.calls["attention", self.stack[-1]] += 1
+            self.weights = None
         return result
 
 

@@ -36,14 +36,15 @@ from .metadata_uses import metadata_uses
 
 _ARITHMETIC = (aten.add.Tensor, aten.mul.Tensor, aten.addcmul.default)
 _CUTS = (aten.slice.Tensor, aten.narrow.default, aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default)
-Build = Callable[[dict[Node, Tensor]], Any]
+Build = Callable[[dict[Node, Any]], Any]
 
 
 class _Joining:
     """Walks the expressions of all the parts of one `cat` together."""
 
     def __init__(self, cat: Node) -> None:
-        self.parts, self.whole = cat.args[0], value(cat)
+        self.parts: list[Node] = list(arguments(cat)["tensors"])
+        self.whole = value(cat)
         self.axis = arguments(cat)["dim"] % self.whole.dim() - self.whole.dim()  # from the end, as broadcasting counts
         self.covered: list[Node] = [cat]
         self.operands: dict[Node, None] = {}

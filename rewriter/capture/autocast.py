@@ -41,7 +41,7 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _changing(blocks: Sequence[Block]) -> list[Block]:
     """For each kind of device the innermost, unless it asks for what holds anyway."""
-    found = []
+    found: list[Block] = []
     for device, block in {block[0]: block for block in blocks}.items():
         is_on, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
         wanted = next((x[1] for x in reversed(blocks) if x[0] == device and x[1]), dtype)
