@@ -88,7 +88,8 @@ def _require_regions(options: Options, modules: Collection[nn.Module]) -> None:
     for name in options.regions:
         if name != AUTO and not any(named_by(name, module) for module in modules):
             kinds = {type(part).__name__ for module in modules for part in module.modules()}
-            raise unknown("region", getattr(name, "__name__", name), sorted(kinds))
+            paths = {path for module in modules for path, _ in module.named_children()}
+            raise unknown("region", getattr(name, "__name__", name), [*sorted(kinds), *sorted(paths)])
 
 
 def _start(session: Session) -> None:

@@ -51,7 +51,8 @@ def test_which_components_are_optimized(denoisers, components, expected):
 def test_lists_of_controlnets_and_a_module_with_two_names():
     pipe = pipeline("dit")
     pipe.controlnets, pipe.model = [Stack(), Stack()], pipe.dit
-    assert optimized(rewriter.optimize(pipe, components="all")) == ["dit", "controlnets.0", "controlnets.1"]
+    rewriter.optimize(pipe, components=["model", "controlnets"])
+    assert optimized(pipe) == ["dit", "controlnets.0", "controlnets.1"]
 
 
 @pytest.mark.parametrize(
@@ -165,6 +166,34 @@ def test_sites_in_the_roots_own_code_are_near_misses(one, ops, mode):
     misses = rewriter.report(model).near_misses
     assert misses == rewriter.find_matches(plain, (X,)).near_misses and sorted(miss.op for miss in misses) == ops
     assert all("calls the blocks" in miss.reason and miss.source.startswith(__file__) for miss in misses)
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        return x + self.calls.add_(1)
+
+
+def test_a_report_runs_none_of_the_models_code():
+    (model := Stack()).final = Counter()
+    rewriter.optimize(model, backend="eager")(X)
+    assert rewriter.report(model).counts and model.final.calls == 1
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_a_first_call_that_fails_leaves_nothing_behind(error):
+    def fail(*_):
+        raise error
+
+    model = rewriter.optimize(Modulating(1), backend="eager")
+    with model.blocks[0].register_forward_pre_hook(fail), pytest.raises(error):
+        model(X)
+    assert not rewriter.report(model).near_misses and not torch._C._len_torch_dispatch_stack()
+    model(X)
+    assert len(rewriter.report(model).near_misses) == 2
 
 
 def test_a_text_encoder_that_returns_its_hidden_states_has_no_graph_break():

@@ -153,6 +153,15 @@ def run_graph(graph: Compiled, inner: Sequence[InnerTensor], owner: Options | No
         return graph.captured(*inputs)
     note_run(call, graph, given)
     try:
+        if (
+            call.step
+            and call.step.recording
+            and call.needs_a_match
+            and not graph.plan.changes_anything
+            and not options.intercept
+        ):
+            with call.step.recorded():
+                return graph(given, None)
         if options.intercept:
             return options.intercept(call.path, graph, given, call.step)
         return graph(given, call.step)

@@ -51,10 +51,17 @@ def chosen(model: Any, choice: Choice = None) -> Components:
         raise ValueError("`components` names none")
     elif "" in every:
         raise ValueError(f"`components` is for a pipeline, and {type(model).__name__} is a single model")
-    for name in names:
-        if name not in every:
-            raise unknown("component", name, every)
-    return {name: module for name, module in every.items() if name in names}
+    wanted = [module for name in names for module in _called(name, model, every)]
+    return {name: module for name, module in every.items() if module in wanted}
+
+
+def _called(name: str, model: Any, every: Components) -> list[nn.Module]:
+    """A name may also be a module's second one, or that of a list."""
+    if found := [every[name]] if name in every else [x for _, x in _modules(name, getattr(model, name, ""))]:
+        return found
+    if getattr(model, name, "") is None:
+        raise ValueError(f"`{name}` is None in this pipeline, which has {', '.join(every)}")
+    raise unknown("component", name, every)
 
 
 def module_of(model: Any, choice: Choice = None) -> nn.Module:

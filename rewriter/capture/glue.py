@@ -1,6 +1,5 @@
 """Finds the sites in the code that calls the blocks. That code stays Python, so they are listed as near misses."""
 
-import copy
 import sys
 import traceback
 from collections.abc import Callable
@@ -40,9 +39,12 @@ class _Call(NamedTuple):
 
 
 class Recording:
-    """The calls of one step that are in no region, without their tensors."""
+    """The calls of one step that are in no region with a match, without their tensors."""
 
     def __init__(self) -> None:
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
         self.has_begun = False
         self.found: Plan | None = None
         self._calls: list[_Call] = []
@@ -52,11 +54,6 @@ class Recording:
     def note_operator(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
         if getattr(operator, "namespace", "") == "aten" and _UNFORESEEABLE.isdisjoint(operator.tags):
             self._note(_layer_norm if operator is aten.native_layer_norm.default else operator, args, kwargs, result)
-
-    def note_layer(self, layer: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
-        """A region with no match, such as a bare norm, may be a part of a site."""
-        if not any(layer.children()):
-            self._note(partial(_on_a_copy, layer), args, kwargs, result)
 
     def _note(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
         given, made = pytree.tree_leaves((args, kwargs)), pytree.tree_leaves(result)
@@ -69,7 +66,7 @@ class Recording:
             if value:
                 self._values[x] = value
         frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
-        file, line = next((x for x in frames if not x[0].startswith(NOT_THE_USERS)), ("", 0))
+        file, line = next((x for x in frames if not x[0].startswith((*NOT_THE_USERS, "<eval_with_key>"))), ("", 0))
         self._calls.append(_Call(function, arguments, results, f'  File "{file}", line {line}'))
 
     def _known(self, x: Tensor) -> _Value:
@@ -111,10 +108,3 @@ def _is_plain(x: Tensor) -> bool:
 def _layer_norm(*args: Any) -> Tensor:
     """As it was before the dispatcher took it apart."""
     return aten.layer_norm.default(*args)
-
-
-def _on_a_copy(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Fake tensors must not be left in the layer."""
-    twin = copy.copy(layer)
-    vars(twin).update({name: copy.copy(x) for name, x in vars(layer).items() if isinstance(x, list | dict)})
-    return type(layer).forward(twin, *args, **kwargs)

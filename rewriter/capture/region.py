@@ -136,8 +136,6 @@ class Region(StandIn):
                 tracer.start_afresh("one of its pieces was at fault")
             for fallback in self._record(call, failure):
                 self.fall_back(fallback)
-            if self.matchless and call.step and call.step.recording:
-                call.step.recording.note_layer(self.module, args, kwargs, result)
             return result
         finally:
             if call.compiles:

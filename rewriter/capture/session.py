@@ -13,6 +13,7 @@ from rewriter.capture.region import Region
 from rewriter.capture.split import BLOCK, CALLER, OTHER, split
 from rewriter.capture.step_hooks import mark_steps
 from rewriter.capture.survey import survey
+from rewriter.engine.step import end_interrupted_step
 from rewriter.options import Options
 from rewriter.plan.model import ModelPlan
 from rewriter.plan.pickles import saved_as
@@ -42,6 +43,7 @@ class Session:
             region.compiler = self.compiler
 
     def plan(self) -> ModelPlan:
+        end_interrupted_step()
         return survey(self.model, self.compiler.options, self.regions, self.callers)
 
     def install(self) -> None:
@@ -62,6 +64,7 @@ class Session:
 
     def step_aside(self) -> None:
         """The model is as it was, but the graphs are kept for the next `install`."""
+        end_interrupted_step()
         for region in self.regions:
             region.uninstall()
         while self._hooks:

@@ -15,7 +15,7 @@ from rewriter.measure.check import Compiled
 from rewriter.options import Options
 from rewriter.plan.cache import digest
 from rewriter.torch_internals.operators import sdpa_backends
-from rewriter.torch_internals.tensors import Conditions, conditions_on, is_ordinary, meets, symbolic_layouts
+from rewriter.torch_internals.tensors import Conditions, conditions_on, is_ordinary, meets, symbolic_layouts, symbols_of
 
 _everyones: WeakSet["SharedGraphs"] = WeakSet()
 
@@ -58,6 +58,8 @@ def key_of(unit: Unit, *context: object) -> Hashable:
         return None
     if not all(is_ordinary(x) for x in inputs if isinstance(x, torch.Tensor)):
         return None
+    if symbols_of([node.meta.get("val") for node in nodes]) - symbols_of(inputs):
+        return None  # a pass may have guarded on a number that is read from a tensor, and no condition could hold that
     positions = {node: f"%{position}" for position, node in enumerate(nodes)}
 
     def described(node: Node) -> object:

@@ -44,8 +44,11 @@ def named_by(name: RegionName, model: nn.Module) -> list[nn.Module]:
         is_the_path = len(steps) == len(wanted) and all(map(fnmatchcase, steps, wanted))
         return is_the_path or any(kind.__name__ == name for kind in type(module).__mro__)
 
-    found = [module for path, module in model.named_modules() if fits(path, module)]
-    return [x for module in found for x in ([module] if _is_callable(module) else module.children())]
+    return [x for path, module in model.named_modules() if fits(path, module) for x in _callables(module)]
+
+
+def _callables(module: nn.Module) -> list[nn.Module]:
+    return [module] if _is_callable(module) else [x for child in module.children() for x in _callables(child)]
 
 
 def _declared_blocks(model: nn.Module) -> set[int]:

@@ -37,7 +37,7 @@ class BeginStep:
 class EndStep:
     def __call__(self, module: nn.Module, args: Any, result: Any) -> None:
         if not torch.compiler.is_dynamo_compiling():
-            end_step(calling_frame(sys._getframe()))
+            end_step(calling_frame(sys._getframe()), has_failed=result is None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return saved_as("end step")

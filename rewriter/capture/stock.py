@@ -3,7 +3,7 @@
 import os
 import pickle
 from collections.abc import Hashable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -158,4 +158,5 @@ def _as_written(graph: Compiled, forward: Any, args: tuple[Any, ...], kwargs: di
     note_run(call, graph, [])
     if call.step:
         call.step.forget()
-    return forward(*args, **kwargs)
+    with call.step.recorded() if call.step and call.step.recording else nullcontext():
+        return forward(*args, **kwargs)

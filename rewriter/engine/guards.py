@@ -20,6 +20,7 @@ from rewriter.engine.nodes import (
     value,
 )
 from rewriter.engine.refusal import Refusal, require
+from rewriter.torch_internals.operators import ENTER_AUTOCAST, EXIT_AUTOCAST
 
 _GROWING = ("add", "addcmul", "mul", "pow", "square", "sub")
 
@@ -64,6 +65,8 @@ def _no_write_in_between(root: Node, covered: Collection[Node]) -> None:
             not first < write < root, f"`{operator_name(write)}` writes to one of its values part-way through", write
         )
     for node in between(first, root):
+        if node.target in (ENTER_AUTOCAST, EXIT_AUTOCAST):
+            raise Refusal("a part of it has to stay inside an autocast block that the region itself opens")
         if is_opaque(node):
             raise Refusal(f"`{operator_name(node)}` comes part-way through, and may change how the rest runs", node)
 

@@ -4,6 +4,7 @@ A tensor's own count of writes cannot show that it is unchanged: under `inferenc
 `.data` pass it by. So once something is shared, the step watches the operators that run between the regions.
 """
 
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -67,7 +68,7 @@ class Step(TorchDispatchMode):
         elif self._shared and _may_write(func):
             self._forget_readers([x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)])
         result = func(*args, **(kwargs or {}))
-        if self.recording:
+        if self.recording and self.is_under_way():
             self.recording.note_operator(func, args, kwargs, result)
         return result
 
@@ -78,6 +79,19 @@ class Step(TorchDispatchMode):
         for work, known in list(self._shared.items()):
             if any(_overlap(a, b) for a in written for b in known.memory):
                 del self._shared[work]
+
+    def is_under_way(self) -> bool:
+        """An interrupt ends the model's call, and no hook hears of it."""
+        return any(caller is self.frame for caller, _ in traceback.walk_stack(sys._getframe()))
+
+    @contextmanager
+    def recorded(self) -> Iterator[None]:
+        """For a region with no match, such as a bare norm, which may be a part of a site in the code around it."""
+        self.watch()
+        try:
+            yield
+        finally:
+            self.stop_watching()
 
     def watch(self) -> None:
         self._is_watching = True
@@ -101,11 +115,10 @@ def _this_threads() -> Step | None:
 
 
 def begin_step(frame: FrameType, recording: Any) -> None:
-    """Does nothing inside a step. One whose call is over was interrupted before it could end."""
-    if step := _this_threads():
-        if any(caller is step.frame for caller, _ in traceback.walk_stack(frame)):
-            return
-        end_step(step.frame)
+    """Does nothing inside a step."""
+    end_interrupted_step()
+    if _this_threads():
+        return
     is_recorded = recording is not None and not recording.has_begun and not is_intercepted()
     _current.set(step := Step(frame, recording if is_recorded else None))
     if is_recorded:
@@ -113,10 +126,17 @@ def begin_step(frame: FrameType, recording: Any) -> None:
         step.watch()
 
 
-def end_step(frame: FrameType) -> None:
+def end_step(frame: FrameType, has_failed: bool) -> None:
     if (step := _this_threads()) and step.frame is frame:
         _current.set(None)
         step.stop_watching()
+        if has_failed and step.recording:
+            step.recording.start_afresh()
+
+
+def end_interrupted_step() -> None:
+    if (step := _this_threads()) and not step.is_under_way():
+        end_step(step.frame, has_failed=True)
 
 
 @contextmanager

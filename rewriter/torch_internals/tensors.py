@@ -119,7 +119,12 @@ class SizeFunction:
 
 def _numbers_of(inputs: Sequence[Any]) -> Iterator[Any]:
     for x in inputs:
-        yield from (*x.shape, *x.stride(), x.storage_offset()) if isinstance(x, torch.Tensor) else [x]
+        is_strided = isinstance(x, torch.Tensor) and x.layout == torch.strided
+        yield from (*x.shape, *x.stride(), x.storage_offset()) if is_strided else [x]
+
+
+def symbols_of(values: Sequence[Any]) -> set[str]:
+    return {name for x in _numbers_of(values) if isinstance(x, torch.SymInt) for name in size_symbols(x)}
 
 
 def symbolic_layouts(inputs: Sequence[Any]) -> str:

@@ -72,3 +72,12 @@ def test_the_cut_may_move():
     for n in (5, 3, 7, -2, 0, 1, 9, 20):
         assert_close(model(*given, n), function(*given, n))
         assert n not in (3, 7) or len(rewriter.report(model).compiles) == 1
+
+
+def test_a_cut_that_is_read_from_a_tensor():
+    def function(x, gate, _, n):
+        return x + torch.cat([x[:, :n] * gate[0], x[:, n:] * gate[1]], 1)
+
+    model, given = rewriter.optimize(Function(function), backend="eager", check=False), operands()
+    for n in map(torch.tensor, (3, -2)):
+        assert_close(model(*given, n), function(*given, n))
