@@ -62,7 +62,7 @@ def _part(region: Region, positions: dict[Plan, int]) -> Part:
         fallbacks=list(history.fallbacks),
         has_fallen_back=not region.matchless and (history.ran_as_written or has_given_up),
         untouched=_why_untouched(region),
-        compiles=list(history.compiles),
+        compiles=[] if region.compiler.options.preview else list(history.compiles),
     )
 
 
