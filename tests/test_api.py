@@ -191,10 +191,10 @@ def test_wrong_inputs_raise_the_models_own_error(model, x):
 
 @pytest.mark.fixed_sizes
 def test_endless_recompiling_stops_with_a_warning(x):
-    model = rewriter.optimize(Function(lambda x, factor: x * factor), backend="eager")
-    with pytest.warns(RewriteWarning, match="compiled 16 times"):
+    model = rewriter.optimize(Function(lambda x, text: x * len(text)), backend="eager")
+    with pytest.warns(RewriteWarning, match="its 16 compiles"):
         for step in range(20):
-            assert torch.equal(model(x, step + 0.5), x * (step + 0.5))
+            assert torch.equal(model(x, "." * step), x * step)
 
 
 @pytest.mark.fixed_sizes

@@ -91,7 +91,9 @@ class Stock:
             try:
                 namespace = stored.namespace(homes := homes or homes_of(call.module))
                 if difference := stored.difference(scope, namespace, describe):
-                    reasons += [causes.of_difference(difference, call.parameters())] * (origin == FILE)
+                    cause = causes.of_difference(difference, call.parameters())
+                    log.debug("%s: a graph in the %s does not fit: %s", call.title, origin, cause)
+                    reasons += [cause] * (origin == FILE)
                     continue
                 graph = self.graph(stored.graph, origin) if stored.graph else None
                 frame, record = stored.restored(scope, namespace, graph and partial(run_graph, graph, (), None))

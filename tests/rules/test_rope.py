@@ -180,7 +180,7 @@ LOOK_ALIKES = {
     "written elsewhere": ("not put back", by_products(halves, written_into(EVEN, ODD))),
     "matrix transposed": (None, by_matrices(lambda m, x: (m * x).sum(-2))),
     "repacked": ("not put back", by_products(neighbours, side_by_side)),
-    "reversed": (None, by_products(halves, lambda parts: side_by_side(parts[::-1]))),
+    "reversed": ("neither halves nor neighbours", by_products(halves, lambda parts: side_by_side(parts[::-1]))),
 }
 
 

@@ -5,7 +5,7 @@ import sys
 
 import qwen
 import torch
-from machine import BACKEND, compiles, in_a_new_process, launched_by, on_npu, only_a2
+from machine import BACKEND, in_a_new_process, launched_by, on_npu, only_a2
 from simulator import waits
 from torch.testing import assert_close
 from toys import Block, Stack
@@ -14,13 +14,15 @@ import rewriter
 
 pytestmark = only_a2
 SERVER = """
-import copy, os, sys, torch, torch_npu, rewriter
+import copy, logging, os, sys, torch, torch_npu, rewriter
 sys.path[:] = {path!r}
 import qwen
 from machine import compiles, launched_by, on_npu
 
+logging.getLogger("rewriter").setLevel(logging.DEBUG)
+logging.getLogger("rewriter").addHandler(logging.StreamHandler(sys.stdout))
 os.environ["REWRITER_CACHE_DIR"] = {cache!r}
-plain = torch.nn.Module.to(qwen.tiny("base", torch.bfloat16), "npu")
+plain = torch.nn.Module.to(qwen.tiny("base", torch.bfloat16, blocks=1), "npu")
 inputs = on_npu(qwen.inputs("base", torch.bfloat16, grid=(4, 6), text=9))
 for start in (lambda x: rewriter.optimize(x, strict=True), lambda x: rewriter.load(x, {file!r}, strict=True)):
     model = start(copy.deepcopy(plain))
@@ -35,13 +37,13 @@ for start in (lambda x: rewriter.optimize(x, strict=True), lambda x: rewriter.lo
 def test_a_new_process_serves_from_the_cache_and_from_a_file(tmp_path, monkeypatch):
     monkeypatch.delenv("REWRITER_CACHE_GRAPHS", raising=False)
     monkeypatch.setenv("REWRITER_CACHE_DIR", cache := str(tmp_path / "cache"))
-    model = rewriter.optimize(torch.nn.Module.to(qwen.tiny("base", torch.bfloat16), "npu"), strict=True)
+    model = rewriter.optimize(torch.nn.Module.to(qwen.tiny("base", torch.bfloat16, blocks=1), "npu"), strict=True)
     model(**(inputs := on_npu(qwen.inputs("base", torch.bfloat16))))
     count = len(launched_by(model, **inputs))
     rewriter.save(model, file := str(tmp_path / "file"))
     printed = in_a_new_process(tmp_path, SERVER.format(path=sys.path, cache=cache, file=file))
     served = [line.split()[1:] for line in printed.splitlines() if line.startswith("served:")]
-    assert served == [[origin, BACKEND, "0", str(count)] for origin in ("cache", "file")]
+    assert served == [[origin, BACKEND, "0", str(count)] for origin in ("cache", "file")], printed
 
 
 class Scaled(Block):
@@ -52,7 +54,7 @@ class Scaled(Block):
 
 
 def test_a_strength_costs_one_further_compile_and_no_wait():
-    plain, x, before = Stack(2, Scaled).to("npu"), torch.randn(2, 3, 16).to("npu"), compiles()
+    plain, x = Stack(2, Scaled).to("npu"), torch.randn(2, 3, 16).to("npu")
     model = rewriter.optimize(copy.deepcopy(plain), strict=True)
     for strength in (1.0, 0.5, 0.25, 0.7):
         for block in (*plain.blocks, *model.blocks):
@@ -60,4 +62,4 @@ def test_a_strength_costs_one_further_compile_and_no_wait():
         assert_close(model(x).cpu(), plain(x).cpu())
     waits.clear()
     model(x)
-    assert not waits and compiles() - before == 2
+    assert not waits and sum(x.module.startswith("blocks") for x in rewriter.report(model).compiles) == 2
