@@ -240,14 +240,13 @@ def test_the_doctor_does_not_pass_a_kernel_that_it_has_no_sample_for(on, monkeyp
     assert (diagnosis.ok, [check.verdict for check in diagnosis.checks["odd on cpu"]]) == (False, ["UNTESTED"])
 
 
-@pytest.mark.parametrize("read", [lambda m: m.ex, lambda m: "ex" in m])
-def test_a_misspelt_variable_raises(read):
+def test_a_misspelt_variable_raises():
     class Misspelt(Skewed):
         pattern = Skewed.pattern | call(aten.tan.default, Operand("other"))
 
         def check(self, m):
-            assert m.other is None
-            read(m)
+            assert m.other is None and "ex" not in m
+            return m.ex
 
     with pytest.raises(RewriteError, match="no variable 'ex'; it has: other, x"):
         rewriter.optimize(Function(block), rules=[Misspelt], strict=True)(torch.randn(4, 16))

@@ -7,10 +7,12 @@ import zoo
 
 import rewriter
 
+QUICK = {title for title, (_, counts) in zoo.MODELS.items() if counts} - {"DiffSynth-Engine Qwen-Image", "HunyuanVideo"}
+
 
 @pytest.mark.parametrize(
     "title",
-    [title if counts else pytest.param(title, marks=pytest.mark.slow) for title, (_, counts) in zoo.MODELS.items()],
+    [title if title in QUICK else pytest.param(title, marks=pytest.mark.slow) for title in zoo.MODELS],
 )
 def test_counts_and_outputs(title):
     report, error = zoo.run(title)

@@ -35,6 +35,7 @@ def test_padded_batches(variant, dtype):
     assert not any(dtype.is_complex for dtype in spy.dtypes)
 
 
+@pytest.mark.slow
 def test_the_tuned_path_through_inductor():
     model, reference = pair("edit", torch.bfloat16, "auto", heads=4, head_size=32)
     with warnings.catch_warnings():
@@ -86,6 +87,7 @@ def test_large_fp16_activations_stay_finite():
 
 
 @pytest.mark.fixed_sizes
+@pytest.mark.slow
 def test_two_models_in_one_process():
     pairs = [pair(heads=2), pair(heads=3, head_size=32)]
     for norm in (block.attn.norm_q for model in pairs[1] for block in model.transformer_blocks):

@@ -102,7 +102,7 @@ def pipeline(edit):
     return pipe
 
 
-@pytest.mark.parametrize("edit", [False, True])
+@pytest.mark.parametrize("edit", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_pipeline_makes_the_same_image(edit, monkeypatch):
     # The edit pipeline scales any picture to a megapixel, which would be 65,536 tokens with this small VAE.
     monkeypatch.setattr(f"{diffusers.QwenImageEditPipeline.__module__}.calculate_dimensions", lambda *_: (16, 16, None))

@@ -31,7 +31,6 @@ class Match:
         return self._values.get(name)
 
     def __contains__(self, name: str) -> bool:
-        getattr(self, name)  # raises for a misspelt one
         return name in self._values
 
     def __iter__(self) -> Iterator[str]:

@@ -24,11 +24,16 @@ def test_models_on_an_a2():
     run_tests("--chip a2", "test_models.py")
 
 
+@pytest.mark.slow
+def test_further_models_on_an_a2():
+    run_tests("--chip a2", "test_models.py", "-m", "slow")
+
+
 def test_the_rest_on_an_a2():
     run_tests("--chip a2", "", "--ignore", HERE / "simulated" / "test_models.py")
 
 
-@pytest.mark.parametrize("chip", ["a3", "a5", "duo"])
+@pytest.mark.parametrize("chip", [pytest.param("a3", marks=pytest.mark.slow), "a5", "duo"])
 def test_on_another_chip(chip):
     run_tests(f"--chip {chip}")
 

@@ -122,7 +122,8 @@ def test_sizes_weights_and_views_are_folded(document):
 
 
 @pytest.mark.parametrize("ending", [".html", ".svg"])
-def test_export_is_deterministic(document, tmp_path, ending):
+def test_export_is_deterministic(tmp_path, ending):
+    document = describe(plan_of(Stack()), "fused")
     export(Stack(), tmp_path / f"model{ending}", (torch.randn(2, 16),), platform="ascend")
     draw = as_page if ending == ".html" else as_svg
     assert (tmp_path / f"model{ending}").read_text("utf-8") == draw(json.loads(json.dumps(document)))

@@ -76,9 +76,9 @@ def wan():
     ("build", "mode"),
     [
         pytest.param(qwen_image("base", False), torch.no_grad, id="Qwen-Image"),
-        pytest.param(qwen_image("edit", True), torch.inference_mode, id="Qwen-Image-Edit"),
-        pytest.param(flux, torch.inference_mode, id="FLUX"),
-        pytest.param(wan, torch.no_grad, id="Wan"),
+        pytest.param(qwen_image("edit", True), torch.inference_mode, id="Qwen-Image-Edit", marks=pytest.mark.slow),
+        pytest.param(flux, torch.inference_mode, id="FLUX", marks=pytest.mark.slow),
+        pytest.param(wan, torch.no_grad, id="Wan", marks=pytest.mark.slow),
     ],
 )
 def test_new_lengths_and_resolutions_compile_nothing(build, mode):

@@ -3,9 +3,8 @@
 import copy
 import sys
 
-import qwen
 import torch
-from machine import BACKEND, in_a_new_process, launched_by, on_npu, only_a2
+from machine import BACKEND, in_a_new_process, only_a2
 from simulator import waits
 from torch.testing import assert_close
 from toys import Block, Stack
@@ -14,36 +13,32 @@ import rewriter
 
 pytestmark = only_a2
 SERVER = """
-import copy, logging, os, sys, torch, torch_npu, rewriter
+import copy, os, sys, torch, torch_npu, rewriter
 sys.path[:] = {path!r}
 import qwen
 from machine import compiles, launched_by, on_npu
 
-logging.getLogger("rewriter").setLevel(logging.DEBUG)
-logging.getLogger("rewriter").addHandler(logging.StreamHandler(sys.stdout))
-os.environ["REWRITER_CACHE_DIR"] = {cache!r}
+os.environ.update(REWRITER_CACHE_DIR={cache!r}, REWRITER_CACHE_GRAPHS="1")
 plain = torch.nn.Module.to(qwen.tiny("base", torch.bfloat16, blocks=1), "npu")
-inputs = on_npu(qwen.inputs("base", torch.bfloat16, grid=(4, 6), text=9))
-for start in (lambda x: rewriter.optimize(x, strict=True), lambda x: rewriter.load(x, {file!r}, strict=True)):
+inputs, file = on_npu(qwen.inputs("base", torch.bfloat16, grid=(4, 6), text={text})), {file!r}
+starts = [lambda x: rewriter.optimize(x, strict=True), lambda x: rewriter.load(x, file, strict=True)]
+for start in starts[: 1 + os.path.exists(file)]:
     model = start(copy.deepcopy(plain))
     with torch.no_grad():
         torch.testing.assert_close(model(**inputs), plain(**inputs), atol=0.1, rtol=0.1)
-        count = len(launched_by(model, **inputs))
+        count = launched_by(model, **inputs).total()
     report = rewriter.report(model)
-    print("served:", *{{x.origin for x in report.compiles}}, report.backend, compiles(), count)
+    print("served:", *{{x.origin for x in report.compiles}}, report.backend, compiles() > 0, count)
+rewriter.save(model, file)
 """
 
 
-def test_a_new_process_serves_from_the_cache_and_from_a_file(tmp_path, monkeypatch):
-    monkeypatch.delenv("REWRITER_CACHE_GRAPHS", raising=False)
-    monkeypatch.setenv("REWRITER_CACHE_DIR", cache := str(tmp_path / "cache"))
-    model = rewriter.optimize(torch.nn.Module.to(qwen.tiny("base", torch.bfloat16, blocks=1), "npu"), strict=True)
-    model(**(inputs := on_npu(qwen.inputs("base", torch.bfloat16))))
-    count = len(launched_by(model, **inputs))
-    rewriter.save(model, file := str(tmp_path / "file"))
-    printed = in_a_new_process(tmp_path, SERVER.format(path=sys.path, cache=cache, file=file))
-    served = [line.split()[1:] for line in printed.splitlines() if line.startswith("served:")]
-    assert served == [[origin, BACKEND, "0", str(count)] for origin in ("cache", "file")], printed
+def test_a_new_process_serves_from_the_cache_and_from_a_file(tmp_path):
+    places = {"path": sys.path, "cache": str(tmp_path / "cache"), "file": str(tmp_path / "file")}
+    printed = "".join(in_a_new_process(tmp_path, SERVER.format(text=text, **places)) for text in (7, 9))
+    first, *later = (line.split()[1:] for line in printed.splitlines() if line.startswith("served:"))
+    assert first[:3] == ["compiled", BACKEND, "True"]
+    assert later == [[origin, BACKEND, "False", first[3]] for origin in ("cache", "file")]
 
 
 class Scaled(Block):
