@@ -79,7 +79,7 @@ def optimize(
     _require_regions(options, modules)
     for module in modules:
         options.platform_for(module.parameters()).set_up(options.target)
-    for module in modules:
+    for module in modules:  # compiled pieces know their model by its Options object, so each gets its own
         _start(Session(module, replace(options) if len(modules) > 1 else options))
     return model
 

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from rewriter.torch_internals import TorchDispatchMode, pytree
-from rewriter.torch_internals.dispatch import on_fakes_alone
+from rewriter.torch_internals.dispatch import depends_on_values, on_fakes_alone
 
 Block = Sequence[Any]  # the arguments of `torch.autocast`
-_UNFORESEEABLE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
 def call_in(blocks: Sequence[Block], call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -63,7 +62,7 @@ class _Work(TorchDispatchMode):
         self.calls: list[tuple[Any, list[torch.dtype]]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace not in ("aten", "prim") or _UNFORESEEABLE.intersection(func.tags):
+        if func.namespace not in ("aten", "prim") or depends_on_values(func):
             raise NotImplementedError  # a custom operator's own code may heed autocast
         result = func(*args, **(kwargs or {}))
         if tensors := [x for x in pytree.tree_leaves((args, kwargs, result)) if isinstance(x, Tensor)]:

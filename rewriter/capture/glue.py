@@ -18,10 +18,10 @@ from rewriter.engine.unit import NOT_THE_USERS, Unit
 from rewriter.options import Options
 from rewriter.plan.graph import NearMiss, Plan
 from rewriter.torch_internals import pytree
+from rewriter.torch_internals.dispatch import depends_on_values
 from rewriter.torch_internals.tensors import new_fake_mode
 
 _MOST_CALLS = 2000
-_UNFORESEEABLE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output, torch.Tag.inplace_view}
 _REASON = "it is in the code that calls the blocks, which stays Python"
 
 
@@ -52,7 +52,8 @@ class Recording:
         self._values = WeakIdKeyDictionary()
 
     def note_operator(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if getattr(operator, "namespace", "") == "aten" and _UNFORESEEABLE.isdisjoint(operator.tags):
+        is_aten = getattr(operator, "namespace", "") == "aten"
+        if is_aten and not depends_on_values(operator) and torch.Tag.inplace_view not in operator.tags:
             self._note(_layer_norm if operator is aten.native_layer_norm.default else operator, args, kwargs, result)
 
     def _note(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:

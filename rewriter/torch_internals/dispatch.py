@@ -68,3 +68,8 @@ def call_at(key: torch.DispatchKey, op: OpOverload, *args: Any, **kwargs: Any) -
 
 def has_kernel(op: OpOverload, key: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+def depends_on_values(op: OpOverload) -> bool:
+    """Whether fake tensors cannot tell its result's size or number."""
+    return torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags
