@@ -218,3 +218,11 @@ BACKWARDS = {
 @pytest.mark.parametrize("name", BACKWARDS)
 def test_the_opposite_direction(name):
     assert_matches("rope", BACKWARDS[name], torch.randn(2, 3, 5, 8), torch.randn(5, 8), torch.randn(5, 8))
+
+
+def test_pairs_with_no_minus_turn_neither_way():
+    def mixed(x, cos, sin):
+        a, b = halves(x)
+        return torch.cat([a * cos + b * sin, b * cos + a * sin], -1)
+
+    assert_refuses("rope", None, mixed, torch.randn(2, 3, 5, 8), torch.randn(5, 4), torch.randn(5, 4))
