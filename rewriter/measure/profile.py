@@ -43,6 +43,7 @@ class Profiler:
     device: torch.device
     rounds: int
     is_recording: bool = False
+    _paces: list[float] = field(default_factory=list)
     _calls: Counter[Hashable] = field(default_factory=Counter)
     _rows: dict[Hashable, Mapping[str, _Row]] = field(default_factory=dict)
 
@@ -90,7 +91,7 @@ class Profiler:
 
     def _step_through(self, module: GraphModule, replay: Replay) -> Seconds:
         seconds: Seconds = {}
-        replay.run(partial(step_through, module, self.device, seconds))
+        replay.run(partial(step_through, module, self.device, self._paces, seconds))
         return seconds
 
     def _light_seconds(self, graph: Compiled, replay: Replay) -> float:

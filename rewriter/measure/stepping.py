@@ -1,6 +1,7 @@
 """Steps through a graph on real inputs, and times each node in its place, where caches are as they are in the model."""
 
 import re
+import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -9,9 +10,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
+from rewriter.measure.timing import seconds_of
 from rewriter.torch_internals import OpOverload
 
 _MATMULS = re.compile(r"mm\b|matmul|linear|einsum|attention|conv")
+_LONG_CALL = 0.02  # seconds; around a shorter one, taking the CPU's pace would cost too much
+_MOST_DRIFT = 1.5
 Seconds = dict[Node, float]
 
 
@@ -29,31 +33,48 @@ class Watched(Interpreter):
         return self._watch(node, partial(node.target, *args, **kwargs))
 
 
-def step_through(module: GraphModule, device: torch.device, seconds: Seconds, *inputs: Any) -> Any:
-    """Returns the graph's result, and fills `seconds`. An accelerator is timed by its own events, and never waits."""
-    marks: dict[Node, tuple[Any, Any]] = {}
+def step_through(module: GraphModule, device: torch.device, paces: list[float], seconds: Seconds, *inputs: Any) -> Any:
+    """Returns the graph's result, and fills `seconds`. An accelerator is timed by its own events, and never waits.
 
-    def timed(node: Node, call: Callable[[], Any]) -> Any:
-        start, result = _mark(device), call()
-        marks[node] = start, _mark(device)
+    Runs that are to be compared share one list of `paces`, which starts empty.
+    """
+    if device.type == "cpu":
+        return Watched(module, partial(_on_the_cpu, seconds, paces)).run(*inputs)
+    events: dict[Node, tuple[Any, Any]] = {}
+
+    def between_events(node: Node, call: Callable[[], Any]) -> Any:
+        start, result = _event(device), call()
+        events[node] = start, _event(device)
         return result
 
-    result = Watched(module, timed).run(*inputs)
-    if device.type == "cpu":
-        seconds.update({node: end - start for node, (start, end) in marks.items()})
-    else:
-        _mark(device).synchronize()
-        seconds.update({node: start.elapsed_time(end) / 1e3 for node, (start, end) in marks.items()})
+    result = Watched(module, between_events).run(*inputs)
+    _event(device).synchronize()
+    seconds.update({node: start.elapsed_time(end) / 1e3 for node, (start, end) in events.items()})
     return result
 
 
-def _mark(device: torch.device) -> Any:
-    if device.type == "cpu":
-        return time.perf_counter()
+def _event(device: torch.device) -> Any:
     module = torch.get_device_module(device)
     event = module.Event(enable_timing=True)
     event.record(*[module.current_stream(device)] if hasattr(module, "current_stream") else [])
     return event
+
+
+def _on_the_cpu(seconds: Seconds, paces: list[float], node: Node, call: Callable[[], Any]) -> Any:
+    """A shared CPU runs a third faster or slower for seconds on end. So a long matmul counts at the first pace."""
+    start, result = time.perf_counter(), call()
+    seconds[node] = time.perf_counter() - start
+    if seconds[node] > _LONG_CALL and is_heavy(node.target):
+        paces.append(_pace())
+        drift = statistics.fmean(paces[-2:]) / paces[0]
+        seconds[node] /= min(max(drift, 1 / _MOST_DRIFT), _MOST_DRIFT)
+    return result
+
+
+def _pace() -> float:
+    """The seconds that a small matmul takes now."""
+    x, out = torch.ones(2, 384, 384, dtype=torch.float32, device="cpu")
+    return min(seconds_of(partial(torch.mm, x, x, out=out), x.device) for _ in range(6))
 
 
 def is_heavy(target: Any) -> bool:

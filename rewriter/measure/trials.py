@@ -93,6 +93,7 @@ class Trials:
         self._kinds: dict[str, _Kind] = {}
         self._variants: dict[str, _Variant] = {}
         self._durations: list[float] = []
+        self._paces: list[float] = []
         self._unrepeatable: set[str | None] = set()  # kernels that may hold a collective, and so are left untimed
 
     @property
@@ -192,7 +193,7 @@ class Trials:
 
     def _run(self, variant: _Variant) -> tuple[Outcome, Seconds]:
         seconds: Seconds = {}
-        run = partial(step_through, variant.module, self._device, seconds)
+        run = partial(step_through, variant.module, self._device, self._paces, seconds)
         outcome = self._replay.run(lambda *inputs: run(*variant.prepare(inputs)))
         self._durations.append(sum(seconds.values()))
         return outcome, seconds

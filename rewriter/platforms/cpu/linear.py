@@ -30,6 +30,14 @@ def _(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, library: str) 
     return x.new_empty((*x.shape[:-1], weight.size(0)))
 
 
+cpu_mlp = torch.library.custom_op("rewriter::cpu_mlp", native.mlp, mutates_args=(), device_types="cpu")
+
+
+@cpu_mlp.register_fake
+def _(x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None) -> Tensor:
+    return x.new_empty((*x.shape[:-1], down.size(0)))
+
+
 def _check(library: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     require_cpu_floats(x, weight, bias)
     require(x.dim() >= 2 and weight.dim() == 2 and weight.numel() > 0, "it takes matrices, not vectors")
@@ -40,9 +48,9 @@ def _check(library: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> None
         require(onednn_takes(x.dtype), f"oneDNN has no {dtype_name(x.dtype)} on this CPU")
 
 
-def _may_gain(weight: Tensor, **_: Any) -> None:
-    require(weight.numel() >= _SMALLEST_WEIGHT, "the weight is too small to gain")
-    require(weight.stride(1) == 1, "it would copy a transposed weight on each call")
+def _may_gain(*weights: Tensor) -> None:
+    require(weights[0].numel() >= _SMALLEST_WEIGHT, "the weight is too small to gain")
+    require(all(x.stride(1) == 1 for x in weights), "it would copy a transposed weight on each call")
 
 
 def _kernels(library: str) -> list[Kernel]:
@@ -50,15 +58,18 @@ def _kernels(library: str) -> list[Kernel]:
         return cpu_linear(x, weight, bias, False, library)
 
     def mlp(x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None) -> Tensor:
+        if library == CPP:
+            return cpu_mlp(x, up, up_bias, down, down_bias)
         return ops.linear(cpu_linear(x, up, up_bias, True, library), down, down_bias)  # which is lowered in its turn
 
-    def check_mlp(x: Tensor, up: Any, up_bias: Any, down: Any, **_: Any) -> None:
+    def check_mlp(x: Tensor, up: Any, up_bias: Any, down: Any, down_bias: Any) -> None:
         require(up is not None and down is not None, "the linears have adapters, so the GELU is left to the backend")
         _check(library, x, up, up_bias)
+        _check(library, x, down, down_bias)
 
     return [
-        Epilogue(library, ops.gelu_mlp, mlp, check_mlp, lambda up, **_: _may_gain(up)),
-        Challenger(library, ops.linear, linear, partial(_check, library), _may_gain),
+        Epilogue(library, ops.gelu_mlp, mlp, check_mlp, lambda up, down, **_: _may_gain(up, down)),
+        Challenger(library, ops.linear, linear, partial(_check, library), lambda weight, **_: _may_gain(weight)),
     ]
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from rewriter.platforms.cpu import toolchain
 
 _HUGE_PAGE = 2 << 20
+_ROWS_FOR_FOUR_THREADS = 1056  # the most that linear.h multiplies with one packing of the weight
 
 
 def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -28,6 +29,10 @@ def strided(x: Tensor | None) -> Strided:
         return Strided()
     strides = [0 if size == 1 else stride for size, stride in zip(x.shape, x.stride(), strict=True)]
     return Strided(x.data_ptr(), *[0] * (4 - x.dim()), *strides[:-1])
+
+
+def address(x: Tensor | None) -> int | None:
+    return None if x is None else x.data_ptr()
 
 
 class _AttentionArgs(ctypes.Structure):
@@ -97,7 +102,7 @@ def attention(
     keep = None if keep is None else keep.expand(batches, keys).contiguous()
     args = _AttentionArgs(
         *map(strided, tensors),
-        None if keep is None else keep.data_ptr(),
+        address(keep),
         *(batches, heads, key_heads, queries, keys, size, causal),
         torch.get_num_threads(),
         scale,
@@ -107,20 +112,36 @@ def attention(
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
-    columns, depth = weight.shape
-    out = in_huge_pages(x.new_empty((*x.shape[:-1], columns)))
+    out = in_huge_pages(x.new_empty((*x.shape[:-1], len(weight))))
+    if out.numel():
+        _linear_into(out, x.flatten(0, -2), weight, bias, gelu)
+    return out
+
+
+def mlp(x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None) -> Tensor:
+    """Some rows at a time, through one buffer: fresh pages for the whole hidden layer can take a fifth of the time."""
+    out, rows = in_huge_pages(x.new_empty((*x.shape[:-1], len(down)))), x.flatten(0, -2)
     if not out.numel():
         return out
-    x, weight = dense_rows(x.reshape(-1, depth)), dense_rows(weight)
+    count = -(-len(rows) // (_ROWS_FOR_FOUR_THREADS * max(1, torch.get_num_threads() // 4)))
+    parts = rows.chunk(count)
+    hidden = in_huge_pages(x.new_empty((len(parts[0]), len(up))))
+    for part, result in zip(parts, out.flatten(0, -2).chunk(count), strict=True):
+        _linear_into(hidden, part, up, up_bias, True)
+        _linear_into(result, hidden[: len(part)], down, down_bias, False)
+    return out
+
+
+def _linear_into(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> None:
+    x, weight = dense_rows(x), dense_rows(weight)
     bias = None if bias is None else bias.contiguous()
     args = _LinearArgs(
-        *(None if tensor is None else tensor.data_ptr() for tensor in (x, weight, bias, out)),
-        *(len(x), columns, depth, x.stride(0), weight.stride(0)),
+        *map(address, (x, weight, bias, out)),
+        *(len(x), *weight.shape, x.stride(0), weight.stride(0)),
         gelu,
         torch.get_num_threads(),
     )
     launch("linear", x.dtype, args)
-    return out
 
 
 def recurrence(
