@@ -11,6 +11,7 @@ from typing import Any
 
 NAMES = {"qwen_image": "Qwen-Image", "qwen_image_edit": "Qwen-Image-Edit, padded", "flux": "FLUX", "wan": "Wan 1.3B"}
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_LOSSY = ("int8", "fp8", "torchao", "torchao_freezing")
 _LEFT, _WIDTH, _ROW = 270, 400, 26
 
 
@@ -24,7 +25,7 @@ def medians(case: dict[str, Any]) -> dict[str, float]:
 
 def best_peer(case: dict[str, Any]) -> str:
     seconds = medians(case)
-    return min(seconds.keys() - {"rewriter"}, key=seconds.__getitem__)
+    return min(seconds.keys() - {"rewriter", *_LOSSY}, key=seconds.__getitem__)
 
 
 def speed_up(case: dict[str, Any], peer: str = "") -> float:

@@ -1,4 +1,4 @@
-"""What a user could pick instead of rewriter. `pip install ".[peers]"` adds zentorch and OpenVINO."""
+"""What a user could pick instead of rewriter. `pip install ".[peers]"` adds zentorch, OpenVINO and torchao."""
 
 import copy
 from collections.abc import Callable
@@ -41,6 +41,19 @@ def zentorch(model: nn.Module, inputs: dict[str, Any]) -> Run:
     return compiled(copy.deepcopy(model), inputs, backend="zentorch")  # it reorders the weights in place
 
 
+def with_torchao(model: nn.Module, only_in: str = "") -> nn.Module:
+    """A copy with torchao's int8 activations and weights, in the linears whose paths hold `only_in`."""
+    from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+
+    config = Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
+    quantize_(model := copy.deepcopy(model), config, lambda x, path: isinstance(x, nn.Linear) and only_in in path)
+    return model
+
+
+def torchao(model: nn.Module, inputs: dict[str, Any], freezing: bool = False) -> Run:
+    return compiled(with_torchao(model, "blocks."), inputs, freezing)
+
+
 class _OnTensors(nn.Module):
     """`torch.jit.trace` takes tensors alone, and in order."""
 
@@ -74,6 +87,8 @@ _MAKERS: dict[str, Callable[[nn.Module, dict[str, Any]], Run]] = {
     "freezing": partial(compiled, freezing=True),
     "zentorch": zentorch,
     "openvino": openvino,
+    "torchao": torchao,
+    "torchao_freezing": partial(torchao, freezing=True),
 }
 PEERS = (*_MAKERS, *(name + IN_FP32 for name in ("compile", "freezing", "zentorch")))
 

@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import rewriter
 from rewriter.errors import summary
-from rewriter.measure.timing import hardware, interleave, matmul_rate
+from rewriter.measure.timing import hardware, interleave, matmul_rate, seconds_of
 
 _HOPELESS = 2  # times the best peer's time in the first round; such a peer gets no further round
 
@@ -30,6 +30,7 @@ def parse_arguments() -> argparse.Namespace:
         "--peers", nargs="+", choices=harness.PEERS, default=harness.PEERS, help="to run beside rewriter"
     )
     parser.add_argument("--backend", default="auto", help="rewriter's, such as inductor_cudagraphs")
+    parser.add_argument("--precision", choices=["int8", "fp8"], help="adds rewriter in 8 bits, and torchao's int8")
     parser.add_argument("--disable", nargs="*", default=(), help="rules and kernels to leave out")
     parser.add_argument("--profile", action="store_true", help="print `rewriter.profile`, op by op, instead")
     parser.add_argument("--record", type=Path, help="a file to append the figures to, for chart.py")
@@ -49,10 +50,20 @@ def warmed_up(run: harness.Run, device: torch.device) -> harness.Run:
     return run
 
 
+def _is_lossy(name: str) -> bool:
+    return name.startswith("torchao") or name in ("int8", "fp8")
+
+
+def int8_rate(device: torch.device, size: int = 3072) -> float:
+    x = torch.randint(-127, 128, (size, size), dtype=torch.int8, device=device)
+    return 2 * size**3 / statistics.median(seconds_of(lambda: torch._int_mm(x, x.t()), device) for _ in range(5))
+
+
 def peers(args: argparse.Namespace, case: models.Case, left_out: dict[str, str]) -> Iterator[tuple[str, harness.Run]]:
     for name in args.peers:
         is_redundant = name.endswith(harness.IN_FP32) and args.dtype == "float32"
-        if is_redundant or (args.device.type != "cpu" and name not in ("eager", "compile", "freezing")):
+        is_for_cpus = name.startswith(("zentorch", "openvino")) or name.endswith(harness.IN_FP32)
+        if is_redundant or (is_for_cpus and args.device.type != "cpu") or (_is_lossy(name) and not args.precision):
             continue
         print(f"preparing {name}", file=sys.stderr)
         try:
@@ -70,8 +81,12 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     ours = rewriter.optimize(harness.twin(model), strict=True, backend=args.backend, disable=args.disable)
     left_out: dict[str, str] = {}
     variants = {"rewriter": warmed_up(harness.eager(ours, inputs), args.device), **dict(peers(args, case, left_out))}
+    if args.precision:
+        low = rewriter.optimize(harness.twin(model), strict=True, backend=args.backend, precision=args.precision)
+        variants[args.precision] = warmed_up(harness.eager(low, inputs), args.device)
     outputs: dict[str, torch.Tensor] = {}
     rates: list[float] = []
+    int8_rates: list[float] = []
 
     def run(name: str) -> None:
         outputs[name] = variants[name]()
@@ -82,11 +97,14 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         yield
         if name == "rewriter":
             rates.append(matmul_rate(args.device, model.dtype))
+        if name == "int8":
+            int8_rates.append(int8_rate(args.device))
 
     runs = {name: partial(run, name) for name in variants}
     results = interleave(runs, args.device, 1, beside_the_matmul_rate)
-    best = min((result.median for name, result in results.items() if name != "rewriter"), default=0)
-    runs = {name: run for name, run in runs.items() if name == "rewriter" or results[name].median < _HOPELESS * best}
+    own = "rewriter", args.precision
+    best = min((result.median for name, result in results.items() if name not in own), default=0)
+    runs = {name: run for name, run in runs.items() if name in own or results[name].median < _HOPELESS * best}
     if args.rounds > 1:  # the first round has only sorted out the hopeless, and warmed up the rest
         results |= interleave(runs, args.device, args.rounds, beside_the_matmul_rate)
     print(rewriter.report(ours), end="\n\n")
@@ -95,6 +113,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         "hardware": hardware(args.device),
         "flops": count_flops(args),
         "matmul_rate": statistics.median(rates),
+        "int8_rate": statistics.median(int8_rates) if int8_rates else None,
         "weight_bytes": sum(x.nbytes for x in model.parameters()),
         "left_out": left_out,
         "variants": {
@@ -116,9 +135,11 @@ def show(case: dict[str, Any]) -> None:
             f"| {name} | {medians[name]:.3f} | {min(times):.3f} to {max(times):.3f} "
             f"| {flops / medians[name] / rate:.0%} | {working / 1e6:.0f} | {result['error']:.2e} |"
         )
-    ours = medians.pop("rewriter")
-    for name, seconds in medians.items():
-        print(f"rewriter is {seconds / ours:.2f} times as fast as {name}")
+    for own in [name for name in medians if name in ("rewriter", "int8", "fp8")]:
+        for name in (name for name in medians if name != own and (_is_lossy(own) or not _is_lossy(name))):
+            print(f"{own} is {medians[name] / medians[own]:.2f} times as fast as {name}")
+    if int8 := case["int8_rate"]:
+        print(f"int8 runs at {flops / medians['int8'] / int8:.0%} of the int8 matmul rate, {int8 / 1e9:.0f} GOP/s")
     for name, reason in case["left_out"].items():
         print(f"{name} did not run: {reason}")
 
@@ -127,7 +148,7 @@ if __name__ == "__main__":
     arguments = parse_arguments()
     if arguments.profile:
         model, inputs = models.build(arguments, arguments.device)
-        options = {name: getattr(arguments, name) for name in ("rounds", "backend", "disable")}
+        options = {name: getattr(arguments, name) for name in ("rounds", "backend", "disable", "precision")}
         against = "compile" if "compile" in arguments.peers else None
         print(rewriter.profile(model, kwargs=inputs, against=against, **options))
         sys.exit()

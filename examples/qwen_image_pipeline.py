@@ -16,6 +16,8 @@ parser.add_argument("--prompt", default="A lighthouse at dusk, with a sign that 
 parser.add_argument("--image", type=Image.open, help="the picture to change, for an edit checkpoint")
 parser.add_argument("--size", type=int, help="the height and width in pixels, instead of the pipeline's own")
 parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--precision", choices=["int8", "fp8"])
+parser.add_argument("--max-error", type=float, help="the budget for the precision, such as 0.03")
 parser.add_argument("--device", default=str(torch.accelerator.current_accelerator(check_available=True) or "cpu"))
 args = parser.parse_args()
 
@@ -30,8 +32,8 @@ request = {
 request |= {"image": args.image} if args.image else {}
 
 
-def picture(name: str) -> np.ndarray:
-    pipe(**request, num_inference_steps=2)  # warms up, and compiles
+def picture(name: str, warm_up: int = 2) -> np.ndarray:
+    pipe(**request, num_inference_steps=warm_up)
     start = time.perf_counter()
     (image,) = pipe(**request, num_inference_steps=args.steps, generator=torch.Generator().manual_seed(0)).images
     print(f"{name}.png: {time.perf_counter() - start:.1f} s")
@@ -40,7 +42,8 @@ def picture(name: str) -> np.ndarray:
 
 
 before = picture("before")
-rewriter.optimize(pipe)
-after = picture("after")
+rewriter.optimize(pipe, precision=args.precision, max_error=args.max_error)
+after = picture("after", 25 if args.max_error else 2)  # a budget is checked up to the 50th call; a step makes two
 print(rewriter.report(pipe))
 print(f"\nmean difference: {np.abs(after - before).mean():.2f} of 255")
+print(f"PSNR: {10 * np.log10(255**2 / max(np.square(after - before).mean(), 1e-10)):.1f} dB")

@@ -20,10 +20,11 @@ from rewriter.capture.session import SESSION, Session, watching
 from rewriter.capture.split import named_by
 from rewriter.capture.survey import survey
 from rewriter.capture.variants import PEERS, Variants
+from rewriter.eight_bit.switchboard import Setting, switched
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.rule import Rule
 from rewriter.errors import RewriteError, RewriteWarning, unknown
-from rewriter.measure.accuracy import error
+from rewriter.measure.accuracy import error, tensors_in
 from rewriter.measure.precision import HigherPrecision
 from rewriter.measure.profile import Profiler
 from rewriter.measure.timing import device_of, hardware, interleave, matmul_rate
@@ -57,6 +58,9 @@ def optimize(
     max_compiles: int = 16,
     components: Choice = None,
     regions: Sequence[RegionName] = (AUTO,),
+    precision: str | None = None,
+    max_error: float | None = None,
+    originals: str = "device",
 ) -> _Model:
     """Rewrites a module, or a pipeline's denoisers, in place. Compiling happens at the first call.
 
@@ -73,9 +77,13 @@ def optimize(
         max_compiles: how many graphs like blocks may have. After that, a call that none fits runs as written.
         components: the names of a pipeline's components, or "all", instead of its denoisers.
         regions: the submodules to compile, by class, class name or path. "auto" among them stands for the usual ones.
+        precision: "int8" or "fp8" runs the blocks' linears in 8 bits, which changes the results.
+        max_error: with a precision, the most that the output may differ from the original's, as a relative L2 error.
+        originals: "host" moves the weights that have 8-bit copies off the accelerator, until `restore`.
     """
     modules = chosen(model, components).values()
-    options = Options(platform, backend, disable, kernels or {}, rules, chip, strict, check, max_compiles, regions)
+    lossless = platform, backend, disable, kernels or {}, rules, chip, strict, check, max_compiles, regions
+    options = Options(*lossless, precision, max_error, originals)
     _require_regions(options, modules)
     for module in modules:
         options.platform_for(module.parameters()).set_up(options.target)
@@ -216,6 +224,8 @@ def export(
     settings, ending = Options(platform, preview=True, keep_graphs=True, **options), path.suffix.lower()
     with drafting(path) as draft:
         if ending == ".onnx":
+            if settings.precision:
+                raise ValueError("an ONNX file cannot hold a precision; quantize it with your runtime's own tools")
             from rewriter.onnx.export import write_onnx
 
             return write_onnx(module, args, kwargs or {}, settings, stage, draft)
@@ -248,11 +258,13 @@ def verify(
         with HigherPrecision(original):
             exact = call()
     with watching(module, settings) as session:
-        call()
-        checker.is_checking = False
-        rewritten = call()
+        with switched(Setting(None)):  # the policy is for the rewrites that keep the maths
+            call()
+            checker.is_checking = False
+            rewritten = call()
+        in_eight_bits = error(tensors_in(call()), tensors_in(original)) if settings.precision else None
     errors = error(original, exact, original), error(rewritten, exact, original)
-    return checker.verdict(*errors, build_report(session.plan()).fallbacks)
+    return checker.verdict(*errors, build_report(session.plan()), in_eight_bits)
 
 
 def profile(

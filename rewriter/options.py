@@ -5,12 +5,16 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
+from math import inf
+from numbers import Real
 from types import MappingProxyType
 from typing import Any
 
 import torch
 
 from rewriter import ops
+from rewriter.eight_bit.arithmetic import Multiplier
+from rewriter.eight_bit.switchboard import Equipment
 from rewriter.engine.kernel import Kernel, require_callable
 from rewriter.engine.refusal import Refusal
 from rewriter.engine.rule import Rule
@@ -20,13 +24,15 @@ from rewriter.measure.blame import Culprit, Faults
 from rewriter.ops.op import Op, target_of
 from rewriter.plan.graph import PLAIN, Fallback, Plan
 from rewriter.plan.pickles import saved_as
+from rewriter.plan.precision import PRECISIONS
 from rewriter.platforms.backends import EAGER, Backend, CompileFunction, find_backend
 from rewriter.platforms.platform import Platform, Target
 from rewriter.platforms.plugins import installed
-from rewriter.platforms.registry import detect_platform, find_platform, platforms
+from rewriter.platforms.registry import detect_platform, find_platform, platform_named, platforms
 from rewriter.platforms.selection import offered, ranked
 
 AUTO = "auto"
+_, HOST = _PLACES = ("device", "host")
 _BUILT_IN = "rewriter.passes"
 RegionName = str | type[torch.nn.Module]
 
@@ -43,6 +49,9 @@ class Options:
     check: bool | None = None  # None leaves it to the environment
     max_compiles: int = 16
     regions: Sequence[RegionName] = (AUTO,)
+    precision: str | None = None
+    max_error: float | None = None
+    originals: str = "device"
     preview: bool = False  # plan what would be done, and run the original code
     keep_graphs: bool = False  # keep a copy of each graph at each stage
     intercept: Callable[..., Any] | None = None  # runs each compiled graph: (region, graph, inputs, step)
@@ -66,12 +75,27 @@ class Options:
             if str(self.chip).lower() not in chips:
                 raise unknown("chip", self.chip, chips.values() or ["(none on this platform)"])
             vars(self).update(chip=chips[str(self.chip).lower()])
+        self._check_precision()
         self._check_rules()
         self._check_kernels(possible)
         self._check_disabled()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return saved_as("options", vars(self))
+
+    def _check_precision(self) -> None:
+        if self.precision not in (None, *PRECISIONS):
+            raise unknown("precision", self.precision, PRECISIONS)
+        if self.originals not in _PLACES:
+            raise unknown("place for the originals", self.originals, _PLACES)
+        if self.max_error is not None:
+            if isinstance(self.max_error, bool) or not (isinstance(self.max_error, Real) and 0 < self.max_error < inf):
+                raise ValueError(f"max_error must be a number above 0, such as 0.03, not {self.max_error!r}")
+            vars(self).update(max_error=float(self.max_error))
+        if self.precision is None and (self.max_error or self.originals == HOST):
+            raise ValueError('max_error and originals go with a precision, as in precision="int8"')
+        if self.precision and self.backend != AUTO and self._chosen_backend().replays:
+            raise ValueError(f"the backend {self.backend} replays a recording, and so cannot follow a precision")
 
     def _check_rules(self) -> None:
         if not all(isinstance(rule, Rule) for rule in self.rules):
@@ -112,6 +136,7 @@ class Options:
             *(kernel.name for kernel in self._kernels_on_paper(platforms())),
             *(type(rule).__name__ for rule in self.all_rules),
             *(step.name for step in passes),
+            *(x.name for p in platforms() for kind in PRECISIONS for x in p.multipliers(Target(preview=True), kind)),
         ]
         for name in sorted(set(self.disable) - set(names)):
             raise unknown("op, kernel, rule or pass", name, dict.fromkeys(names))
@@ -172,6 +197,16 @@ class Options:
             kernel.declining(Refusal(fault)) if (fault := faults.get(Culprit("kernel", kernel.name))) else kernel
             for kernel in ranked(enabled, self.chosen, self._ops, platform)
         ]
+
+    def multipliers_for(self, platform: Platform) -> list[Multiplier]:
+        assert self.precision
+        own = [x for x in platform.multipliers(self.target, self.precision) if x.name not in self.disable]
+        return [*own, Multiplier(self.precision)]
+
+    def equipment(self, platform_name: str) -> Equipment:
+        platform = platform_named(platform_name)
+        kernels = [x for x in self.kernels_for(platform) if x.op is ops.linear]
+        return Equipment(self.multipliers_for(platform), {kernel.name: kernel for kernel in reversed(kernels)})
 
     def backend_for(self, platform: Platform, faults: Faults) -> Backend:
         backend = platform.backend() if self.backend == AUTO else self._chosen_backend()

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from rewriter.eight_bit.rewrite import in_eight_bits
 from rewriter.engine.edit import ORIGIN, copy_of
 from rewriter.engine.fuse import fusing
 from rewriter.engine.kernel import Kernel
@@ -53,7 +54,8 @@ def compile_graph(
     run_passes(unit, before, until=Stage.FUSE)
     bench = _bench(unit.copy(), captured, options, platform, faults)
     tuner = bench.tune(example_inputs) if bench.is_worth_timing() else Tuner()
-    run_passes(unit, [*before, *_lowering(options, faults, bench.kernels, tuner.rank), *after], since=Stage.LOWER)
+    lower = partial(_lowering, options, dict(faults), platform=platform)
+    run_passes(unit, [*before, *lower(bench.kernels, tuner.rank), *after], since=Stage.LOWER)
 
     plan.fallbacks += (left_out(*fault) for fault in faults.items())
     if needs_a_match and not plan.changes_anything:
@@ -70,7 +72,7 @@ def compile_graph(
 
     bisection = _bisection(captured, plan, options, platform, dict(faults), tuner)
     compiled.rewrite = Rewrite(run, lowered, bisection, options.checks)
-    compiled.pace = _pace(bench, plan, lowered, options)
+    compiled.pace = _pace(bench, plan, lowered, options, lower)
     return compiled
 
 
@@ -85,7 +87,7 @@ def passes_for(
     """Without what is disabled or at fault. Each runs in its own stage, and within that stage in this order."""
     before, after = _around_lowering(options, platform, faults)
     kernels = options.kernels_for(platform, faults)
-    return [*before, *_lowering(options, faults, kernels, (tuner or Tuner()).rank), *after]
+    return [*before, *_lowering(options, faults, kernels, (tuner or Tuner()).rank, platform), *after]
 
 
 def _around_lowering(options: Options, platform: Platform, faults: Faults) -> tuple[list[Pass], list[Pass]]:
@@ -97,12 +99,15 @@ def _around_lowering(options: Options, platform: Platform, faults: Faults) -> tu
     )
 
 
-def _lowering(options: Options, faults: Faults, kernels: Sequence[Kernel], rank: Rank) -> list[Pass]:
-    offer = Offer(kernels, options.chosen, rank)
-    return [
-        fusing([rule for rule in _sound_rules(options, faults) if isinstance(rule, Fusion)], offer),
-        lowering(offer),
-    ]
+def _lowering(
+    options: Options, faults: Faults, kernels: Sequence[Kernel], rank: Rank, platform: Platform | None = None
+) -> list[Pass]:
+    """Without a platform, it leaves the precision alone: kernels are timed and judged in high precision."""
+    offer, first = Offer(kernels, options.chosen, rank), []
+    if platform and options.precision and ("kernel", options.precision) not in faults:
+        first.append(in_eight_bits(options.precision, offer, options.multipliers_for(platform)[0].joins_norms))
+    fusions = [rule for rule in _sound_rules(options, faults) if isinstance(rule, Fusion)]
+    return [*first, fusing(fusions, offer), lowering(offer)]
 
 
 def _sound_rules(options: Options, faults: Faults) -> list[Rule]:
@@ -135,11 +140,15 @@ def _bench(graph: Unit, captured: Unit, options: Options, platform: Platform, fa
     return Bench(graph, captured, kernels, options.chosen, lower, fuse, platform.fake_result, fingerprint)
 
 
-def _pace(bench: Bench, plan: Plan, lowered: GraphModule, options: Options) -> Pace:
+def _pace(bench: Bench, plan: Plan, lowered: GraphModule, options: Options, passes: Callable[..., list[Pass]]) -> Pace:
+    def lower(kernels: Sequence[Kernel], unit: Unit, rank: Rank) -> None:
+        run_passes(unit, passes(kernels, rank), since=Stage.LOWER)
+
     may_run_again = not effects_of(lowered).unrepeatable
     may_run_again &= options.checks or not effects_of(bench.captured.module).may_hide_state
-    choose_again = None if callable(options.backend) else partial(bench.would_choose_otherwise, plan)
-    return Pace(choose_again, may_give_way=options.backend == AUTO and not options.kernels and may_run_again)
+    choose_again = None if callable(options.backend) else partial(bench.would_choose_otherwise, plan, lower)
+    is_left_to_us = options.backend == AUTO and not options.kernels and not plan.precision
+    return Pace(choose_again, may_give_way=is_left_to_us and may_run_again)
 
 
 def _hand_over(module: GraphModule, example_inputs: Sequence[Any], backend: Backend) -> Program:

@@ -84,9 +84,11 @@ def _compile(
             fix(fixed := _floats_that_rules_need(captured, example_inputs, call, platform))
             module, inner = to_aten(captured, example_inputs, names := call.names(), fixed)
             is_repeated, snapshots = call.is_repeated and not call.in_pieces, dict[str, GraphModule]()
-            unit = Unit(module, plan, names, call.source(), is_repeated, snapshots if options.keep_graphs else None)
+            kept = snapshots if options.keep_graphs else None
+            unit = Unit(module, plan, names, call.source(), is_repeated, kept, call.is_block)
             fakes = value(unit.graph.find_nodes(op="placeholder"))
-            key = key_of(unit, id(platform), faults, is_repeated, call.needs_a_match, plan.branches_on_sizes)
+            role = is_repeated, call.needs_a_match, call.is_block and options.precision
+            key = key_of(unit, id(platform), faults, role, plan.branches_on_sizes)
             if like := shared.find(key, fakes, call.size):
                 return like, inner
             call.was_built, inputs = True, [*example_inputs, *(x.of(example_inputs) for x in inner)]
@@ -153,24 +155,26 @@ def run_graph(graph: Compiled, inner: Sequence[InnerTensor], owner: Options | No
         return graph.captured(*inputs)
     note_run(call, graph, given)
     try:
-        if (
-            call.step
-            and call.step.recording
-            and call.needs_a_match
-            and not graph.plan.changes_anything
-            and not options.intercept
-        ):
-            with call.step.recorded():
-                return graph(given, None)
-        if options.intercept:
-            return options.intercept(call.path, graph, given, call.step)
-        return graph(given, call.step)
+        if not (call.switchboard and graph.plan.precision):
+            return _run(call, graph, *given)
+        result, loss = call.switchboard.run(call.path, call.module, graph, given, partial(_run, call, graph))
+        call.fallbacks += filter(None, [loss])
+        return result
     except Faulty as faulty:
         call.workshop.faults[faulty.culprit] = faulty.fault
         if not call.in_pieces:
             raise
     call.is_outdated = True  # the pieces before this one have run, so the call cannot start again
     return graph.captured(*inputs)
+
+
+def _run(call: Call, graph: Compiled, *inputs: Any) -> Any:
+    if intercept := call.workshop.options.intercept:
+        return intercept(call.path, graph, inputs, call.step)
+    if call.step and call.step.recording and call.needs_a_match and not graph.plan.changes_anything:
+        with call.step.recorded():
+            return graph(inputs, None)
+    return graph(inputs, call.step)
 
 
 def note_run(call: Call, graph: Compiled, inputs: Sequence[Any]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from rewriter.eight_bit.switchboard import Switchboard
 from rewriter.engine.step import Step
 from rewriter.measure.check import Compiled
 from rewriter.plan.graph import Compile, Fallback
@@ -27,6 +28,8 @@ class Call:
     traces: int  # how often its region has been traced before
     size: int  # the activations among its arguments
     trace: str  # the name of the trace that its region ran last, and then of its own
+    is_block: bool = False
+    switchboard: Switchboard | None = None
     workshop: Any = None  # see backend.py
     step: Step | None = None
     in_pieces: bool = False

@@ -10,12 +10,13 @@ from rewriter.capture.backend import Workshop
 from rewriter.capture.sharing import SharedGraphs
 from rewriter.capture.stock import Stock
 from rewriter.capture.tracer import Tracer
+from rewriter.eight_bit.switchboard import Switchboard
 from rewriter.errors import RewriteError, RewriteWarning
-from rewriter.options import Options
+from rewriter.options import HOST, Options
 from rewriter.plan.graph import Fallback
 
 # These say what the user's call or machine rules out, not that something has gone wrong.
-_NEVER_RAISED = ("gradients", "traced", "choice", "aliases", "slower", "late", "stale")
+_NEVER_RAISED = ("gradients", "traced", "choice", "aliases", "slower", "late", "stale", "precision")
 
 
 class Compiler:
@@ -24,6 +25,10 @@ class Compiler:
         self.has_steps = has_steps  # some module calls the blocks, and may give them the same arguments
         self.prepare = prepare  # the session's, called before a trace; a block that was copied alone has none
         self.stock = Stock(options)
+        self.switchboard = None
+        if options.precision:
+            has_budget, hosts = options.max_error is not None, options.originals == HOST and options.is_for_real
+            self.switchboard = Switchboard(options.precision, has_budget, hosts, options.equipment)
         self.tracers: dict[type, Tracer] = {}
         self._warned: set[str] = set()
         # Dynamo keeps what it has compiled, and the weights that it was compiled with, until it is told to forget.
@@ -38,6 +43,8 @@ class Compiler:
 
     def close(self) -> None:
         _close(self.tracers)
+        if self.switchboard:
+            self.switchboard.hosted.bring_back()
 
     def warn(self, where: str, fallback: Fallback) -> None:
         """Once for each kind: sixty blocks with one fault are one warning."""

@@ -1,14 +1,18 @@
 """Calls of a user's model that must leave no trace."""
 
 import copy
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 
 from rewriter.torch_internals import pytree
+
+_NOT_THE_MODELS = {"torch", "rewriter", *sys.stdlib_module_names}
 
 
 @contextmanager
@@ -18,7 +22,7 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
     own = [(m, name, x) for m in modules for name, x in vars(m).items() if name not in torchs_own]
     buffers = [(m, *named) for m in modules for named in m.named_buffers(recurse=False, remove_duplicate=False)]
     tensors = [*buffers, *(entry for entry in own if type(entry[2]) is torch.Tensor)]
-    containers = [(x, x.copy()) for x in (*map(vars, modules), *(x for *_, x in own)) if type(x) in (list, dict)]
+    containers = [(x, x.copy()) for x in (*map(vars, modules), *_containers([x for *_, x in own]))]
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             for owner, name, tensor in tensors:
@@ -29,6 +33,25 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
             setattr(owner, name, buffer)
         for current, saved in containers:
             _restore(current, saved)
+
+
+def _containers(things: list[Any], depth: int = 7) -> Iterator[Any]:
+    """Those that hold the state of the model's helper objects, such as the hooks of a step cache."""
+    seen: set[int] = set()
+    for _ in range(depth):
+        level = {id(x): _contents(x) for x in things if id(x) not in seen}
+        seen |= level.keys()
+        yield from (x for x in level.values() if type(x) in (list, dict))
+        things = [item for x in level.values() for item in (x.values() if isinstance(x, dict) else x)]
+
+
+def _contents(thing: Any) -> Any:
+    if type(thing) in (list, dict, tuple):
+        return thing
+    package = type(thing).__module__.partition(".")[0]
+    is_state = package not in _NOT_THE_MODELS or isinstance(thing, SimpleNamespace)
+    has_own = is_state and not isinstance(thing, nn.Module | type)
+    return getattr(thing, "__dict__", ()) if has_own else ()
 
 
 def _restore(current: Any, saved: Any) -> None:

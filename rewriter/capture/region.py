@@ -18,10 +18,12 @@ from rewriter.capture.hook_chain import StandIn
 from rewriter.capture.likeness import likeness
 from rewriter.capture.progress import log
 from rewriter.capture.tracer import AtTheLimit, Tracer, at_the_limit
+from rewriter.eight_bit.host import FetchingWeights
 from rewriter.engine.step import is_intercepted
 from rewriter.errors import summary
 from rewriter.measure.blame import Faulty, left_out
 from rewriter.measure.pace import Outgrown
+from rewriter.options import HOST
 from rewriter.plan.graph import Fallback
 from rewriter.plan.pickles import saved_as
 from rewriter.store.graph import Stale
@@ -61,6 +63,10 @@ def running_as_written() -> Iterator[None]:
         yield
     finally:
         _as_written.reset(token)
+
+
+def is_running_as_written() -> bool:
+    return _as_written.get()
 
 
 class Region(StandIn):
@@ -107,6 +113,12 @@ class Region(StandIn):
         if torch.compiler.is_dynamo_compiling():
             when_traced(_note_outer_compile, self.key)
             return self.original(*args, **kwargs)
+        if self.compiler.options.originals != HOST:
+            return self._call(args, kwargs)
+        with FetchingWeights():
+            return self._call(args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         forward = self.original
         if not self.installed or _as_written.get() or is_forced_eager():
             return forward(*args, **kwargs)
@@ -116,7 +128,7 @@ class Region(StandIn):
             return forward(*args, **kwargs)
         is_repeated, size = self.is_block and compiler.has_steps, size_of(args) + size_of(kwargs.values())
         state = self.needs_a_match, is_repeated, self.compiles, size, history.trace
-        call = Call(self.path, self.module, forward, args, kwargs, *state)
+        call = Call(self.path, self.module, forward, args, kwargs, *state, self.is_block, compiler.switchboard)
         known = self._known_failure(tracer, call)
         if obstacle := self._obstacle(args, kwargs) or (known if known and known.kind == "capture" else None):
             return self._run_as_written(call, obstacle)
@@ -140,7 +152,7 @@ class Region(StandIn):
         finally:
             if call.compiles:
                 self._note_compiles(call)
-        return self._run_as_written(call, obstacle) if obstacle else self(*args, **kwargs)
+        return self._run_as_written(call, obstacle) if obstacle else self._call(args, kwargs)
 
     def _run_as_written(self, call: Call, why: Fallback) -> Any:
         self.history.ran_as_written = True

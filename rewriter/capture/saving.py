@@ -28,6 +28,9 @@ OPTIONS = (
     "rules",
     "chip",
     "regions",
+    "precision",
+    "max_error",
+    "originals",
 )  # those that decide what is compiled
 _OF_THIS_PROCESS = ("late", "stale", "recompiles", "gradients", "traced", "graph break", "capture")
 
@@ -64,7 +67,8 @@ def _packed(session: Session) -> tuple[Saved, dict[str, str]]:
     platforms = [platform_named(name) for name in sorted({x.graph.platform for x in traces.values() if x.graph})]
     regions = {region.path: _saved(region, traces) for region in session.regions}
     glue = {path: recording.search(compiler.options) for path, recording in session.callers.items()}
-    contents = Contents(regions, traces, {platform.name: platform.libraries() for platform in platforms}, glue)
+    libraries = {platform.name: platform.libraries() for platform in platforms}
+    contents = Contents(regions, traces, libraries, glue, session.overseer.state() if session.overseer else None)
     needs = {platform.name: stock.needs(platform) for platform in platforms}
     return Saved(needs, pickle.dumps(dict(_picklable(vars(compiler.options)))), pickle.dumps(contents)), lacking
 
@@ -105,6 +109,8 @@ def load(session: Session, file: Saved) -> None:
     for name, libraries in contents.libraries.items():
         platform_named(name).adopt(libraries)
     stock.is_from_a_file = True
+    if session.overseer:
+        session.overseer.take_up(contents.precision)
     for path, recording in session.callers.items():
         recording.has_begun, recording.found = True, contents.glue.get(path)
     for region in session.regions:

@@ -9,6 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from rewriter.capture.compiler import Compiler
 from rewriter.capture.glue import Recording
+from rewriter.capture.overseer import Overseer
 from rewriter.capture.region import Region
 from rewriter.capture.split import BLOCK, CALLER, OTHER, split
 from rewriter.capture.step_hooks import mark_steps
@@ -29,9 +30,13 @@ class Session:
         self._hooks: list[RemovableHandle] = []
         self.compiler = Compiler(options, bool(self.callers), self._mark_steps)
         self.regions = [Region(self.compiler, *x[:2], x.role == BLOCK) for x in parts if x.role in (BLOCK, OTHER)]
+        self.overseer = Overseer(model) if options.precision else None
+        if self.overseer:
+            self.overseer.start(self.compiler, self.regions)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {name: vars(self)[name] for name in ("model", "regions", "_hooks")}
+        state = {name: vars(self)[name] for name in ("model", "regions", "_hooks", "overseer")}
+        state["precision"] = self.overseer and self.overseer.state()
         return saved_as("session", {**state, "callers": list(self.callers), "options": self.compiler.options})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -41,14 +46,19 @@ class Session:
         self.compiler = Compiler(state["options"], bool(self.callers), self._mark_steps)  # a copy compiles for itself
         for region in self.regions:
             region.compiler = self.compiler
+        self.overseer = state.get("overseer")
+        if self.overseer:
+            self.overseer.start(self.compiler, self.regions, state["precision"])
 
     def plan(self) -> ModelPlan:
         end_interrupted_step()
-        return survey(self.model, self.compiler.options, self.regions, self.callers)
+        return survey(self.model, self.compiler.options, self.regions, self.callers, self.overseer)
 
     def install(self) -> None:
         for region in self.regions:
             region.install()
+        if self.overseer:
+            self.overseer.install()
         self._mark_steps()
 
     def _mark_steps(self) -> None:
@@ -65,8 +75,8 @@ class Session:
     def step_aside(self) -> None:
         """The model is as it was, but the graphs are kept for the next `install`."""
         end_interrupted_step()
-        for region in self.regions:
-            region.uninstall()
+        for stand_in in filter(None, [self.overseer, *self.regions]):
+            stand_in.uninstall()
         while self._hooks:
             self._hooks.pop().remove()
 

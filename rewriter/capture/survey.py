@@ -1,6 +1,7 @@
 """Gathers the Plans of a model's regions as they are now, and notes the parts of the model that no region runs."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -8,18 +9,24 @@ from torch import nn
 import rewriter
 from rewriter.capture.glue import Recording
 from rewriter.capture.hook_chain import stand_ins
+from rewriter.capture.overseer import Overseer
 from rewriter.capture.region import Region
 from rewriter.capture.split import BLOCK, CALLER, LEFT, split
 from rewriter.options import Options
 from rewriter.plan.graph import Fallback, Plan
 from rewriter.plan.model import ModelPlan, Part
+from rewriter.plan.precision import LinearPrecision
 from rewriter.platforms.registry import platform_named
 
 _CALLS_BLOCKS = Fallback("glue", "its own code, between the blocks, stays Python")
 
 
 def survey(
-    model: nn.Module, options: Options, regions: Sequence[Region], callers: Mapping[str, Recording]
+    model: nn.Module,
+    options: Options,
+    regions: Sequence[Region],
+    callers: Mapping[str, Recording],
+    overseer: Overseer | None = None,
 ) -> ModelPlan:
     present = {id(module) for module in model.modules()}
     reached = [region for region in regions if id(region.module) in present and _is_reached(region)]
@@ -41,14 +48,28 @@ def survey(
         *_strays(split(model, options.regions) if callers or not regions else [("", model, BLOCK)], regions, reached),
     ]
     name, assumptions = type(model).__name__, list(machine.assumptions)
-    return ModelPlan(name, platform.name, machine.chip, versions, assumptions, list(positions), parts)
+    parts += [Part("", fallbacks=[overseer.fallback])] if overseer and overseer.fallback else []
+    precision = list(_precision(reached)), overseer.budget if overseer else None
+    return ModelPlan(name, platform.name, machine.chip, versions, assumptions, list(positions), parts, *precision)
+
+
+def _precision(regions: Sequence[Region]) -> Iterator[LinearPrecision]:
+    """What was measured in each block takes the place of what its graph foresaw."""
+    boards = {board: board.records() for board in {region.compiler.switchboard for region in regions} if board}
+    for region in regions:
+        prefix = region.path and f"{region.path}."
+        graphs = [graph for run in region.history.current[-1:] for graph in run]
+        records = {prefix + x.module: x for graph in graphs for x in graph.precision}
+        if records and (board := region.compiler.switchboard):
+            records |= {module: x for module, x in boards[board].items() if module.startswith(prefix)}
+        yield from (replace(record, module=module) for module, record in records.items())
 
 
 def _is_reached(region: Region) -> bool:
     """Whether a call of its module gets to it. Something else in its `forward` counts once it has passed a call on."""
     wrapper = vars(region.module).get("forward")
     has_passed_on = wrapper is not None and wrapper is region.history.caller
-    return not region.installed or region in stand_ins(region.module) or has_passed_on
+    return not region.installed or any(region in (x, x.wrapped) for x in stand_ins(region.module)) or has_passed_on
 
 
 def _part(region: Region, positions: dict[Plan, int]) -> Part:

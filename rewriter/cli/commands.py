@@ -51,6 +51,8 @@ Regions = Annotated[
     ),
 ]
 Kernels = Annotated[list[str] | None, typer.Option("--kernel", metavar="OP=KERNEL", help="Choose an op's kernel.")]
+Precision = Annotated[str | None, typer.Option(help="int8 or fp8, for the linears in the blocks.")]
+MaxError = Annotated[float | None, typer.Option(help="With --precision: the output's largest relative error.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Print the traceback of an error.")]
 
@@ -89,6 +91,8 @@ def show_matches(
     disable: Disable = None,
     regions: Regions = None,
     kernels: Kernels = None,
+    precision: Precision = None,
+    max_error: MaxError = None,
     expect: Annotated[Path | None, typer.Option(help="An earlier --json output. Exit with 1 if a count fell.")] = None,
     as_json: AsJson = False,
     debug: Debug = False,
@@ -96,7 +100,7 @@ def show_matches(
     """List a model's matches with their kernels and source lines, and explain what did not match."""
     with working(debug) as progress:
         earlier = _earlier_report(expect) if expect else {"counts": {}}
-        options = _options(platform, chip, backend, disable, regions, kernels)
+        options = _options(platform, chip, backend, disable, regions, kernels, precision, max_error)
         loaded = _load(
             progress, source, module, script_args, size=size, dtype=dtype, batch=batch, frames=frames, padded=padded
         )
@@ -132,12 +136,17 @@ def export(
     disable: Disable = None,
     regions: Regions = None,
     kernels: Kernels = None,
+    precision: Precision = None,
+    max_error: MaxError = None,
     debug: Debug = False,
 ) -> None:
     """Write the rewritten graphs as a page, a picture, code, data or an ONNX model."""
     with working(debug) as progress:
         check_export(output, stage)
-        output, options = output.absolute(), _options(platform, chip, backend, disable, regions, kernels)
+        output, options = (
+            output.absolute(),
+            _options(platform, chip, backend, disable, regions, kernels, precision, max_error),
+        )
         loaded = _load(
             progress, source, module, script_args, size=size, dtype=dtype, batch=batch, frames=frames, padded=padded
         )
@@ -165,12 +174,14 @@ def verify(
     disable: Disable = None,
     regions: Regions = None,
     kernels: Kernels = None,
+    precision: Precision = None,
+    max_error: MaxError = None,
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
     """Measure the error of every rewritten site on its real activations, and name the first at fault."""
     with working(debug) as progress:
-        options = _options(platform, chip, backend, disable, regions, kernels)
+        options = _options(platform, chip, backend, disable, regions, kernels, precision, max_error)
         loaded = _load(
             progress, source, module, script_args, size=size, dtype=dtype, batch=batch, frames=frames, padded=padded
         )
@@ -195,6 +206,8 @@ def profile(
     disable: Disable = None,
     regions: Regions = None,
     kernels: Kernels = None,
+    precision: Precision = None,
+    max_error: MaxError = None,
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
@@ -202,7 +215,7 @@ def profile(
     with working(debug) as progress:
         if output:
             check_destination(output := output.absolute(), [".svg"])
-        options = _options(platform, chip, backend, disable, regions, kernels)
+        options = _options(platform, chip, backend, disable, regions, kernels, precision, max_error)
         options.update(against=against, rounds=rounds)
         loaded = _load(progress, source, module, script_args)
         progress("Compiling and timing")
@@ -226,12 +239,14 @@ def build(
     disable: Disable = None,
     regions: Regions = None,
     kernels: Kernels = None,
+    precision: Precision = None,
+    max_error: MaxError = None,
     debug: Debug = False,
 ) -> None:
     """Compile the model for its example call, and save the code without the weights."""
     with working(debug) as progress:
         check_destination(output := output.absolute())
-        options = _options(platform, chip, backend, disable, regions, kernels)
+        options = _options(platform, chip, backend, disable, regions, kernels, precision, max_error)
         loaded = _load(progress, source, module, script_args)
         _spare_the_models_files(loaded, output)
         from rewriter.api import build_file
@@ -282,11 +297,14 @@ def _options(
     disable: list[str] | None,
     regions: list[str] | None,
     kernels: list[str] | None,
+    precision: str | None,
+    max_error: float | None,
 ) -> dict[str, Any]:
     if not all("=" in choice for choice in kernels or ()):
         raise RewriteError("--kernel takes OP=KERNEL, as in attention=plain")
     chosen = dict(choice.split("=", 1) for choice in kernels or ())
-    options = {"platform": platform, "chip": chip, "backend": backend, "disable": disable or (), "kernels": chosen}
+    options: dict[str, Any] = {"platform": platform, "chip": chip, "backend": backend, "disable": disable or ()}
+    options |= {"kernels": chosen, "precision": precision, "max_error": max_error}
     return {**options, "regions": regions} if regions else options
 
 

@@ -32,6 +32,7 @@ class Unit:
     default_source: str
     is_repeated: bool = False  # it is a block's, and other blocks are likely to get some of the same inputs
     snapshots: dict[str, GraphModule] | None = None  # the graph after each stage, if those are kept
+    is_block: bool = False
 
     @property
     def graph(self) -> Graph:

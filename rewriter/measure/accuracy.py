@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import is_dataclass
 from typing import Any
 
 import torch
@@ -15,6 +16,15 @@ FLOOR = 1e-5  # fp32 sums in another order differ by this much, however exact th
 
 def _tensors(values: Any) -> list[Tensor]:
     return [x for x in pytree.tree_leaves(values) if isinstance(x, Tensor)]
+
+
+def tensors_in(output: Any, depth: int = 3) -> list[Tensor]:
+    """It looks inside dataclasses, and inside other objects too if there is nothing else."""
+    found = _tensors(output)
+    for leaf in pytree.tree_leaves(output) if depth else ():
+        if not isinstance(leaf, Tensor) and (is_dataclass(leaf) or not _tensors(output)):
+            found += tensors_in(list(getattr(leaf, "__dict__", {}).values()), depth - 1)
+    return found
 
 
 def error(actual: Any, exact: Any, original: Any = None) -> float:

@@ -23,6 +23,10 @@ def activations(inputs: Iterable[Any]) -> int:
     return sum(x.numel() for x in inputs if isinstance(x, Tensor) and not isinstance(x, nn.Parameter))
 
 
+def is_clear_loss(before: float, after: float) -> bool:
+    return after >= max(_RATIO * before, before + _SECONDS)
+
+
 @dataclass
 class Pace:
     would_choose_otherwise: Callable[[Sequence[Any]], bool] | None
@@ -58,7 +62,7 @@ class Pace:
         before = after = float("inf")
         for _ in range(_ROUNDS):
             before, after = min(before, seconds(original)), min(after, seconds(ours))
-            if after < max(_RATIO * before, before + _SECONDS):
+            if not is_clear_loss(before, after):
                 return None
         self.has_given_way = True
         times = f"{after * 1e3:.1f} ms a call, against {before * 1e3:.1f} ms"

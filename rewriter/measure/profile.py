@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from rewriter import ops
-from rewriter.engine.edit import ORIGIN, WITHIN
+from rewriter.engine.edit import KERNEL, ORIGIN, SITES, WITHIN
 from rewriter.engine.step import Step
 from rewriter.measure.check import Compiled
 from rewriter.measure.comparison import Replay
@@ -25,6 +25,7 @@ from rewriter.measure.stepping import Seconds, Watched, is_heavy, step_through
 from rewriter.measure.timing import seconds_of
 from rewriter.ops.op import Op
 from rewriter.plan.graph import NO_BACKEND, PLAIN, Group, Plan, Site
+from rewriter.plan.precision import PRECISIONS
 from rewriter.reports.profile import OTHER, OpTime
 from rewriter.torch_internals import TorchDispatchMode
 from rewriter.torch_internals.tensors import new_fake_mode
@@ -117,8 +118,9 @@ def _by_op(plan: Plan, before: Seconds, after: Seconds) -> dict[str, _Row]:
         earlier[site] += seconds
     for node, seconds in after.items():
         site = (node.meta.get(WITHIN) or [site_at.get(node.meta.get(ORIGIN, node.name))])[0]
-        # The members of a fusion share its time as they shared theirs before.
+        # The members of a fusion, or of a group of 8-bit linears, share its time as they shared theirs before.
         members = [plan.matches[index] for index in site.members] if isinstance(site, Group) else []
+        members = members or (node.meta.get(SITES, []) if node.meta.get(KERNEL) in PRECISIONS else [])
         for member in members:
             row_of(node, member).after += seconds * earlier[member] / (sum(earlier[each] for each in members) or 1)
         if not members:

@@ -133,11 +133,11 @@ class Bench:
         except Exception as error:
             return Tuner(why_untimed=f"timing this graph failed: {summary(error)}")
 
-    def would_choose_otherwise(self, plan: Plan, inputs: Sequence[Any]) -> bool:
+    def would_choose_otherwise(self, plan: Plan, lower: Lower, inputs: Sequence[Any]) -> bool:
         tuner = self.tune(inputs)
         try:
             with outside_dynamo():
-                self.lower(self.kernels, unit := at_real_sizes(self.graph, inputs, self.fake_result), tuner.rank)
+                lower(self.kernels, unit := at_real_sizes(self.graph, inputs, self.fake_result), tuner.rank)
         except Exception:  # then it could not be timed either
             return False
         return bool(tuner.timings) and _choices(unit.plan) != _choices(plan)

@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import RenderableType
 
 from rewriter.measure.accuracy import ALLOWED_RATIO
+from rewriter.plan.precision import LinearPrecision
 from rewriter.reports.report import Note
 from rewriter.reports.table import as_text, grid, printable, short, table
 
@@ -35,7 +36,7 @@ class GraphCheck:
 
 @dataclass(frozen=True)
 class Fault:
-    blame: str  # "pass", "rule", "kernel", "backend", or "accumulation" when only the whole model is outside the policy
+    blame: str  # "pass", "rule", "kernel", "backend", "precision", or "accumulation" if only the whole model is wrong
     name: str
     op: str
     module: str
@@ -46,6 +47,8 @@ class Fault:
 
     def __str__(self) -> str:
         errors = f"an error of {self.error:.2e}, where the original has {self.original_error:.2e}"
+        if self.blame == "precision":
+            return f"In 8 bits the output has an error of {self.error:.2e}, where {self.original_error:g} is allowed."
         if self.blame == "accumulation":
             advice = self.option and f" Try {self.option}."
             return f"No single site or graph is at fault, but together they give {errors}.{advice}"
@@ -63,6 +66,8 @@ class Verification:
     error: float
     fault: Fault | None  # the first, in the order in which the model runs
     fallbacks: Sequence[Note]
+    precision: Sequence[LinearPrecision] = ()
+    precision_error: float | None = None  # with the linears in 8 bits, against the original
 
     @property
     def ok(self) -> bool:

@@ -12,7 +12,7 @@ from rewriter.measure.comparison import agree
 from rewriter.measure.lockstep import compare_sites
 from rewriter.measure.verdict import Fault, GraphCheck, SiteCheck, Verification
 from rewriter.plan.graph import NO_BACKEND, PLAIN, Site
-from rewriter.reports.report import Note
+from rewriter.reports.report import Report
 
 
 @dataclass
@@ -62,11 +62,15 @@ class Checker:
             self.faults.append(Fault("accumulation", "", "", region, "", *errors, self.advice()))
         return replay.settle_on(reference.outcome)
 
-    def verdict(self, original_error: float, error: float, fallbacks: Sequence[Note]) -> Verification:
-        """The errors are those of the whole model."""
+    def verdict(self, original_error: float, error: float, report: Report, in_eight_bits: float | None) -> Verification:
+        """The errors are those of the whole model. The last is against the original, as `max_error` is."""
         if not is_within_policy(error, original_error):
             self.faults.append(Fault("accumulation", "", "", "", "", original_error, error, self.advice()))
-        return Verification(self.sites, self.graphs, original_error, error, next(iter(self.faults), None), fallbacks)
+        most = report.budget[0].max_error if report.budget else 1
+        if in_eight_bits is not None and not in_eight_bits <= most:
+            self.faults.append(Fault("precision", "", "", "", "", most, in_eight_bits, "precision=None"))
+        errors, fault = (original_error, error), next(iter(self.faults), None)
+        return Verification(self.sites, self.graphs, *errors, fault, report.fallbacks, report.precision, in_eight_bits)
 
     def advice(self) -> str:
         """What to turn off first, when nothing in particular is at fault."""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from rewriter.plan.precision import LinearPrecision
+
 PLAIN = "plain"  # in a kernel's place: the op's own function
 NO_BACKEND = "eager"  # in a backend's place: the rewritten graph runs as it is
 BROKEN = "it failed"  # begins the reason of a kernel that raised instead of declining
@@ -102,6 +104,7 @@ class Plan:
     fusions: list[Group] = field(default_factory=list)
     other_sites: list[Site] = field(default_factory=list)  # no rule's, but with kernels: linears, and ops inside ops
     near_misses: list[NearMiss] = field(default_factory=list)
+    precision: list[LinearPrecision] = field(default_factory=list)  # as far as the graph alone decides it
     fallbacks: list[Fallback] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)  # why its first call was not compared with the original's
     passes: list[PassTime] = field(default_factory=list)
@@ -120,7 +123,7 @@ class Plan:
 
     def withdraw(self) -> None:
         """Its sites no longer run."""
-        self.matches, self.fusions, self.other_sites = [], [], []
+        self.matches, self.fusions, self.other_sites, self.precision = [], [], [], []
         for line in (line for lines in self.listings.values() for line in lines):
             line.sites.clear()
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 
 from rewriter.errors import RewriteError
 from rewriter.plan.graph import Compile, Fallback, Plan
+from rewriter.plan.precision import Budget, LinearPrecision
 
 VERSION = 1
 
@@ -31,6 +32,8 @@ class ModelPlan:
     assumptions: list[str]
     graphs: list[Plan]
     parts: list[Part]
+    precision: list[LinearPrecision] = field(default_factory=list)  # by whole path
+    budget: Budget | None = None
 
     def runs_of(self, part: Part) -> list[list[Plan]]:
         return [[self.graphs[index] for index in run] for run in part.runs]

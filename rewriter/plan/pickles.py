@@ -17,6 +17,7 @@ _CLASSES = {
     "region": "rewriter.capture.region:Region",
     "begin step": "rewriter.capture.step_hooks:BeginStep",
     "end step": "rewriter.capture.step_hooks:EndStep",
+    "overseer": "rewriter.capture.overseer:Overseer",
     "options": "rewriter.options:Options",
     "kernel": "rewriter.engine.kernel:Kernel",
 }

@@ -20,6 +20,7 @@ CompileFunction = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 class Backend:
     name: str
     compile: CompileFunction
+    replays: bool = False  # it records launches, and then runs no Python
 
 
 def _as_it_is(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
@@ -71,4 +72,4 @@ def find_backend(choice: str | CompileFunction, of_platforms: Sequence[Backend])
         return ours[choice]
     if choice not in torch.compiler.list_backends(exclude_tags=()):
         raise unknown("backend", choice, dict.fromkeys(["auto", *ours, *torch.compiler.list_backends()]))
-    return Backend(choice, named_backend(choice))
+    return Backend(choice, named_backend(choice), replays=choice == "cudagraphs")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rewriter.eight_bit.arithmetic import Multiplier
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.stages import Pass
 from rewriter.platforms.backends import EAGER, Backend
@@ -92,6 +93,10 @@ class Platform:
 
         Listing them must import no vendor package when `target.preview` and `target.chip` are set.
         """
+        return ()
+
+    def multipliers(self, target: Target, precision: str) -> Sequence[Multiplier]:
+        """Its kernels for 8-bit linears. Without any, the plain form runs."""
         return ()
 
     def passes(self) -> Sequence[Pass]:

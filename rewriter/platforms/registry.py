@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from rewriter.eight_bit import operator  # noqa: F401 (as for the next one)
 from rewriter.engine import sdpa_choice  # noqa: F401 (exported code imports this module for every kernel's operator)
 from rewriter.errors import unknown
 from rewriter.platforms.ascend import Ascend

@@ -7,7 +7,18 @@ from typing import Any
 
 from rewriter.reports.report import Component, Report, in_words
 
-_LISTS = ("matches", "near_misses", "tuned", "fallbacks", "untouched", "fusions", "unchecked", "compiles")
+_LISTS = (
+    "matches",
+    "near_misses",
+    "tuned",
+    "fallbacks",
+    "untouched",
+    "fusions",
+    "unchecked",
+    "compiles",
+    "precision",
+    "budget",
+)
 _MAIN = "transformer"  # its regions' names need no prefix
 
 

@@ -9,6 +9,7 @@ from rich.console import RenderableType
 
 from rewriter.plan.graph import FIRST_CALL, PLAIN, Plan
 from rewriter.plan.model import ModelPlan
+from rewriter.plan.precision import Budget, LinearPrecision
 from rewriter.reports.table import as_text, fold, grid, printable, short, table
 
 _ORIGINS = {
@@ -85,6 +86,8 @@ class Report:
     as_written: Sequence[str] = ()  # regions that were to be rewritten, and run as written now
     compiles: Sequence[Compile] = ()
     components: Sequence[Component] = ()  # of a pipeline
+    precision: Sequence[LinearPrecision] = ()  # each linear that was considered for 8 bits
+    budget: Sequence[Budget] = ()  # one for each model that has a `max_error`
 
     @property
     def counts(self) -> Counter[str]:
@@ -187,6 +190,8 @@ def build_report(plan: ModelPlan) -> Report:
         unchecked=list(dict.fromkeys(Note(path, "check", why) for path, graph in ran for why in graph.unchecked)),
         as_written=[part.path for part in plan.parts if part.has_fallen_back],
         compiles=[Compile(part.path, **asdict(x)) for part in plan.parts for x in part.compiles],
+        precision=plan.precision,
+        budget=[plan.budget] if plan.budget else [],
     )
 
 

@@ -35,6 +35,7 @@ class Contents:
     traces: Mapping[str, StoredTrace]
     libraries: Mapping[str, Mapping[str, bytes]] = field(repr=False)  # by platform
     glue: Mapping[str, Plan]  # the near misses between the blocks
+    precision: Mapping[str, Any] | None = None  # the choice for each linear, with a version of its own
 
 
 @dataclass

@@ -30,6 +30,7 @@ def requirements(options: Options, platform: Platform) -> Requirements:
         "the platform": f"{platform.name}, {describe(type(platform))}",
         **platform.requirements(options.target),
         **{f"the option {name}": describe(getattr(options, name)) for name in ("backend", "chip", "disable")},
+        **{f"the option {name}": describe(getattr(options, name)) for name in ("precision", "originals")},
         "the option kernels": describe(dict(sorted(options.kernels.items()))),
         "the option rules": describe([name_of(rule) for rule in options.rules]),
         "the code of the rules": describe(rules),

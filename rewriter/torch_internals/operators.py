@@ -60,3 +60,16 @@ def addmm_gelu(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Te
 
 def cpu_has_bf16_dot() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
+
+
+def cpu_has_vnni() -> bool:
+    return torch.cpu._is_vnni_supported()
+
+
+def int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return torch._int_mm(a, b)
+
+
+def scaled_mm(*operands: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+    """Two fp8 matrices, and then their scales."""
+    return torch._scaled_mm(*operands, bias=bias, out_dtype=dtype)  # type: ignore[arg-type, misc]

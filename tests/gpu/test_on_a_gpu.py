@@ -3,7 +3,7 @@ import copy
 import pytest
 import qwen
 import torch
-from helpers import assert_within_policy, in_fp32
+from helpers import assert_within_policy, error, in_fp32
 
 import rewriter
 from rewriter.cli.doctor import examine
@@ -52,3 +52,17 @@ def test_cuda_graphs():
 
 def test_the_doctor():
     assert examine("rocm" if torch.version.hip else "cuda", check=True).ok
+
+
+@pytest.mark.filterwarnings("ignore:.*its linears measured")
+@pytest.mark.parametrize("originals", ["device", "host"])
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_eight_bits(precision, originals):
+    reference, inputs = qwen.tiny(dtype=torch.bfloat16, head_size=64).cuda(), qwen.inputs(dtype=torch.bfloat16)
+    inputs = {name: x.cuda() if torch.is_tensor(x) else x for name, x in inputs.items()}
+    options = {"precision": precision, "max_error": 0.05, "originals": originals, "strict": True}
+    model = rewriter.optimize(copy.deepcopy(reference), **options)
+    for _ in range(3):
+        assert error(model(**inputs)[0], reference(**inputs)[0]) < 0.05
+    kernels = {x.kernel for x in rewriter.report(model).precision if x.is_eight_bit}
+    assert kernels and ("plain" not in kernels or torch.cuda.get_device_capability() < (8, 9))

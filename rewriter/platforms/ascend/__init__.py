@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from rewriter.eight_bit.arithmetic import Multiplier
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.nodes import dtype_name, is_tensor, value
 from rewriter.engine.prologue import HOIST
@@ -14,12 +15,14 @@ from rewriter.engine.stages import Pass, Stage
 from rewriter.engine.unit import Unit
 from rewriter.errors import RewriteError
 from rewriter.plan.graph import Fallback
+from rewriter.plan.precision import INT8
 from rewriter.platforms.ascend import (
     activations,
     as_written,
     attention,
     backends,
     gated_residual,
+    int8,
     launches,
     modulated_norm,
     norm_rope_concat,
@@ -101,6 +104,9 @@ class Ascend(Platform):
         files = (norm_rope_concat, activations, rms_norm, modulated_norm, rope, attention, gated_residual)
         kernels = [kernel for file in files for kernel in file.kernels(chip)]
         return [dataclasses.replace(kernel, run=None) for kernel in kernels] if chip.on_paper else kernels
+
+    def multipliers(self, target: Target, precision: str) -> Sequence[Multiplier]:
+        return [int8.QuantMatmul(Chip.of(target))] if precision == INT8 else []
 
     def passes(self) -> Sequence[Pass]:
         dtypes = Pass("unsupported_dtypes", Stage.LOWER, _note_unsupported_dtypes)

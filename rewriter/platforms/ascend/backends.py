@@ -58,8 +58,8 @@ def _acl_graph(name: str) -> Backend:
         vendor.torch_npu()  # registers the backend
         return named_backend(name)(graph, example_inputs)
 
-    return Backend(name, compile_graph)
+    return Backend(name, compile_graph, replays=True)
 
 
 MINDIE = Backend("mindiesd", _mindie)
-NAMED = [MINDIE, *(Backend(name, _torchair) for name in TORCHAIR), *map(_acl_graph, ACL_GRAPHS)]
+NAMED = [MINDIE, *(Backend(name, _torchair, replays=True) for name in TORCHAIR), *map(_acl_graph, ACL_GRAPHS)]

@@ -38,6 +38,10 @@ class Limits:
     attention_takes_narrow_values: bool = True
     attention_takes_strides: bool = True
 
+    scales_by_token: bool = True  # in an int8 matmul
+    quant_matmul_width: int = 65504  # 65,535, less what padding to a group may add
+    rotate_quant_widths: range = range(128, 16001)
+
 
 CHIPS = {
     "duo": Limits(
@@ -59,10 +63,11 @@ CHIPS = {
         attention_groups_heads=False,
         attention_takes_narrow_values=False,
         attention_takes_strides=False,
+        scales_by_token=False,
     ),
     "a2": Limits("A2", ("910b",), range(220, 226), lacks=()),
     "a3": Limits("A3", ("910c",), range(250, 257)),
-    "a5": Limits("950", ("950",), range(260, 261), adaln="adaln_v2"),
+    "a5": Limits("950", ("950",), range(260, 261), adaln="adaln_v2", scales_by_token=False),
 }
 ALIASES = {alias: name for name, limits in CHIPS.items() for alias in limits.aliases}
 UNKNOWN = Limits("unknown chip", (), range(0))

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from rewriter.eight_bit.arithmetic import Multiplier
 from rewriter.engine.kernel import Kernel
+from rewriter.plan.precision import INT8
 from rewriter.platforms.backends import EAGER, INDUCTOR, Backend
-from rewriter.platforms.cpu import attention, fusions, linear, recurrence, toolchain
+from rewriter.platforms.cpu import attention, fusions, int8, linear, recurrence, toolchain
 from rewriter.platforms.platform import Capability, Platform, Target
 
 
@@ -42,6 +44,9 @@ class CPU(Platform):
 
     def kernels(self, target: Target) -> Sequence[Kernel]:
         return [*fusions.KERNELS, *attention.KERNELS, *linear.KERNELS, *recurrence.KERNELS]
+
+    def multipliers(self, target: Target, precision: str) -> Sequence[Multiplier]:
+        return [int8.CppInt8(precision), int8.OneDnnInt8(precision)] if precision == INT8 else []
 
     def backend(self) -> Backend:
         return INDUCTOR if toolchain.compiler().available else EAGER

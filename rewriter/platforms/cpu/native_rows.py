@@ -3,11 +3,21 @@
 import ctypes
 from collections.abc import Sequence
 from ctypes import c_double, c_int64, c_void_p
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rewriter.platforms.cpu.native import Strided, dense_like, dense_rows, fields, in_huge_pages, launch, strided
+from rewriter.platforms.cpu.native import (
+    Strided,
+    address,
+    dense_like,
+    dense_rows,
+    fields,
+    in_huge_pages,
+    launch,
+    strided,
+)
 
 
 class _NormRopeArgs(ctypes.Structure):
@@ -82,14 +92,20 @@ def residual_norm(
 ) -> list[Tensor]:
     """The norm's result unless `scale` is empty, then the residual's unless `gate` is."""
     normed, total = (in_huge_pages(x.new_empty(x.shape)) if rows else None for rows in (scale, gate))
+    args = norm_arguments(x, choice, gate, y, scale, shift, weight, bias, eps, rms, total=total, normed=normed)
+    launch("residual_norm", x.dtype, args)
+    return [out for out in (normed, total) if out is not None]
+
+
+def norm_arguments(x: Tensor, *rest: Any, total: Tensor | None = None, normed: Tensor | None = None) -> Any:
+    """From the arguments of `residual_norm`. The result keeps the tensors that it points to alive."""
+    choice, gate, y, scale, shift, weight, bias, eps, rms = rest
     is_wide = any(row.dtype != x.dtype for row in (*gate, *scale, *shift))
     pairs = [rows[index] if rows else None for rows in (gate, scale, shift) for index in (0, -1)]
     tensors = [*_in(x.dtype, x, y), total, normed, *_in(torch.float32 if is_wide else x.dtype, *pairs), choice]
     affine = _in(torch.float32, weight, bias)
     args = _ResidualNormArgs(
-        *map(strided, tensors),
-        *(strided(row).data for row in affine),
-        *(*_sizes(x), is_wide, rms, torch.get_num_threads(), eps),
+        *map(strided, tensors), *map(address, affine), *(*_sizes(x), is_wide, rms, torch.get_num_threads(), eps)
     )
-    launch("residual_norm", x.dtype, args)
-    return [out for out in (normed, total) if out is not None]
+    args.tensors = tensors, affine
+    return args

@@ -120,6 +120,10 @@ def library(dtype: torch.dtype) -> ctypes.CDLL:
     return loaded.code
 
 
+def has_library(dtype: torch.dtype) -> bool:
+    return dtype in _adopted or not isinstance(_load(_command(), dtype), str)
+
+
 def loaded_libraries() -> dict[str, bytes]:
     return {ELEMENTS[dtype]: loaded.contents for dtype, loaded in _in_use.items()}
 

@@ -5,9 +5,10 @@ from importlib.util import find_spec
 
 import torch
 
+from rewriter.eight_bit.arithmetic import Multiplier
 from rewriter.engine.kernel import Kernel
 from rewriter.platforms.backends import EAGER, INDUCTOR, Backend
-from rewriter.platforms.gpu import attention, libraries, mlp, rope
+from rewriter.platforms.gpu import attention, eight_bit, libraries, mlp, rope
 from rewriter.platforms.gpu.replay import CUDA_GRAPHS
 from rewriter.platforms.platform import Capability, Platform, Target
 
@@ -50,6 +51,10 @@ class _TritonPlatform(Platform):
     def kernels(self, target: Target) -> Sequence[Kernel]:
         may_wait = target.backend not in (CUDA_GRAPHS.name, "cudagraphs")
         return [*attention.kernels(may_wait=may_wait), *mlp.KERNELS, *rope.KERNELS]
+
+    def multipliers(self, target: Target, precision: str) -> Sequence[Multiplier]:
+        may_compile = target.backend in ("auto", INDUCTOR.name) and self._inductor().available
+        return eight_bit.multipliers(precision, target.preview or may_compile)
 
     def backend(self) -> Backend:
         return INDUCTOR if self._inductor().available else EAGER

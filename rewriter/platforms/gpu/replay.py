@@ -125,4 +125,4 @@ def _compile(module: GraphModule, example_inputs: list[Any]) -> Callable[..., An
     return Replayer(INDUCTOR.compile(module, example_inputs), weights)
 
 
-CUDA_GRAPHS = Backend("inductor_cudagraphs", _compile)
+CUDA_GRAPHS = Backend("inductor_cudagraphs", _compile, replays=True)

@@ -20,7 +20,7 @@ struct AttentionArgs {
 
 template <class T>
 class Attention {
-  static constexpr bool kPairs = BF16_PAIRS && std::is_same_v<T, BFloat16>;
+  static constexpr bool kPairs = kProductOf<T> == Product::kBFloat16s;
   static constexpr Index kPerWord = kPairs ? 2 : 1;
   static constexpr Index kKeyBlock = 192;   // a block of K, then of V, is read from L2 by every panel
   static constexpr Index kQueryBlock = 192;  // the most in one task
@@ -165,7 +165,7 @@ class Attention {
   __attribute__((noinline)) void score(const Word* query, const Word* keys, Index count, Word* scores) const {
     const float factor = a.scale * M_LOG2E;
     for (Index k = 0; k < count; k += kTileRows)
-      tile<kPairs, kTileRows>(keys + k * depth, depth, 1, query, depth,
+      tile<kProductOf<T>, kTileRows>(keys + k * depth, depth, 1, query, depth,
                               [=](int r, int v, Floats s) { at(scores + (k + r) * kPanel + v * kLanes) = s * factor; });
     std::fill(scores + count * kPanel, scores + round_up(count, kTileRows) * kPanel, -INFINITY);
   }
@@ -200,7 +200,7 @@ class Attention {
 
   __attribute__((noinline)) void accumulate(Word* out, const Word* values, const Word* weights, Index words, const Floats* decay) const {
     for_channel_tiles([&](auto rows, Index c) LAMBDA_INLINE {
-      tile<kPairs, rows>(values + c * (kKeyBlock / kPerWord), 1, rows, weights, words, [=](int r, int v, Floats sum) {
+      tile<kProductOf<T>, rows>(values + c * (kKeyBlock / kPerWord), 1, rows, weights, words, [=](int r, int v, Floats sum) {
         Floats& old = at(out + (c + r) * kPanel + v * kLanes);
         old = old * decay[v] + sum;
       });

@@ -2,6 +2,7 @@
 // Each returns how many 32-bit words of workspace it needs, and runs if it is given one.
 #include "attention.h"
 #include "linear.h"
+#include "linear_int8.h"
 #include "norm_rope.h"
 #include "recurrence.h"
 #include "residual_norm.h"
@@ -19,6 +20,17 @@ extern "C" Index attention(const AttentionArgs* args, Word* workspace) {
 extern "C" Index linear(const LinearArgs* args, Word* workspace) {
   return launch(Linear<ELEMENT>(*args), workspace);
 }
+
+extern "C" Index quantize(const QuantizeArgs* args, Word* workspace) {
+  return launch(Quantize<ELEMENT>(*args), workspace);
+}
+
+extern "C" Index linear_int8(const Int8Args* args, Word* workspace) {
+  return args->vnni ? launch(LinearInt8<ELEMENT, Product::kBytes>(*args), workspace)
+                    : launch(LinearInt8<ELEMENT, Product::kShorts>(*args), workspace);
+}
+
+extern "C" Index rescale(const Int8Args* args, Word* workspace) { return launch(Rescale<ELEMENT>{*args}, workspace); }
 
 extern "C" Index norm_rope(const NormRopeArgs* args, Word* workspace) {
   return launch(NormRope<ELEMENT>(*args), workspace);

@@ -14,7 +14,7 @@ struct LinearArgs {
 
 template <class T>
 class Linear {
-  static constexpr bool kPairs = BF16_PAIRS && std::is_same_v<T, BFloat16>;
+  static constexpr bool kPairs = kProductOf<T> == Product::kBFloat16s;
   static constexpr Index kPerWord = kPairs ? 2 : 1;
   static constexpr Index kDepthBlock = 256;    // in words: a tile's rows of x stay in L1
   static constexpr Index kMaxColumns = 256;    // a packed block of the weight stays in L2
@@ -57,11 +57,7 @@ class Linear {
   INLINE void finish(Index row, Index column, Floats y) const {
     const Index count = a.columns - column;
     if (a.bias) y += load((const T*)a.bias + column, count);
-    if (a.gelu) {  // y * sigmoid(2u), where u is tanh's argument
-      constexpr float kLinear = -2 * 0.7978845608028654 * M_LOG2E, kCubic = kLinear * 0.044715;
-      const Floats exponent = y * (kLinear + kCubic * y * y);
-      y = exponent > 126 ? y * 0 : y / (1 + exp2(exponent));
-    }
+    if (a.gelu) y = gelu(y);
     store((T*)a.out + row * a.columns + column, y, count);
   }
 
@@ -118,7 +114,7 @@ class Linear {
         Floats& old = at(sums + r * kPanel + v * kLanes);
         old = is_first ? sum : old + sum;
       };
-      tile<kPairs, kTileRows>(rows.first, kInPlace ? rows.stride : kDepthBlock, 1, packed + p * kPanel * kDepthBlock,
+      tile<kProductOf<T>, kTileRows>(rows.first, kInPlace ? rows.stride : kDepthBlock, 1, packed + p * kPanel * kDepthBlock,
                               ceil_div(depth, kPerWord), add,
                               [&]() LAMBDA_INLINE { old_sums(), old_sums(), next_inputs(), next_inputs(), results(); });
     }

@@ -27,12 +27,21 @@ class ResidualNorm {
 #pragma omp parallel for collapse(3) num_threads(a.threads)
     for (Index i = 0; i < a.sizes[0]; ++i)
       for (Index j = 0; j < a.sizes[1]; ++j)
-        for (Index k = 0; k < a.sizes[2]; ++k) a.wide_rows ? token<float>(i, j, k) : token<T>(i, j, k);
+        for (Index k = 0; k < a.sizes[2]; ++k) {
+          T* normed = a.normed.data ? a.normed.row<T>(i, j, k) : nullptr;
+          a.wide_rows ? token<float>(i, j, k, normed) : token<T>(i, j, k, normed);
+        }
+  }
+
+  // The norm of the token at this position, for a kernel that goes on with it.
+  void normalize(Index position, T* out) const {
+    const Index i = position / (a.sizes[1] * a.sizes[2]), j = position / a.sizes[2] % a.sizes[1], k = position % a.sizes[2];
+    a.wide_rows ? token<float>(i, j, k, out) : token<T>(i, j, k, out);
   }
 
  private:
   template <class Row>
-  void token(Index i, Index j, Index k) const {
+  void token(Index i, Index j, Index k, T* normed) const {
     const int pick = a.choice.data && !*a.choice.row<const bool>(i, j, k);
     const T* x = a.x.row<const T>(i, j, k);
     if (a.y.data) {
@@ -44,8 +53,7 @@ class ResidualNorm {
       });
       x = total;  // the norm sees the rounded sum, as the model's other layers do
     }
-    if (a.normed.data)
-      modulate(x, a.scale[pick].row<const Row>(i, j, k), a.shift[pick].row<const Row>(i, j, k), a.normed.row<T>(i, j, k));
+    if (normed) modulate(x, a.scale[pick].row<const Row>(i, j, k), a.shift[pick].row<const Row>(i, j, k), normed);
   }
 
   template <class Row>

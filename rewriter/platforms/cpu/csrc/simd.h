@@ -52,6 +52,13 @@ INLINE Floats exp2(Floats x) {
   return p * (Floats)((Words)shifted << 23);
 }
 
+// y * sigmoid(2u), where u is tanh's argument.
+INLINE Floats gelu(Floats y) {
+  constexpr float kLinear = -2 * 0.7978845608028654 * M_LOG2E, kCubic = kLinear * 0.044715;
+  const Floats exponent = y * (kLinear + kCubic * y * y);
+  return exponent > 126 ? y * 0 : y / (1 + exp2(exponent));
+}
+
 struct BFloat16 { uint16_t bits; };
 struct Float16 { uint16_t bits; };
 
@@ -140,10 +147,38 @@ INLINE void transpose(const Word* from, Index from_stride, Word* to, Index to_st
   }
 }
 
-// sum + a * b, where a word is an fp32 number or, with `Pairs`, two bf16 numbers whose products both count.
-template <bool Pairs>
+// What a word holds. The integer kinds have int32 sums.
+enum class Product { kFloats, kBFloat16s, kShorts, kBytes };
+
+template <class T>
+constexpr Product kProductOf = BF16_PAIRS && std::is_same_v<T, BFloat16> ? Product::kBFloat16s : Product::kFloats;
+
+// sum + a * b, where the products of all the numbers in a word count. As bytes, a is signed and b is not.
+template <Product P>
 INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
-  if constexpr (!Pairs) return sum + a * b;
+  if constexpr (P == Product::kFloats) return sum + a * b;
+#ifdef __AVX512BW__
+  if constexpr (P == Product::kBytes) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(b), "v"(a));
+    return sum;
+  }
+#endif
+#if defined(__AVX512BW__) || LANES == 8
+  if constexpr (P == Product::kShorts) {  // vpmaddubsw would take bytes, but its sums saturate
+    Floats products;
+    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+    return sum;
+  }
+#endif
+  if constexpr (P == Product::kBytes || P == Product::kShorts) {
+    constexpr int kBits = P == Product::kBytes ? 8 : 16;
+    for (int shift = 0; shift < 32; shift += kBits) {
+      const Words left = (Words)a << shift, right = (Words)b << shift;
+      const Ints factor = P == Product::kBytes ? (Ints)(right >> 24) : (Ints)right >> 16;
+      sum = (Floats)((Words)sum + (Words)(((Ints)left >> (32 - kBits)) * factor));
+    }
+    return sum;
+  }
 #if defined(__AVX512BF16__) && LANES == 16
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // with the intrinsic, GCC spills a tile's sums
   return sum;
@@ -157,17 +192,17 @@ INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
 // A panel is `depth` rows of kPanel words. meanwhile() comes before every kStretch of them, to spread prefetches out.
 constexpr Index kStretch = 1024 / kPanel;
 
-template <bool Pairs, int Rows, class Finish, class Meanwhile>
+template <Product P, int Rows, class Finish, class Meanwhile>
 INLINE void tile(const Word* a, Index row_stride, Index depth_stride, const Word* panel, Index depth, Finish finish, Meanwhile meanwhile) {
   Floats sums[Rows][kTileVectors] = {};
   auto step = [&]() LAMBDA_INLINE {
     Floats b[kTileVectors];
     UNROLL for (int v = 0; v < kTileVectors; ++v) b[v] = at(panel + v * kLanes);
     UNROLL for (int r = 0; r < Rows; ++r) {
-      uint32_t bits;  // broadcast as an integer: a pair of bf16 numbers is no float to do arithmetic on
+      uint32_t bits;  // broadcast as an integer: a word of several numbers is no float to do arithmetic on
       std::memcpy(&bits, a + r * row_stride, sizeof bits);
       Floats word = (Floats)(bits + Words{});
-      UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] = multiply_add<Pairs>(sums[r][v], word, b[v]);
+      UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] = multiply_add<P>(sums[r][v], word, b[v]);
     }
     a += depth_stride, panel += kPanel;
   };
@@ -179,9 +214,9 @@ INLINE void tile(const Word* a, Index row_stride, Index depth_stride, const Word
   UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < kTileVectors; ++v) finish(r, v, sums[r][v]);
 }
 
-template <bool Pairs, int Rows, class Finish>
+template <Product P, int Rows, class Finish>
 INLINE void tile(const Word* a, Index row_stride, Index depth_stride, const Word* panel, Index depth, Finish finish) {
-  tile<Pairs, Rows>(a, row_stride, depth_stride, panel, depth, finish, [] {});
+  tile<P, Rows>(a, row_stride, depth_stride, panel, depth, finish, [] {});
 }
 
 // Fetches some rows into L2, a line at each call. All at once would stall the multipliers until they had come.

@@ -1,0 +1,96 @@
+"""8-bit linears on the device: the vendor's calls, their launches, and copies of weights that are never stale."""
+
+import copy
+import gc
+
+import pytest
+import qwen
+import torch
+from helpers import error
+from machine import launched_by, on_npu, only_a2
+from simulator import CHIP, calls
+from toys import Stack
+
+import rewriter
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*its linears measured")
+HAS_KERNELS, HAS_FUSED_FORMS = CHIP in ("a2", "a3"), hasattr(torch.ops.npu, "npu_rotate_quant")
+
+
+def stack(width=128, dtype=torch.bfloat16, **options):
+    original = Stack(2, width=width).to("npu", dtype).eval()
+    model = rewriter.optimize(copy.deepcopy(original), precision="int8", strict=True, **options)
+    return model, original, torch.randn(2, 20, width).to("npu", dtype)
+
+
+@pytest.mark.parametrize("width", [128, pytest.param(40, marks=only_a2)])
+def test_each_chip_gives_the_result_with_what_it_has(width):
+    model, original, x = stack(width, torch.float16)
+    assert 1e-3 < error(model(x), original(x)) < 0.02
+    records = rewriter.report(model).precision
+    assert {(x.dtype, x.kernel) for x in records} == {("int8", "npu_quant_matmul" if HAS_KERNELS else "plain")}
+    assert HAS_KERNELS or "no int8 matmul" in records[0].declined["npu_quant_matmul"]
+    calls.clear()
+    model(x)
+    assert calls["npu_rotate_quant" if width == 128 and HAS_FUSED_FORMS else "npu_dynamic_quant"] == 4 * HAS_KERNELS
+
+
+@only_a2
+@pytest.mark.skipif(not HAS_FUSED_FORMS, reason="this torch_npu lacks the fused forms")
+def test_qwen_image_quantizes_each_input_once():
+    original, inputs = qwen.tiny(dtype=torch.bfloat16, head_size=64).npu(), on_npu(qwen.inputs(dtype=torch.bfloat16))
+    model = rewriter.optimize(copy.deepcopy(original), precision="int8", strict=True)
+    assert error(model(**inputs)[0], original(**inputs)[0]) < 0.02
+    calls.clear()
+    launches = launched_by(model, **inputs)
+    assert [calls[name] for name in ("npu_rotate_quant", "npu_quant_matmul", "npu_quant_matmul_gelu")] == [16, 20, 4]
+    rewriter.optimize(original)(**inputs)
+    lossless = launched_by(original, **inputs)
+    # For each block, eight quantizations come and two GELUs go. For the step, the weights are compared.
+    assert launches.total() - lossless.total() <= 2 * 6 + 5, (launches - lossless, lossless - launches)
+
+
+def merge_through_data(model):
+    model.blocks[1].mlp[2].weight.data += on_npu(torch.ones(128, 256), torch.bfloat16) / 8
+
+
+def write_one_column(model):
+    model.blocks[0].mlp[0].weight.data[:, 77] = 1
+
+
+def load(model):
+    model.load_state_dict({name: x.flip(0) for name, x in model.state_dict().items()})
+
+
+def offload(model):
+    model.to("cpu").blocks[0].mlp[0].weight.data *= -1
+    model.to("npu")
+
+
+@only_a2
+def test_no_copy_is_stale():
+    model, original, x = stack()
+    for change in (write_one_column, load, offload, merge_through_data):
+        before = model(x)
+        change(model), change(original)
+        assert error(model(x), original(x)) < 0.03 < error(before, original(x)) / 2, change
+    merge_through_data(model), merge_through_data(original)
+    assert error(model.blocks[1](x), original.blocks[1](x)) < 0.03
+    assert all(x.copy_bytes > 128 * 256 for x in rewriter.report(model).precision)
+    model.to("cpu"), gc.collect()
+    assert not any(x.copy_bytes for x in rewriter.report(model).precision)
+
+
+@only_a2
+def test_the_originals_can_be_held_on_the_host():
+    model, original, x = stack(originals="host", max_error=0.05)
+    for _ in range(3):
+        assert error(model(x), original(x)) < 0.03
+    assert {p.device.type for p in model.blocks.parameters() if p.dim() == 2} == {"cpu"}
+    assert not any("Memcpy" in name for name in launched_by(model, x))
+    report = rewriter.report(model)
+    assert [(x.dtype, x.host_bytes) for x in report.precision] == [("int8", 2 * 128 * 256)] * 4 and not report.fallbacks
+    assert error(model(x[:, :2]), original(x[:, :2])) < 0.01  # too few rows
+    load(model), load(original)
+    assert error(model(x), original(x)) < 0.03
+    assert torch.equal(rewriter.restore(model)(x), original(x))
