@@ -46,6 +46,8 @@ _AS_PAIRS: dict[Any, Callable[..., Tensor]] = {
     aten.view.default: _reshape,
     aten.reshape.default: _reshape,
     aten.to.dtype: _convert,
+    aten.clone.default: lambda t, *_: _real(t).clone(),
+    aten.contiguous.default: lambda t, *_: _real(t).contiguous(),
 }
 
 

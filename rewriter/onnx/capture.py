@@ -1,11 +1,12 @@
-"""One call of a whole model as one ATen graph with fixed sizes, whose placeholders are all named tensors."""
+"""One call of a whole model as one ATen graph, whose placeholders are all named tensors."""
 
 import copy
 import inspect
 import re
 import textwrap
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,11 +17,13 @@ from torch.fx import GraphModule, Node
 from rewriter.capture.dry_run import leaving_no_trace
 from rewriter.capture.region import running_as_written
 from rewriter.engine.effects import storages, written_by
-from rewriter.engine.listing import type_text
-from rewriter.engine.nodes import aten
+from rewriter.engine.nodes import aten, value
 from rewriter.errors import RewriteError, summary
+from rewriter.onnx.repeats import BlockCall, Recorder, Tracing, standing_in
+from rewriter.onnx.sizes import Axis, KeepingSizesOpen, TableMakers, as_dynamic_shapes, grid_sizes, open_axes
 from rewriter.torch_internals import pytree
 from rewriter.torch_internals.operators import METADATA_ASSERTION
+from rewriter.torch_internals.tensors import branched_on, symbols_of
 
 
 @dataclass
@@ -30,6 +33,9 @@ class Program:
     names: dict[Node, str]
     inputs: list[Node]  # the placeholders that the caller fills; the others are weights and tables
     outputs: list[str]
+    calls: Sequence[BlockCall] = ()
+    parameter_names: Mapping[int, str] = field(default_factory=dict)  # by id
+    copied: dict[str, Tensor] = field(default_factory=dict)  # the weights of the blocks that repeat another
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -40,9 +46,12 @@ class Program:
 
 
 class FlatCall(nn.Module):
-    """A call as a function from tensors to tensors. Every other argument keeps the value that it had."""
+    """A call as a function from tensors to tensors. Every other argument keeps the value that it had.
 
-    def __init__(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    With open sizes, each number of a grid is passed as a tensor of that length.
+    """
+
+    def __init__(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], is_open: bool = False) -> None:
         super().__init__()
         if isinstance(args, Tensor | Mapping):
             raise TypeError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}")
@@ -50,25 +59,40 @@ class FlatCall(nn.Module):
         arguments = _by_name(model, args, kwargs)
         leaves, spec = pytree.tree_flatten(list(arguments.values()))
         tensors = {name: x for name, x in _leaves(arguments).items() if isinstance(x, Tensor)}
+        named, grids = iter(tensors), grid_sizes(arguments) if is_open else {}
+        sources = [
+            source
+            for name, argument in arguments.items()
+            for source in grids.get(name)
+            or [next(named) if isinstance(x, Tensor) else None for x in pytree.tree_leaves(argument)]
+        ]
+        numbers = {name: x for name, x in zip(sources, leaves, strict=True) if name and name not in tensors}
+        tensors = tensors | {name: torch.zeros(x, dtype=torch.bool, device="cpu") for name, x in numbers.items()}
         # One opaque object, so that torch.export does not take the arguments for the model's own tensors.
-        self.given = _Arguments(arguments, tensors, leaves, spec, list(kwargs), {})
+        self.given = _Arguments(arguments, tensors, numbers, leaves, sources, spec, list(kwargs), {})
+        self.axes = open_axes(tensors) if is_open else set()
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        given, pending = self.given, iter(tensors)
-        # Copies, since the model may write to an argument.
-        leaves = [next(pending).clone() if isinstance(x, Tensor) else copy.deepcopy(x) for x in given.leaves]
-        values = pytree.tree_unflatten(leaves, given.spec)
+        given, by_name = self.given, dict(zip(self.given.tensors, tensors, strict=True))
+
+        def leaf(x: Any, name: str | None) -> Any:
+            """A copy, since the model may write to an argument."""
+            if name is None:
+                return copy.deepcopy(x)
+            return by_name[name].size(0) if name in given.numbers else by_name[name].clone()
+
+        values = pytree.tree_unflatten(list(map(leaf, given.leaves, given.sources)), given.spec)
         count = len(values) - len(given.keywords)
-        result = self.model(*values[:count], **dict(zip(given.keywords, values[count:], strict=True)))
+        with KeepingSizesOpen() if any(symbols_of([x]) for x in tensors) else nullcontext():
+            result = self.model(*values[:count], **dict(zip(given.keywords, values[count:], strict=True)))
         results = _leaves(result if isinstance(result, Mapping) else {"output": result})
         given.results = {name: x.dtype if isinstance(x, Tensor) else type(x) for name, x in results.items()}
         return tuple(x for x in results.values() if isinstance(x, Tensor))
 
-    def remarks(self) -> Iterator[str]:
+    def remarks(self, open_grids: Collection[str]) -> Iterator[str]:
         given = self.given
-        if sizes := [f"{name} {type_text(x)}" for name, x in given.tensors.items()]:
-            yield f"Input sizes are fixed: {', '.join(sizes)}."
-        if baked := [f"{name}={textwrap.shorten(repr(x), 120)}" for name, x in _without_tensors(given.by_name)]:
+        arguments = {name: x for name, x in given.by_name.items() if name not in open_grids}
+        if baked := [f"{name}={textwrap.shorten(repr(x), 120)}" for name, x in _without_tensors(arguments)]:
             yield f"Arguments that are baked in: {', '.join(baked)}."
         if dropped := [name for name, kind in given.results.items() if isinstance(kind, type)]:
             yield f"Results that are not tensors are left out: {', '.join(dropped)}."
@@ -81,26 +105,59 @@ class FlatCall(nn.Module):
 class _Arguments:
     by_name: dict[str, Any]
     tensors: dict[str, Tensor]
+    numbers: dict[str, int]  # of grids; they are among the tensors too
     leaves: list[Any]
+    sources: list[str | None]  # for each leaf, the tensor that it comes from
     spec: pytree.TreeSpec
     keywords: list[str]
     results: dict[str, torch.dtype | type]  # of the last call
 
 
-def capture_call(call: FlatCall) -> Program:
-    """Captures a model, and leaves it as it was."""
+def real_results(call: FlatCall) -> tuple[Tensor, ...]:
+    with running_as_written(), leaving_no_trace(call):
+        return call(*call.given.tensors.values())
+
+
+def capture_call(call: FlatCall, shares_blocks: bool) -> tuple[Program, dict[Axis, str]]:
+    """Captures a model, and leaves it as it was. It also returns the axes that a branch has fixed, with its place."""
+    recorder, fixed = Recorder(call.model), dict[Axis, str]()
+    blocks, makers = recorder.blocks if shares_blocks else [], TableMakers(call.model, recorder.blocks)
+    watch = recorder if blocks else nullcontext()
+    # A real call also fills the model's caches, which the trace would otherwise fill with fake tensors.
+    with standing_in(blocks, recorder.around), standing_in(makers.modules, makers.note), watch:
+        recorder.note_use(real_results(call))
+    recorder.find_repeats()
     with running_as_written():
-        # A real call fills the model's caches, which the trace would otherwise fill with fake tensors.
-        with leaving_no_trace(call):
-            call(*call.given.tensors.values())
-        with leaving_no_trace(call):
-            return capture(call)
+        if call.axes:
+            with leaving_no_trace(call):
+                makers.capture()
+        while True:
+            tracing = Tracing(recorder.calls)
+            with (
+                standing_in(blocks, tracing.around),
+                standing_in(makers.modules, makers.around),
+                leaving_no_trace(call),
+            ):
+                program = capture(call)
+            branches = branched_on(value(program.inputs))
+            sizes = {(program.names[x], axis): size for x in program.inputs for axis, size in enumerate(value(x).shape)}
+            new = {
+                axis: branches[name] for axis, size in sizes.items() for name in symbols_of([size]) & branches.keys()
+            }
+            if not new.keys() & call.axes:
+                break
+            call.axes -= new.keys()
+            fixed |= new
+    program.calls = recorder.calls
+    program.parameter_names = {id(x): name for name, x in call.model.named_parameters()}
+    return program, fixed
 
 
 def capture(call: FlatCall) -> Program:
     inputs = tuple(x.detach() for x in call.given.tensors.values())  # distinct, even if one is passed twice
+    shapes = (as_dynamic_shapes(call.given.tensors, call.axes),) if call.axes else None
     try:
-        exported = torch.export.export(call, inputs, strict=False)
+        exported = torch.export.export(call, inputs, dynamic_shapes=shapes, strict=False)
     except Exception as error:
         raise RewriteError(f"ONNX needs the model as one graph, and torch.export failed: {summary(error)}") from error
     outputs = [name for name, kind in call.given.results.items() if isinstance(kind, torch.dtype)]
@@ -113,7 +170,7 @@ def capture(call: FlatCall) -> Program:
 
     program = Program(module, {}, {}, [], outputs)
     state, written = {**exported.state_dict, **exported.constants}, program.written_memory()
-    arguments = iter(call.given.tensors.items())
+    arguments, taken = iter(call.given.tensors.items()), set[str]()
     for node, spec in zip(module.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True):
         if spec.kind == InputKind.USER_INPUT:
             name, tensor = next(arguments)
@@ -123,7 +180,8 @@ def capture(call: FlatCall) -> Program:
             is_literal = all(user.target == aten.lift_fresh_copy.default for user in node.users)  # `torch.tensor(...)`
             if storages(node) & written and not is_literal:
                 raise RewriteError(f"the model writes to its own {name}, and an ONNX graph keeps no state")
-        program.names[node], program.tensors[node] = fresh(name, program.names.values()), tensor
+        program.names[node], program.tensors[node] = fresh(name, taken), tensor
+        taken.add(program.names[node])
     return program
 
 

@@ -4,16 +4,23 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
+from rewriter.capture.progress import log
+from rewriter.engine.nodes import value
 from rewriter.engine.unit import Unit
-from rewriter.errors import RewriteError
-from rewriter.onnx.capture import FlatCall, Program, capture_call
+from rewriter.errors import RewriteError, summary
+from rewriter.measure.accuracy import FLOOR, error
+from rewriter.onnx.capture import FlatCall, Program, capture_call, real_results
+from rewriter.onnx.repeats import marked_call
+from rewriter.onnx.sizes import with_two_samples
 from rewriter.options import Options
 from rewriter.pipeline import passes_for, run_passes
 from rewriter.plan.graph import SNAPSHOTS, Plan
+from rewriter.torch_internals.tensors import formula
 
 EXTERNAL_DATA_BYTES = 1 << 30  # well below the 2 GB that one protobuf message can hold
 _PACKAGES = ("onnx", "onnxscript")
@@ -28,13 +35,92 @@ def write_onnx(
     if missing := [name for name in _PACKAGES if find_spec(name) is None]:
         raise RewriteError(f"the ONNX export needs {' and '.join(missing)}: pip install 'rewriter[onnx]'")
     from rewriter.onnx.file import save
+
+    failures: list[str] = []
+    for attempt in _attempts(module, args, kwargs):
+        try:
+            model, program, remarks = _translated(attempt, options, stage)
+            break
+        except Exception as failure:
+            if attempt.is_last:
+                raise
+            log.info("exporting with %s failed: %s", attempt.aim, summary(failure))
+            failures += [f"The export has no {attempt.aim}, because {summary(failure)}."] * bool(attempt.aim)
+    return [*remarks, *failures, *save(model, program.weights | program.copied, path, EXTERNAL_DATA_BYTES)]
+
+
+class _Attempt(NamedTuple):
+    call: FlatCall
+    aim: str  # what the next one gives up
+    shares_blocks: bool = True
+    is_last: bool = False
+
+
+_OPEN_BATCH = "open batch size"
+
+
+def _attempts(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[_Attempt]:
+    call = FlatCall(module, args, kwargs, is_open=True)
+    if (two := with_two_samples(args, kwargs)) and _repeats_the_sample(doubled := FlatCall(module, *two, True), call):
+        yield _Attempt(doubled, _OPEN_BATCH)
+    if call.axes:
+        yield _Attempt(call, "open sizes")
+    yield _Attempt(FlatCall(module, args, kwargs), "")
+    yield _Attempt(FlatCall(module, args, kwargs), "", shares_blocks=False, is_last=True)
+
+
+def _repeats_the_sample(doubled: FlatCall, single: FlatCall) -> bool:
+    """If not, the model treats a batch of 1 in a way of its own, or that axis is no batch."""
+    if any(x.is_meta for x in single.given.tensors.values()):
+        return True  # there are no values to compare, and the file will only show the structure
+    ones = real_results(single)
+    try:
+        pairs = list(zip(real_results(doubled), (torch.cat([x, x]) for x in ones), strict=True))
+    except Exception:
+        return False
+    return all(a.shape == b.shape and error(a, b) <= _roundings(b) for a, b in pairs)
+
+
+def _roundings(x: torch.Tensor) -> float:
+    return max(FLOOR, 4 * torch.finfo(x.dtype).eps) if x.is_floating_point() else 0
+
+
+def _translated(attempt: _Attempt, options: Options, stage: str) -> tuple[Any, Program, list[str]]:
+    from rewriter.onnx.copies import expand_repeats
+    from rewriter.onnx.signature import declare
     from rewriter.onnx.translate import translate
 
-    call = FlatCall(module, args, kwargs)
-    program = capture_call(call)
-    plan = _rewrite(program, options, stage)
-    model = translate(program)
-    return [*_rewrites(plan), *call.remarks(), *save(model, program.weights, path, EXTERNAL_DATA_BYTES)]
+    def require_the_aim(size: Any) -> None:
+        if attempt.aim == _OPEN_BATCH and formula(size).isdecimal():
+            raise RewriteError("the model's code fixes it")
+
+    call = attempt.call
+    program, fixed = capture_call(call, attempt.shares_blocks)
+    batched = next((node for node in program.inputs if value(node).dim() > 1), None)
+    require_the_aim(batched and value(batched).size(0))
+    times, plan = _times_run(program), _rewrite(program, options, stage)
+    expand_repeats(model := translate(program), program)
+    for item in (item for item in model.graph.inputs if batched and item.name == program.names[batched]):
+        require_the_aim(item.shape and item.shape[0])
+    remarks = [*_rewrites(plan, times), *declare(model, program, call.given.numbers)]
+    remarks += [
+        f"Axis {axis} of {name} is fixed, since {place} branches on it." for (name, axis), place in fixed.items()
+    ]
+    grids = {str(item.name).rpartition("_")[0] for item in model.graph.inputs if item.name in call.given.numbers}
+    return model, program, [*remarks, *call.remarks(grids)]
+
+
+def _times_run(program: Program) -> dict[str, int]:
+    """For the nodes of each block that others repeat, by name."""
+    spans: dict[int, list[int]] = {}
+    for position, node in enumerate(nodes := list(program.module.graph.nodes)):
+        if (call := marked_call(node)) is not None:
+            spans.setdefault(call, []).append(position)
+    return {
+        node.name: 1 + len(program.calls[call].repeats)
+        for call, positions in spans.items()
+        for node in nodes[positions[0] : positions[-1]]
+    }
 
 
 def _rewrite(program: Program, options: Options, stage: str) -> Plan:
@@ -44,8 +130,11 @@ def _rewrite(program: Program, options: Options, stage: str) -> Plan:
     return unit.plan
 
 
-def _rewrites(plan: Plan) -> Iterator[str]:
-    if counts := Counter(site.op for site in plan.matches):
+def _rewrites(plan: Plan, times: Mapping[str, int]) -> Iterator[str]:
+    def each(sites: Sequence[Any]) -> Iterator[Any]:
+        return (site for site in sites for _ in range(max((times.get(name, 1) for name in site.nodes), default=1)))
+
+    if counts := Counter(site.op for site in each(plan.matches)):
         yield f"Rewritten: {', '.join(f'{count} {op}' for op, count in counts.items())}."
-    for (op, reason), count in Counter((miss.op, miss.reason) for miss in plan.near_misses).items():
+    for (op, reason), count in Counter((miss.op, miss.reason) for miss in each(plan.near_misses)).items():
         yield f"Not rewritten: {count} {op}, because {reason}."

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from torch import Tensor
 
 from rewriter.errors import RewriteError, summary
+from rewriter.onnx.standard import IR_VERSION
 from rewriter.onnx.translate import as_onnx
 
 
@@ -26,6 +27,10 @@ def save(model: ir.Model, weights: Mapping[str, Tensor], path: Path, external_by
     if absent := len(weights) - len(held):
         remarks.append(f"The file is for review: {absent} weights and tables on the meta device became inputs.")
 
+    if any(item.dtype == ir.DataType.BFLOAT16 for node in graph for item in node.outputs):
+        remarks.insert(0, "It computes in bf16, which onnxruntime cannot load on a CPU; for that, export in fp32.")
+
+    model.ir_version = IR_VERSION
     size = sum(item.const_value.nbytes for item in graph.initializers.values() if item.const_value is not None)
     data = f"{path.name}.data" if size >= external_bytes else None
     ir.save(model, path, format="protobuf", external_data=data)

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from rewriter import ops
 from rewriter.engine.nodes import arguments, aten, value
@@ -14,7 +16,8 @@ from rewriter.errors import RewriteError
 from rewriter.onnx.tables import Tables
 from rewriter.ops.op import Op
 
-OPSET = 23  # the first with RMSNormalization, RotaryEmbedding and Attention
+OPSET, IR_VERSION = 23, 11  # the first with RMSNormalization, RotaryEmbedding and Attention, and the format it needs
+_FLOAT, _DOUBLE = 1, 11  # among ONNX's dtypes
 SDPA = aten.scaled_dot_product_attention.default
 
 
@@ -73,7 +76,7 @@ def _rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     if is_shared(-3):
         rows, table_shape, attributes = x, (x.size(0), 1, x.size(2)), {}
     elif is_shared(-2):
-        rows, table_shape, attributes = x.flatten(2), (*x.shape[:2], 1), {"num_heads": x.size(2)}
+        rows, table_shape, attributes = x.flatten(2), (*x.shape[:2], 1), {"num_heads": int(x.size(2))}
     else:
         rows, table_shape, attributes = x.reshape(1, -1, x.size(-1)), tuple(x.shape[:-1]), {"num_heads": 1}
     halves = [
@@ -132,19 +135,25 @@ def _regular_attention(
     queries, keys = (x.size(2 if heads_first else 1) for x in (query, key))
     if scale is not None and scale <= 0:  # the operator takes the scale's square root
         query, scale = query * scale, 1.0
-    if causal and (mask is not None or queries != keys):  # runtimes disagree on where such a triangle starts
+    if causal and (
+        mask is not None or not statically_known_true(queries == keys)
+    ):  # runtimes disagree on where such a triangle starts
         triangle, causal = query.new_ones(queries, keys, dtype=torch.bool).tril(), False
         hidden = False if mask is None or mask.dtype == torch.bool else -math.inf
         mask = triangle if mask is None else mask.masked_fill(~triangle, hidden)
 
-    shape = (*query.shape[:-1], value.size(-1))
+    shape, mask = (*query.shape[:-1], value.size(-1)), None if mask is None else mask[(None,) * (4 - mask.dim())]
+    is_folded = mask is not None and _is_padding(mask, query)
+    if mask is not None and is_folded:
+        scale = int(query.size(-1)) ** -0.5 if scale is None else scale
+        query, key = _with_a_channel_for(mask, query, key, scale, heads_first)
     attributes: dict[str, Any] = {"is_causal": int(causal)} | ({} if scale is None else {"scale": float(scale)})
+    attributes["softmax_precision"] = _DOUBLE if query.dtype == torch.float64 else _FLOAT
     inputs = [query, key, value]
     if not heads_first:
         inputs = [x.flatten(2) for x in inputs]
-        attributes |= {"q_num_heads": query.size(2), "kv_num_heads": key.size(2)}
-    if mask is not None:
-        mask = mask[(None,) * (4 - mask.dim())]
+        attributes |= {"q_num_heads": int(query.size(2)), "kv_num_heads": int(key.size(2))}
+    if mask is not None and not is_folded:
         if mask.is_floating_point():  # onnxruntime takes the lowest finite number for minus infinity
             limits, mask = torch.finfo(query.dtype), mask.to(query.dtype)
             mask = mask.masked_fill(mask == limits.min, limits.min * (1 - limits.eps))
@@ -156,3 +165,23 @@ def _regular_attention(
     # PyTorch gives zeros to a query that may see no key. Runtimes give zeros, NaN or a mean.
     sees_a_key = (mask if mask.dtype == torch.bool else mask != -math.inf).any(-1, keepdim=True)
     return torch.where(sees_a_key if heads_first else sees_a_key.transpose(1, 2), out, 0.0)
+
+
+def _is_padding(mask: Tensor, query: Tensor) -> bool:
+    is_by_key = all(statically_known_true(size == 1) for size in mask.shape[1:3])
+    return is_by_key and (mask.dtype == torch.bool or query.dtype == torch.float32)
+
+
+def _with_a_channel_for(
+    mask: Tensor, query: Tensor, key: Tensor, scale: float, heads_first: bool
+) -> tuple[Tensor, Tensor]:
+    """onnxruntime takes a mask only with a row for each query. So padding becomes a term of the product instead."""
+    hidden = -math.inf if key.dtype == torch.float16 else -1e33
+    if mask.dtype == torch.bool:
+        term = torch.zeros_like(mask, dtype=key.dtype).masked_fill(~mask, hidden)
+    else:
+        term = (mask.to(key.dtype).clamp(min=-1e30) / scale).masked_fill(mask == -math.inf, hidden)
+    term = term.transpose(2, 3) if heads_first else term.transpose(1, 3)
+    # Eight channels, since GPU kernels want a multiple of that.
+    further = F.pad(term.expand(*key.shape[:-1], 1), (0, 7))
+    return F.pad(query, (0, 8), value=1.0), torch.cat([key, further], -1)

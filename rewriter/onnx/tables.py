@@ -1,5 +1,6 @@
 """What is known of a graph's tables before it runs: their values, or at least which of their entries are equal."""
 
+import math
 import operator
 from itertools import count
 from typing import Any
@@ -14,6 +15,7 @@ from rewriter.engine.effects import is_pure, storages
 from rewriter.engine.nodes import aten, is_conversion, is_reshape, is_tensor, source_of, value
 from rewriter.onnx.capture import Program, fresh
 from rewriter.torch_internals import OpOverload, pytree
+from rewriter.torch_internals.tensors import size_hint
 
 _MOVES = {
     aten.cat.default,
@@ -70,14 +72,17 @@ class Tables:
             fake, sources = value(node), node.all_input_nodes
             if node in self.constants and fake.is_floating_point() and not fake.is_meta:
                 return self.evaluate(node).cpu().double().unique(return_inverse=True)[1] + next(ranges)
-            if depth and self._is_repeatable(node) and all(map(is_tensor, sources)):
+            if depth and self._is_repeatable(node):
                 if node.target in _MOVES or is_reshape(node):
-                    return _call(node, {arg: label(arg, depth - 1).contiguous() for arg in sources})
+                    sizes = {arg: size_hint(value(arg)) for arg in sources if not is_tensor(arg)}
+                    labels = {arg: label(arg, depth - 1).contiguous() for arg in sources if is_tensor(arg)}
+                    return _call(node, sizes | labels)
                 if is_conversion(node) or (
                     len(sources) == 1 and torch.Tag.pointwise in getattr(node.target, "tags", ())
                 ):
                     return label(source_of(node), depth - 1).unique(return_inverse=True)[1] + next(ranges)
-            return torch.arange(fake.numel(), device="cpu").view(fake.shape) + next(ranges)
+            shape = list(map(size_hint, fake.shape))
+            return torch.arange(math.prod(shape), device="cpu").view(shape) + next(ranges)
 
         return label(table, _DEPTH)
 

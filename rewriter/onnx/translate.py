@@ -1,6 +1,6 @@
 """From an ATen graph to an ONNX model through torch.onnx. Weights stay inputs, so nothing reads or copies them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,16 +12,19 @@ from onnxscript.rewriter import rewrite
 from onnxscript.rewriter.rules import common as ir_rules
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from rewriter.engine.edit import erase_unused, replace
 from rewriter.engine.nodes import arguments, value
 from rewriter.errors import RewriteError, summary
 from rewriter.onnx.capture import FlatCall, Program, capture, fresh
+from rewriter.onnx.sizes import Axis, as_dynamic_shapes
 from rewriter.onnx.standard import OPSET, SDPA, standard_form
 from rewriter.onnx.tables import Tables, fold_complex_tables
 from rewriter.ops.op import Op
 from rewriter.torch_internals import pytree
 from rewriter.torch_internals.compilers import quiet_onnx_exporter
+from rewriter.torch_internals.tensors import branched_on, formula, size_hint, symbols_of
 
 DOMAIN = "rewriter"
 
@@ -36,7 +39,7 @@ def translate(program: Program) -> ir.Model:
 
 
 class _Functions:
-    """Ops as ONNX functions. A body is the plain form, traced with one site's sizes and constants."""
+    """Ops as ONNX functions. A body is the plain form, traced with one site's fixed sizes and constants."""
 
     def __init__(self) -> None:
         self.by_body: dict[tuple[Op, bytes], ir.Function] = {}
@@ -44,14 +47,36 @@ class _Functions:
 
     def form(self, op: Op, node: Node) -> Callable[..., Any]:
         given = list(value(arguments(node)).values())
-        site = op, repr(pytree.tree_map_only(Tensor, lambda x: (x.dtype, x.shape), given))
-        if site not in self._by_site:
-            self._by_site[site] = self._define(op, given)
-        return partial(_call, self._by_site[site].name, value(node))
+        order: dict[str, int] = {}
+
+        def size(x: Any) -> object:
+            """Sites whose open sizes differ only in name share a body."""
+            return f"open {order.setdefault(formula(x), len(order))}" if symbols_of([x]) else formula(x)
+
+        site = op, repr(pytree.tree_map_only(Tensor, lambda x: (x.dtype, list(map(size, x.shape))), given))
+        if not (function := self._by_site.get(site)):
+            fakes = [x for x in pytree.tree_leaves(given) if isinstance(x, Tensor)]
+            before, function = symbols_of(fakes), self._define(op, given)
+            if symbols_of(fakes) == before:  # or else it holds for this site's sizes alone
+                self._by_site[site] = function
+        return partial(_call, function.name, value(node))
 
     def _define(self, op: Op, given: list[Any]) -> ir.Function:
-        examples = pytree.tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="cpu"), given)
-        program = capture(FlatCall(op.plain, examples, {}))
+        """An open size that the body depends on, as a loop's length does, becomes fixed at the site too."""
+
+        def example(x: Tensor) -> Tensor:
+            return torch.empty(list(map(size_hint, x.shape)), dtype=x.dtype, device="cpu")
+
+        if any(isinstance(x, torch.SymInt | torch.SymFloat) for x in pytree.tree_leaves(given)):
+            raise RewriteError(f"a constant of {op.name} depends on a size")
+        call = FlatCall(op.plain, pytree.tree_map_only(Tensor, example, given), {})
+        fakes = [x for x in pytree.tree_leaves(given) if isinstance(x, Tensor)]
+        call.axes = _open_axes(dict(zip(call.given.tensors, fakes, strict=True)))
+        branches = branched_on(value((program := capture(call)).inputs))
+        for outer, inner in zip(fakes, value(program.inputs), strict=True):
+            for size, in_the_body in zip(outer.shape, inner.shape, strict=True):
+                if not (symbols := symbols_of([in_the_body])) or symbols & branches.keys():
+                    int(size)
         graph = _translate(program, self).graph
         _inline_constants(graph, program.weights)
         for item in (*graph.inputs, *(output for node in graph for output in node.outputs)):
@@ -62,13 +87,19 @@ class _Functions:
         return self.by_body.setdefault(body, function)
 
 
+def _open_axes(fakes: Mapping[str, Tensor]) -> set[Axis]:
+    return {(name, axis) for name, x in fakes.items() for axis, size in enumerate(x.shape) if symbols_of([size])}
+
+
 def _call(name: str, result: Any, *args: Any) -> Any:
     fakes, spec = pytree.tree_flatten(result)
+    tensors = [x for x in pytree.tree_leaves(args) if isinstance(x, Tensor)]
+    traced = {formula(size): size for x in tensors for size in x.shape}  # the trace knows only its own sizes
     outputs = torch.onnx.ops.symbolic_multi_out(
         f"{DOMAIN}::{name}",
-        [x for x in pytree.tree_leaves(args) if isinstance(x, Tensor)],
+        tensors,
         dtypes=[x.dtype for x in fakes],
-        shapes=[x.shape for x in fakes],
+        shapes=[[traced.get(formula(size), size) for size in x.shape] for x in fakes],
         version=1,
     )
     return pytree.tree_unflatten([out.to(x.device) for out, x in zip(outputs, fakes, strict=True)], spec)
@@ -103,8 +134,10 @@ def _translate(program: Program, functions: _Functions) -> ir.Model:
     program.module.recompile()
 
     placeholders = graph.find_nodes(op="placeholder")
+    fakes = {node.name: value(node) for node in placeholders}
+    examples, shapes = (program.tensors[x].detach() for x in placeholders), as_dynamic_shapes(fakes, _open_axes(fakes))
     try:
-        exported = torch.export.export(program.module, tuple(program.tensors[x].detach() for x in placeholders))
+        exported = torch.export.export(program.module, tuple(examples), dynamic_shapes=shapes if any(shapes) else None)
         converted = torch.onnx.export(exported, dynamo=True, opset_version=OPSET, optimize=False, verbose=False)
     except Exception as error:
         raise RewriteError(f"torch.onnx cannot translate the model: {summary(_first_cause(error))}") from error
@@ -122,17 +155,15 @@ def _replace_ops(program: Program, functions: _Functions) -> None:
     forms = {}
     for node in graph.nodes:
         if (op := Op.of(node)) or node.target == SDPA:
-            if not all(map(_is_static, value(node.all_input_nodes))):
-                raise RewriteError(f"the sizes that {node.name} works on depend on data, and ONNX needs them fixed")
+            if has_free_unbacked_symbols(value(node.all_input_nodes)):
+                raise RewriteError(
+                    f"the sizes that {node.name} works on depend on data, which the export cannot follow"
+                )
             forms[node] = standard_form(node, tables) or (op and functions.form(op, node))
     for node, form in forms.items():
         assert form is not None
         replace(node, form, *arguments(node).values())
     erase_unused(graph.nodes)
-
-
-def _is_static(fake: Any) -> bool:
-    return isinstance(fake, Tensor) and all(isinstance(size, int) for size in fake.shape)
 
 
 def _first_cause(error: BaseException) -> BaseException:

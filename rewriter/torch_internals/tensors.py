@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -125,6 +126,24 @@ def _numbers_of(inputs: Sequence[Any]) -> Iterator[Any]:
 
 def symbols_of(values: Sequence[Any]) -> set[str]:
     return {name for x in _numbers_of(values) if isinstance(x, torch.SymInt) for name in size_symbols(x)}
+
+
+def formula(size: Any) -> str:
+    """A symbolic size in its symbols, or else its digits."""
+    return str(size.node.expr if isinstance(size, torch.SymInt) else size)
+
+
+def branched_on(inputs: Sequence[Any]) -> dict[str, str]:
+    """The symbols that traced Python has compared, each with the place. An equality has become a part of the sizes."""
+    sizes, found = [x for x in _numbers_of(inputs) if isinstance(x, torch.SymInt)], dict[str, str]()
+    for guard in sizes[0].node.shape_env.guards if sizes else ():
+        frame = guard.sloc.framework_loc
+        file = Path(getattr(frame, "filename", "<"))
+        is_the_users = file.exists() and not file.is_relative_to(Path(torch.__file__).parent)
+        if is_the_users or (file.parent.name, getattr(frame, "name", "")) == ("variables", "evaluate_expr"):
+            place = f"{file.name}:{frame.lineno}"
+            found |= dict.fromkeys(map(str, sizes[0].node.shape_env.simplify(guard.expr).free_symbols), place)
+    return found
 
 
 def symbolic_layouts(inputs: Sequence[Any]) -> str:

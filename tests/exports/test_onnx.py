@@ -51,10 +51,11 @@ def qwen_nodes(blocks):
     return {names.get(op, op): count - unused[op] for op, count in qwen.counts(blocks).items()}
 
 
-def assert_runs_like(model, path, args=(), kwargs=None):
+def assert_runs_like(model, path, args=(), kwargs=None, **numbers):
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     tensors = [x.numpy() for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
-    actual = session.run(None, {given.name: x for given, x in zip(session.get_inputs(), tensors, strict=True)})
+    feed = {given.name: x for given, x in zip(session.get_inputs(), tensors, strict=True)}
+    actual = session.run(None, feed | {name: torch.tensor(x).numpy() for name, x in numbers.items()})
     expected = tree_leaves(model(*args, **(kwargs or {})))
     torch.testing.assert_close([torch.from_numpy(x) for x in actual], expected, rtol=1e-4, atol=2e-5)
 
@@ -66,7 +67,7 @@ def exported(model, path, *args, **options):
     return checked(path)
 
 
-@pytest.mark.parametrize(("variant", "blocks"), [("base", 2), ("edit", 1)])
+@pytest.mark.parametrize(("variant", "blocks"), [("base", 3), ("edit", 1)])
 def test_qwen_image(path, capfd, variant, blocks):
     model, inputs = qwen.tiny(variant, blocks=blocks), qwen.inputs(variant, valid=[9, 4])
     remarks = "\n".join(rewriter.export(model, path, kwargs=inputs))
@@ -74,11 +75,54 @@ def test_qwen_image(path, capfd, variant, blocks):
     written = checked(path)
     assert fused(written) == qwen_nodes(blocks)
     assert "img_in.weight" in {x.name for x in written.graph.initializer}
-    assert [x.name for x in written.graph.input] == [name for name, x in inputs.items() if torch.is_tensor(x)]
-    assert "fixed: hidden_states float32[2, " in remarks
-    assert "baked in: img_shapes=[[(1, 4, 6)" in remarks
+    assert f"{qwen.counts(blocks)['rope']} rope" in remarks
     assert qwen.__file__.rpartition("tests")[0].encode() not in path.read_bytes()
-    assert_runs_like(model, path, kwargs=qwen.inputs(variant, valid=[2, 7]))
+    assert written.ir_version == 11
+    for node in (node for node in written.graph.node if node.op_type == "Attention"):
+        assert len(node.input) == 3 and ("softmax_precision", 1) in {(x.name, x.i) for x in node.attribute}
+    assert_runs_like(model, path, kwargs=qwen.inputs(variant, text=13, valid=[2, 7]))
+    if variant == "edit":  # its code makes a list with an entry for each token
+        assert "hidden_states float32[2, 32, 16]" in remarks and "baked in: img_shapes=[[(1, 4, 6)" in remarks
+    else:
+        assert "hidden_states float32[batch, hidden_states_1, 16]" in remarks and "img_shapes_1=4" in remarks
+        for batch, grid in [(1, (7, 3)), (3, (2, 10))]:
+            inputs = qwen.inputs(batch=batch, grid=grid, text=5, valid=[4] * batch)
+            assert_runs_like(model, path, kwargs=inputs, img_shapes_1=grid[0], img_shapes_2=grid[1])
+
+
+def test_like_blocks_are_copied_with_their_own_weights_and_one_sample_leaves_the_batch_open(path):
+    model = toys.Stack(4)
+    model.blocks[2].mlp[1] = nn.ReLU()
+    assert fused(exported(model, path, torch.randn(1, 5, 16))) == {"RMSNormalization": 5, "gelu_mlp": 3}
+    assert_runs_like(model, path, (torch.randn(3, 2, 16),))
+
+
+class Telling(toys.Block):
+    def forward(self, x, factor):
+        self.notes["hidden"] = self.norm(x)
+        return super().forward(x) * factor
+
+
+class Reading(toys.Stack):
+    """Its blocks get other numbers, leave a tensor behind, and have their results written to."""
+
+    def forward(self, x):
+        for block, factor in zip(self.blocks, (1.0, 1.0, 2.0, 2.0, 1.0), strict=True):
+            block.notes = {}
+            x = block(x, factor).add_(1)
+        return x + self.blocks[1].notes["hidden"]
+
+
+def test_blocks_that_only_look_alike_are_not_copied(path):
+    exported(Reading(5, Telling), path, torch.randn(2, 16))
+
+
+def test_a_size_that_the_code_branches_on_is_fixed(path):
+    model = Function(lambda x: x * (2 if x.size(1) > 4 else 3))
+    remarks = " ".join(rewriter.export(model, path, (torch.randn(2, 6),)))
+    assert "[batch, 6]" in remarks and "branches on it" in remarks
+    assert_runs_like(model, path, (torch.randn(5, 6),))
+    assert "fixed: " in rewriter.export(Function(lambda x: x + len(x)), path, (torch.randn(1, 1),))[0]
 
 
 def test_a_bf16_model_on_the_meta_device_gives_its_structure(path):
@@ -94,7 +138,7 @@ def test_a_bf16_model_on_the_meta_device_gives_its_structure(path):
 
 def test_bf16_weights_keep_their_bits(path):
     model = toys.Stack(1).bfloat16()
-    rewriter.export(model, path, (torch.randn(2, 16).bfloat16(),))
+    assert "cannot load on a CPU" in rewriter.export(model, path, (torch.randn(2, 16).bfloat16(),))[-1]
     (weight,) = (x for x in checked(path).graph.initializer if x.name == "head.weight")
     assert weight.data_type == onnx.TensorProto.BFLOAT16
     assert weight.raw_data == model.head.weight.view(torch.int16).numpy().tobytes()
@@ -110,6 +154,8 @@ def test_attention(path):
             sdpa(q, k, v, keep[0, 0]),
             sdpa(q, k, v, keep[:, :, 1:2]),
             sdpa(q, k, v, keep[..., :1]),
+            sdpa(q, k, v, bias[1, 3:4]),
+            sdpa(q, k, v, bias[2, 1:2], scale=0.7),
             sdpa(q, k, v, bias, scale=0.7),
             sdpa(q, k, v, is_causal=True),
             sdpa(k, q, q, is_causal=True),
@@ -127,7 +173,7 @@ def test_attention(path):
     keep[0, 0, 2], bias[1, 3], bias[2, 1, :3] = False, -math.inf, -math.inf  # two queries that see no key
     bias[3, 0] = torch.finfo().min
     inputs = torch.randn(2, 4, 5, 8), torch.randn(2, 4, 7, 8), torch.randn(2, 4, 7, 6), keep, bias
-    assert fused(exported(attend, path, *inputs)) == {"Attention": 15}
+    assert fused(exported(attend, path, *inputs)) == {"Attention": 17}
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
