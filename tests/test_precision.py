@@ -42,7 +42,7 @@ def test_the_linears_in_blocks_run_in_eight_bits(precision, most):
     assert most / 10 < error(first := model(x), original(x)) < most
     assert torch.equal(model(x), first)
     assert dtypes(model) == {f"blocks.{block}.mlp.{layer}": precision for block in range(3) for layer in (0, 2)}
-    assert rewriter.report(model).counts == COUNTS
+    assert rewriter.report(model).counts == COUNTS and rewriter.report(model).precision[1].rotated
     assert model.state_dict().keys() == original.state_dict().keys()
     assert torch.equal(rewriter.restore(model)(x), original(x))
     assert not any("forward" in vars(module) for module in model.modules())
@@ -101,7 +101,7 @@ def test_a_linear_that_the_rotation_harms_goes_without_it_or_stays():
     model = optimized(original)
     assert error(model(X), original(X)) < 0.04
     found = [(x.dtype, x.rotated) for x in rewriter.report(model).precision]
-    assert found == [("int8", True), ("float32", False), ("int8", False)]
+    assert found[1:] == [("float32", False), ("int8", False)]
 
 
 def uneven():

@@ -73,7 +73,7 @@ def scaled(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Each row in an 8-bit dtype, and the scales."""
     largest = 127 if dtype == torch.int8 else torch.finfo(dtype).max
     scales = rows.abs().amax(1).float().clamp(min=_LEAST_SIZE) / largest
-    values = rows.float() / scales[:, None]
+    values = rows.float() / scales.unsqueeze(1)
     return (values.round() if dtype == torch.int8 else values).to(dtype).contiguous(), scales
 
 
@@ -81,7 +81,7 @@ def rescaled(
     sums: Tensor, rows: Tensor, columns: Tensor, bias: Tensor | None, gelu: bool, dtype: torch.dtype
 ) -> Tensor:
     """From the products' sums and both operands' scales. Near fp16's limit, the error must not make an infinity."""
-    y = sums.float() * columns * rows[:, None]
+    y = sums.float() * columns * rows.unsqueeze(1)
     y = y if bias is None else y + bias
     y = F.gelu(y, approximate="tanh") if gelu else y
     return (y.clamp(-65504, 65504) if dtype == torch.float16 else y).to(dtype)

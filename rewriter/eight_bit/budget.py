@@ -17,11 +17,12 @@ ErrorWith = Callable[[Setting], float]  # one pass of the whole model
 def fit(board: Switchboard, max_error: float, error_with: ErrorWith, is_new: bool) -> float | None:
     """Returns the error, or None if nothing fits.
 
-    A choice that `is_new`, or was made for other weights, has to meet the margin and may widen. Others only tighten.
+    A choice that `is_new`, or was made for other weights, has to meet the margin. It is made afresh if its error has
+    halved. Otherwise a choice only tightens.
     """
     target = MARGIN * max_error
     error = error_with(tried := Setting(lambda name: name not in board.kept))
-    if is_new and board.kept and error < target / 2:
+    if is_new and board.kept and not error >= board.error / 2:
         board.kept = {}
         error = error_with(tried := Setting(lambda name: True))
     names = tried.met - board.kept.keys()
@@ -29,7 +30,7 @@ def fit(board: Switchboard, max_error: float, error_with: ErrorWith, is_new: boo
         order, costs = _ranked(board, names, error_with)
         count, error = _search(costs, error, target, lambda count: error_with(Setting(set(order[:count]).__contains__)))
         reason = f"with it the output's error would be over {MARGIN:.0%} of max_error={max_error}"
-        board.kept = board.kept | dict.fromkeys(order[count:], reason)
+        board.kept, board.error = board.kept | dict.fromkeys(order[count:], reason), error or target
         for name in order[count:]:
             board.weights.drop(name)
     board.admitted = board.measured.keys() - board.kept.keys()

@@ -1,5 +1,6 @@
 """Puts one operator in the place of all the linears that read one input, with the norm before them and GELU after."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -50,7 +51,7 @@ def _rewrite(precision: str, offer: Offer, joins_norms: bool, unit: Unit) -> Non
         except Refusal as refusal:
             unit.plan.precision += (_record(node, x, precision, refusal.reason) for x in linears)
             continue
-        rows = size_hint(value(node).shape[:-1].numel())
+        rows = size_hint(math.prod(value(node).shape[:-1]))
         reason = FEW_ROWS if rows is not None and rows < LEAST_ROWS else ""
         unit.plan.precision += (_record(node, x, precision, reason) for x in linears)
         member = _Member(node, linears, site := _site(unit, node), _exact_kernel(offer, node, site))

@@ -79,6 +79,7 @@ class Switchboard:
         self.measured: dict[str, LinearPrecision] = {}  # by weight, each with the dtype of its high precision
         self.kept: dict[str, str] = {}  # in high precision for the budget's sake, with the reason
         self.admitted: set[str] | None = set() if has_budget else None  # None: all
+        self.error = 0.0  # of the whole output, when `kept` was chosen
         self.has_news = False  # a linear waits to be measured against the budget
         self.weights, self.hosted = Weights(), Hosted()
         self.overseen = threading.local()  # has `is_on` while a call of the whole model is under way
@@ -175,8 +176,8 @@ class Switchboard:
         """With a `slot`, the device keeps a copy of a weight that is on the host."""
         x, weight = source.values(run.equipment.multipliers[0]), layer.weight
         if slot and weight.device != x.device:
-            kind = EXACT, x.device, x.dtype, weight.stride()
-            (weight,) = self.weights.once_per_weight(slot, kind, lambda: [layer.weight.to(x)])
+            form = EXACT, x.device, x.dtype, weight.stride()
+            (weight,) = self.weights.once_per_weight(slot, form, lambda: [layer.weight.to(x)])
         operands = x, weight.to(x), layer.bias
         if (kind := (layer.exact_kernel, x.dim(), x.dtype, x.device, weight.shape)) not in self._exact:
             self._exact[kind] = _if_suited(run.equipment.exact.get(layer.exact_kernel), operands)
@@ -197,7 +198,7 @@ class Switchboard:
         sample, layer = sampled(source.values(multiplier)), layer._replace(weight=layer.weight.to(source.x))
         exact = self._exactly(run, sample, layer)
         rotated, straight = (row_error(sample.afresh(multiplier, layer, x), exact) for x in (True, False))
-        is_rotated = rotated < 1.1 * straight + 1e-6  # in a near tie, other inputs are likelier to need it
+        is_rotated = rotated < 1.25 * straight + 1e-6  # in a near tie, other inputs are likelier to need it
         error = rotated if is_rotated else straight
         reason = f"its own error would be {min(error, 1):.0%} or more, with and without the rotation"
         self.weights.watch(slot)
@@ -237,13 +238,13 @@ class Switchboard:
     def state(self) -> dict[str, Any]:
         """The choices, as JSON can hold them."""
         measured = {name: asdict(record) for name, record in self.measured.items()}
-        return {"version": _VERSION, "measured": measured, "kept": dict(self.kept)}
+        return {"version": _VERSION, "measured": measured, "kept": dict(self.kept), "error": self.error}
 
     def adopt(self, state: Mapping[str, Any], model: nn.Module) -> None:
         """Takes the `state` of a model with the same weights."""
         if state["version"] == _VERSION:
             self.measured = {name: LinearPrecision(**record) for name, record in state["measured"].items()}
-            self.kept = dict(state["kept"])
+            self.kept, self.error = dict(state["kept"]), state["error"]
             self.admitted = None if self.admitted is None else self.measured.keys() - self.kept.keys()
             for name in self.measured:
                 path, _, attribute = name.rpartition(".")

@@ -8,12 +8,13 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import rewriter
 from rewriter.eight_bit.arithmetic import Multiplier, group_for
 from rewriter.eight_bit.operator import Input, Layer
-from rewriter.engine.refusal import Refusal, require
+from rewriter.engine.refusal import Refusal
 from rewriter.errors import summary
 from rewriter.measure.accuracy import error
 from rewriter.measure.comparison import Replay
@@ -71,18 +72,9 @@ class Race:
 def race(multipliers: Sequence[Multiplier], source: Input, layer: Layer, exact: Callable[[], Tensor]) -> Race:
     """The plain form comes last. The fastest of those that agree with it wins."""
     *kernels, plain = multipliers
-    result, sound = Race(plain), []
-    for kernel in kernels:
-        try:
-            kernel.check(source.x, layer.weight)
-            _require_agreement(kernel, plain, source, layer)
-            sound.append(kernel)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as failure:
-            reason = failure.reason if isinstance(failure, Refusal) else f"{BROKEN}: {summary(failure)}"
-            result.declined[kernel.name] = reason
-    sound = sound or [plain]
+    reasons = {kernel: why_unfit(kernel, plain, source, layer) for kernel in kernels}
+    result = Race(plain, {kernel.name: reason for kernel, reason in reasons.items() if reason})
+    sound = [kernel for kernel in kernels if not reasons[kernel]] or [plain]
     if source.rows * layer.weight.numel() >= _LEAST_WORK:
         result.seconds = _times(sound, source, layer, exact)
     result.winner = min(sound, key=lambda kernel: result.seconds.get(kernel.name, 0))
@@ -93,13 +85,22 @@ def race(multipliers: Sequence[Multiplier], source: Input, layer: Layer, exact: 
     return result
 
 
-def _require_agreement(kernel: Multiplier, plain: Multiplier, source: Input, layer: Layer) -> None:
-    """On the first of the weight's rows, so that the plain form is quick."""
-    part = layer._replace(weight=layer.weight[:64], bias=None, gelu=False)
-    ours, theirs = (Input(source.x, source.norm).afresh(each, part, True) for each in (kernel, plain))
-    exact = plain.normed(source.x, source.norm).flatten(0, -2).float() @ part.weight.to(source.x).float().T
-    allowed = 2 * error(theirs, exact, theirs) + torch.finfo(ours.dtype).eps
-    require(error(ours, exact, theirs) <= allowed, f"its error is over twice that of the {PLAIN} form")
+def why_unfit(kernel: Multiplier, plain: Multiplier, source: Input, layer: Layer) -> str:
+    """It is tried on some of the weight's rows, so that the plain form is quick."""
+    part = layer._replace(weight=layer.weight[:64], bias=None if layer.bias is None else layer.bias[:64])
+    try:
+        kernel.check(source.x, layer.weight)
+        ours = Input(source.x, source.norm).afresh(kernel, part, True)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:
+        return failure.reason if isinstance(failure, Refusal) else f"{BROKEN}: {summary(failure)}"
+    theirs = Input(source.x, source.norm).afresh(plain, part, True)
+    x, bias = plain.normed(source.x, source.norm).flatten(0, -2), None if part.bias is None else part.bias.float()
+    exact = F.linear(x.float(), part.weight.to(x).float(), bias)
+    exact = F.gelu(exact, approximate="tanh") if layer.gelu else exact
+    is_right = error(ours, exact, theirs) <= 2 * error(theirs, exact, theirs) + torch.finfo(x.dtype).eps
+    return "" if is_right else f"{BROKEN}: its error is over twice that of the {PLAIN} form"
 
 
 def _times(kernels: Sequence[Multiplier], source: Input, layer: Layer, exact: Callable[[], Tensor]) -> dict[str, float]:

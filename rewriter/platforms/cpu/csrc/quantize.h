@@ -5,7 +5,18 @@
 
 #include "residual_norm.h"
 
-typedef int8_t Bytes __attribute__((vector_size(kLanes), aligned(1), may_alias));
+// Rounds to the nearest even. The numbers must fit.
+INLINE void store(int8_t* p, Floats x) {
+#if defined(__AVX512F__) && LANES == 16
+  _mm_storeu_si128((__m128i*)p, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32((__m512)x)));
+#else
+  for (int i = 0; i < kLanes; i += 8) {
+    const __m256i ints = _mm256_cvtps_epi32(_mm256_loadu_ps((const float*)&x + i));
+    const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1));
+    _mm_storel_epi64((__m128i*)(p + i), _mm_packs_epi16(shorts, shorts));
+  }
+#endif
+}
 
 template <class T>
 class RowQuantizer {
@@ -28,8 +39,7 @@ class RowQuantizer {
     float top;
     std::memcpy(&top, &bits, sizeof top);
     const float scale = std::isfinite(top) ? std::max(top, 1e-30f) / 127 : NAN, factor = 1 / scale;
-    for (Index c = 0; c < padded; c += kLanes)  // adding this number leaves the rounded one in the low byte
-      *(Bytes*)(out + c) = __builtin_convertvector((Ints)(at(scratch + c) * factor + 12582912.f), Bytes);
+    for (Index c = 0; c < padded; c += kLanes) store(out + c, at(scratch + c) * factor);
     return scale;
   }
 
@@ -55,6 +65,7 @@ class RowQuantizer {
       }
       Floats v[kVectors];
       _Pragma("GCC unroll 32") for (int i = 0; i < kVectors; ++i) {
+        __builtin_prefetch((const char*)(row + first + i * kLanes) + 4096, 0, 2);  // the CPU stops at each page's end
         v[i] = load(source + i * kLanes);
         if constexpr (Group > 1) v[i] = butterfly<4>(butterfly<2>(butterfly<1>(v[i] * at(signs + i * kLanes), kEach), kEach), kEach);
         if constexpr (Group > 1 && kLanes == 16) v[i] = butterfly<8>(v[i], kEach);

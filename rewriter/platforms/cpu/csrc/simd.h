@@ -68,6 +68,8 @@ INLINE void store(float* p, Floats x) { at(p) = x; }
 INLINE Floats load(const BFloat16* p) {
 #if LANES == 8
   return (Floats)((Words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)p)) << 16);
+#elif defined(__AVX512F__)  // GCC makes several instructions of each portable conversion
+  return (Floats)((Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)p)) << 16);
 #else
   return (Floats)(__builtin_convertvector(*(const Shorts*)p, Words) << 16);
 #endif
@@ -78,7 +80,11 @@ INLINE Words round_to_bf16(Floats x) { return (Words)x + 0x7fff + (((Words)x >> 
 
 INLINE void store(BFloat16* p, Floats x) {
   Words rounded = x == x ? round_to_bf16(x) : (Words)splat(NAN);
+#if defined(__AVX512F__) && LANES == 16
+  *(Shorts*)p = (Shorts)_mm512_cvtepi32_epi16((__m512i)(rounded >> 16));
+#else
   *(Shorts*)p = __builtin_convertvector(rounded >> 16, Shorts);
+#endif
 }
 
 INLINE Floats load(const Float16* p) {
