@@ -213,11 +213,15 @@ def export(
     *,
     platform: str = AUTO,
     stage: str = "fused",
+    measure: bool = False,
     **options: Any,
 ) -> list[str]:
     """Exports the graphs as they are after `stage`. Returns remarks for the user, such as which sizes are fixed.
 
     The model stays as it was. If the export fails, so does any file at `path`.
+
+    Args:
+        measure: also run `verify`, and put its errors and each linear's precision into a page or a JSON file.
     """
     check_export(path := Path(path), stage)
     module = _module_for_a_call(model, options)
@@ -229,7 +233,13 @@ def export(
             from rewriter.onnx.export import write_onnx
 
             return write_onnx(module, args, kwargs or {}, settings, stage, draft)
-        draft.write_text(as_text(ending, preview(module, args, kwargs, settings), stage), encoding="utf-8")
+        plan, own = preview(module, args, kwargs, settings), _plan_of(module)
+        found = verify(module, args, kwargs, platform=platform, **options) if measure else None
+        if found and found.precision:
+            plan = replace(plan, precision=list(found.precision))
+        elif own and not settings.precision:  # the model is optimized, and its calls may have measured one
+            plan = replace(plan, precision=own.precision, budget=own.budget)
+        draft.write_text(as_text(ending, plan, stage, found.to_dict() if found else None), encoding="utf-8")
     return []
 
 

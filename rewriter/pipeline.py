@@ -31,7 +31,7 @@ from rewriter.measure.timing import device_of
 from rewriter.measure.tuner import Bench, Tuner
 from rewriter.options import AUTO, Options
 from rewriter.plan.graph import SNAPSHOTS, Plan
-from rewriter.platforms.backends import EAGER, INDUCTOR, Backend
+from rewriter.platforms.backends import EAGER, INDUCTOR, Backend, Reporting
 from rewriter.platforms.platform import Platform
 from rewriter.torch_internals.tensors import fake_mode, retracing
 from rewriter.torch_internals.variables import hiding_floats
@@ -69,6 +69,8 @@ def compile_graph(
         backend = options.backend_for(platform, faults)
         plan.backend = backend.name
     lowered, run = copy_of(unit.module), _hand_over(unit.module, example_inputs, backend)
+    if isinstance(run.main, Reporting):
+        run.main.fallbacks = plan.fallbacks
 
     bisection = _bisection(captured, plan, options, platform, dict(faults), tuner)
     compiled.rewrite = Rewrite(run, lowered, bisection, options.checks)

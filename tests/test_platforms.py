@@ -1,4 +1,6 @@
 import json
+import os
+import signal
 import subprocess
 import sys
 
@@ -139,3 +141,22 @@ def test_the_install_hint_names_a_pair_that_exists(monkeypatch, release, named):
     monkeypatch.setattr(torch, "__version__", f"{release}+cpu")
     with pytest.raises(rewriter.RewriteError, match=f"pip install torch_npu=={named} torch=={named}`.*mindiesd 3.0.0"):
         rewriter.optimize(Stack(), "ascend")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_a_kernel_that_ends_its_process_is_a_row_of_the_doctors(monkeypatch):
+    def crash(x, weight, eps):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    platform = type("New", (Platform,), {"name": "new", "device_type": "new"})()
+    platform.device = lambda: torch.device("cpu")
+    platform.kernels = lambda _: [
+        Kernel("crash", ops.rms_norm, crash),
+        Kernel("sound", ops.rms_norm, ops.rms_norm.plain),
+    ]
+    monkeypatch.setattr("rewriter.platforms.registry._registered", [platform])
+    monkeypatch.setattr("rewriter.cli.doctor.SIZES", [(2, 11, 3, 16)])
+    result = CliRunner().invoke(app, ["doctor", "--check", "--platform", "new", "--json"])
+    (rows,) = json.loads(result.stdout)["checks"].values()
+    assert result.exit_code == 1 and "SIGKILL" in rows[0]["detail"]
+    assert {(row["kernel"], row["verdict"]) for row in rows} == {("crash", "FAILED"), ("sound", "ok")}

@@ -214,3 +214,34 @@ def test_a_model_that_was_saved_without_steps_gets_them():
     loaded(torch.randn(2, 4, 8))
     assert tables_made(loaded, torch.randn(2, 4, 8)) == 2
     assert not rewriter.restore(loaded)._forward_hooks
+
+
+class Mapped(Model):
+    """Each block gets copies of its arguments, as under a `device_map`."""
+
+    def forward(self, x):
+        cos, sin = x[0].cos(), x[0].sin()
+        for block in self.blocks:
+            own = cos.to("cpu", copy=True), sin.to("cpu", copy=True)
+            self.between(cos, own[0])
+            x = block(x, *own)
+        return x
+
+
+@both_modes
+@pytest.mark.parametrize(
+    ("between", "tables"),
+    [
+        (lambda *_: None, 4),
+        (lambda source, _: source.data.mul_(-0.5), 6),
+        (lambda _, own: own.data[0].add_(len(own)), 6),
+    ],
+    ids=["no write", "to the source", "to the copy"],
+)
+def test_a_copy_stands_for_its_source_until_either_is_written_to(mode, between, tables):
+    original, x = Mapped(between), torch.randn(2, 4, 8)
+    original.blocks.append(Block())
+    model = rewriter.optimize(copy.deepcopy(original), "sharing", strict=True)
+    with mode():
+        torch.testing.assert_close(model(x), original(x))
+        assert tables_made(model, x) == tables

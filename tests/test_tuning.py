@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import rewriter
 from rewriter import ops
 from rewriter.api import preview
-from rewriter.engine.kernel import Challenger
+from rewriter.engine.kernel import Challenger, Planner
 from rewriter.extend import Backend, Kernel, Platform
 from rewriter.measure import stepping, timing, trials
 from rewriter.ops import fused
@@ -313,3 +313,12 @@ group.register_fake(lambda x, cos: torch.empty_like(x))
 
 def fast_group(streams, cosines, **_):
     return group(streams[0], cosines[0])
+
+
+@pytest.mark.parametrize(("plan", "winner"), [(0.1, "planner"), (0.9, "steady")])
+def test_the_plan_for_a_new_size_counts(on, plan, winner):
+    def planning(x):
+        return plan * (sum(name == "planner" for name, *_ in clock.calls) == 1)
+
+    on(kernel("planner", Planner), kernel("steady", Challenger), planner=planning, steady=0.0005)
+    assert run(LARGE).matches[0].kernel == winner

@@ -16,7 +16,7 @@ from rewriter.options import HOST, Options
 from rewriter.plan.graph import Fallback
 
 # These say what the user's call or machine rules out, not that something has gone wrong.
-_NEVER_RAISED = ("gradients", "traced", "choice", "aliases", "slower", "late", "stale", "precision")
+_NEVER_RAISED = ("gradients", "traced", "choice", "aliases", "slower", "late", "stale", "precision", "replay")
 
 
 class Compiler:

@@ -49,8 +49,8 @@ def survey(
     ]
     name, assumptions = type(model).__name__, list(machine.assumptions)
     parts += [Part("", fallbacks=[overseer.fallback])] if overseer and overseer.fallback else []
-    precision = list(_precision(reached)), overseer.budget if overseer else None
-    return ModelPlan(name, platform.name, machine.chip, versions, assumptions, list(positions), parts, *precision)
+    rest = list(_precision(reached)), overseer.budget if overseer else None, machine.hardware
+    return ModelPlan(name, platform.name, machine.chip, versions, assumptions, list(positions), parts, *rest)
 
 
 def _precision(regions: Sequence[Region]) -> Iterator[LinearPrecision]:

@@ -17,7 +17,8 @@ from rewriter.cli.terminal import complain, show, working
 from rewriter.errors import RewriteError
 from rewriter.plan.cache import cache_contents, clear_cache
 from rewriter.reports.files import check_destination, check_export, drafting
-from rewriter.reports.table import grid, printable
+from rewriter.reports.losses import losses
+from rewriter.reports.table import grid, paragraph, printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -38,11 +39,17 @@ Dtype = Annotated[str | None, typer.Option(help="The dtype for a diffusers folde
 Batch = Annotated[int | None, typer.Option(help="The batch size for a diffusers folder, 1 by default.")]
 Frames = Annotated[int | None, typer.Option(help="The video's frames for a diffusers folder, 81 by default.")]
 Padded = Annotated[bool, typer.Option("--padded", help="Give a diffusers folder's model the mask of a padded prompt.")]
-Platform = Annotated[str, typer.Option(help="The platform whose kernels are chosen.")]
+Platform = Annotated[str, typer.Option(help="Whose kernels are chosen: auto, cpu, ascend (or npu), cuda, rocm or mps.")]
 Chip = Annotated[
     str | None, typer.Option(help="The platform's chip. Ascend has duo (or 310P), a2 (910B), a3 (910C) and a5 (950).")
 ]
-Backend = Annotated[str, typer.Option(help="The compile backend.")]
+Backend = Annotated[
+    str,
+    typer.Option(
+        help="What compiles the graphs: auto, eager (nothing), inductor, inductor_cudagraphs, mindiesd, torchair, npu, "
+        "npugraph_ex, npugraphs, or another of torch.compile's."
+    ),
+]
 Disable = Annotated[list[str] | None, typer.Option(help="An op, kernel, rule or pass to leave out. May be repeated.")]
 Regions = Annotated[
     list[str] | None,
@@ -53,6 +60,7 @@ Regions = Annotated[
 Kernels = Annotated[list[str] | None, typer.Option("--kernel", metavar="OP=KERNEL", help="Choose an op's kernel.")]
 Precision = Annotated[str | None, typer.Option(help="int8 or fp8, for the linears in the blocks.")]
 MaxError = Annotated[float | None, typer.Option(help="With --precision: the output's largest relative error.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="List every site and every reason.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Print the traceback of an error.")]
 
@@ -69,7 +77,7 @@ def main(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """See and check what rewriter does to a model."""
+    """See and check what rewriter does to a model. A command's own --help lists the platforms and backends."""
     # Importing and tracing make millions of objects that all stay alive; scanning them costs seconds.
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
@@ -93,7 +101,8 @@ def show_matches(
     kernels: Kernels = None,
     precision: Precision = None,
     max_error: MaxError = None,
-    expect: Annotated[Path | None, typer.Option(help="An earlier --json output. Exit with 1 if a count fell.")] = None,
+    expect: Annotated[Path | None, typer.Option(help="An earlier --json output. Exit with 1 on a loss.")] = None,
+    verbose: Verbose = False,
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
@@ -106,10 +115,11 @@ def show_matches(
         )
         with _calling(loaded, source, debug):
             report = rewriter.find_matches(loaded.model, loaded.args, loaded.kwargs, rules=loaded.rules, **options)
-    show(report.to_dict() if as_json else [*_origin(loaded), *report.parts()])
-    lost = report.lost_since(earlier)
-    for op, (then, now) in lost.items():
-        complain(f"{op} fell from {then} to {now} sites")
+        with blaming(str(expect)):
+            lost = losses(earlier, report.to_dict())
+    show(report.to_dict() if as_json else [*_origin(loaded), *report.parts(verbose)])
+    for loss in lost:
+        complain(str(loss))
     raise typer.Exit(1 if lost else 0)
 
 
@@ -124,6 +134,9 @@ def export(
             help="captured, normalized, recognized, fused (one node for each op) or lowered (with fusions and kernels)."
         ),
     ] = "fused",
+    measure: Annotated[
+        bool, typer.Option("--measure", help="Add the errors that verify finds; needs weights.")
+    ] = False,
     module: Module = None,
     size: Size = None,
     dtype: Dtype = None,
@@ -153,9 +166,16 @@ def export(
         _spare_the_models_files(loaded, output)
         with _calling(loaded, source, debug):
             remarks = rewriter.export(
-                loaded.model, output, loaded.args, loaded.kwargs, stage=stage, rules=loaded.rules, **options
+                loaded.model,
+                output,
+                loaded.args,
+                loaded.kwargs,
+                stage=stage,
+                measure=measure,
+                rules=loaded.rules,
+                **options,
             )
-    show([*_origin(loaded), *map(printable, [f"Wrote {output}", *remarks])])
+    show([*_origin(loaded), printable(f"Wrote {output}"), *map(paragraph, remarks)])
 
 
 @app.command()
@@ -176,6 +196,7 @@ def verify(
     kernels: Kernels = None,
     precision: Precision = None,
     max_error: MaxError = None,
+    verbose: Verbose = False,
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
@@ -188,7 +209,7 @@ def verify(
         progress("Running each site three ways")
         with _calling(loaded, source, debug):
             result = rewriter.verify(loaded.model, loaded.args, loaded.kwargs, rules=loaded.rules, **options)
-    show(result.to_dict() if as_json else [*_origin(loaded), *result.parts()])
+    show(result.to_dict() if as_json else [*_origin(loaded), *result.parts(verbose)])
     raise typer.Exit(0 if result.ok else 1)
 
 
@@ -241,6 +262,7 @@ def build(
     kernels: Kernels = None,
     precision: Precision = None,
     max_error: MaxError = None,
+    verbose: Verbose = False,
     debug: Debug = False,
 ) -> None:
     """Compile the model for its example call, and save the code without the weights."""
@@ -254,7 +276,7 @@ def build(
         progress("Compiling")
         with _calling(loaded, source, debug):
             report = build_file(loaded.model, output, loaded.args, loaded.kwargs, rules=loaded.rules, **options)
-    show([*_origin(loaded), *report.parts(), printable(f"Wrote {output}")])
+    show([*_origin(loaded), *report.parts(verbose), printable(f"Wrote {output}")])
 
 
 @app.command()
@@ -330,7 +352,7 @@ def _spare_the_models_files(loaded: LoadedModel, output: Path) -> None:
 
 
 def _origin(loaded: LoadedModel) -> list[Any]:
-    return [printable(loaded.origin)] if loaded.origin else []
+    return [paragraph(loaded.origin)] if loaded.origin else []
 
 
 def _earlier_report(path: Path) -> Any:

@@ -1,18 +1,24 @@
 """What each platform can do on this machine, and whether its kernels give right results here."""
 
+import multiprocessing
+import signal
 import statistics
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from rich.console import RenderableType
 
 import rewriter
+from rewriter import ops
+from rewriter.eight_bit.arithmetic import Multiplier
+from rewriter.eight_bit.operator import Input, Layer
+from rewriter.eight_bit.trial import why_unfit
 from rewriter.engine.edit import trace
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.lower import Offer, lowering
@@ -25,14 +31,17 @@ from rewriter.ops.op import Op
 from rewriter.ops.samples import SIZES, Case, Draw
 from rewriter.pipeline import run_passes
 from rewriter.plan.graph import BROKEN, Plan
+from rewriter.plan.precision import PRECISIONS
 from rewriter.platforms.platform import Capability, Platform, Target
 from rewriter.platforms.registry import find_platform, platforms
 from rewriter.platforms.selection import offered
-from rewriter.reports.table import grid, printable
+from rewriter.reports.table import grid, paragraph
 from rewriter.torch_internals.tensors import adjust_fake_results, fake_mode
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ROUNDS = 3
+_PATIENCE = 600  # seconds for one kernel
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -78,7 +87,7 @@ class Diagnosis:
         return {"version": 1, "ok": self.ok, **asdict(self), "platforms": platforms}
 
     def parts(self) -> Iterator[RenderableType]:
-        yield printable(", ".join(f"{name} {version}" for name, version in self.versions.items()))
+        yield paragraph(", ".join(f"{name} {version}" for name, version in self.versions.items()))
         rows = [
             (name, capability.name, "yes" if capability.available else "no", capability.detail)
             for name, capabilities in self.platforms.items()
@@ -88,7 +97,7 @@ class Diagnosis:
         columns = ["op", "kernel", "dtype", "case", "error", "plain form's", "speed-up", "GFLOP/s", "verdict"]
         for title, checks in self.checks.items():
             yield from grid(f"Kernels of {title}", columns, [check.row() for check in checks])
-            yield printable(f"{title}: {dict(Counter(check.verdict for check in checks)) or 'no kernels of its own'}")
+            yield paragraph(f"{title}: {dict(Counter(check.verdict for check in checks)) or 'no kernels of its own'}")
 
 
 def examine(name: str | None, *, check: bool) -> Diagnosis:
@@ -98,26 +107,92 @@ def examine(name: str | None, *, check: bool) -> Diagnosis:
         "torch": str(torch.__version__),
         "Python": sys.version.split()[0],
     }
-    devices = {platform: platform.device() for platform in chosen if check}
-    checks = {f"{p.name} on {device}": list(_check_kernels(p, device)) for p, device in devices.items() if device}
-    capabilities = {p.name: p.capabilities() or [Capability("device", bool(p.device()), p.device_type)] for p in chosen}
+    checks: dict[str, Sequence[Check]] = {}
+    # A child cannot use a device that its parent has touched, so accelerators come first, and the probes last.
+    for platform in sorted(chosen if check else (), key=lambda platform: platform.device_type == "cpu"):
+        found = _apart(platform, partial(_survey, platform))
+        if isinstance(found, str):
+            checks[platform.name] = [Check("", "", "", "", "FAILED", f"looking for the device failed: {found}")]
+        elif found:
+            checks[found[0]] = [row for kernel in found[1].items() for row in _rows_of(platform, *kernel)]
+    capabilities = {p.name: _capabilities(p, checks) for p in chosen}
     return Diagnosis(versions, capabilities, checks)
 
 
-def _check_kernels(platform: Platform, device: torch.device) -> Iterator[Check]:
-    """Each kernel beside its op's plain form, against fp64 on the CPU."""
-    kernels = [kernel.chosen() for kernel in offered(platform, Target())]
-    untested = dict(enumerate(kernels))
-    for dtype, size, op in product(_DTYPES if kernels else (), SIZES, Op.sampled):
-        for case in (Case(op, sample) for sample in op.samples(Draw(size, dtype, device))):
-            with torch.no_grad(), platform.while_tracing():
-                unit = _unit(platform, case)
-                concerned = {i: k for i, k in enumerate(kernels) if any(map(k.concerns, unit.graph.nodes))}
-                checks = [_check(unit.copy(), kernel, kernels, case, dtype) for kernel in concerned.values()]
-            untested = {i: kernel for i, kernel in untested.items() if i not in concerned}
-            yield from checks
-    for kernel in untested.values():
-        yield Check(kernel.op_name, kernel.name, "", "", "UNTESTED", "its op has no sample calls; try `verify`")
+def _capabilities(platform: Platform, checks: Mapping[str, object]) -> Sequence[Capability]:
+    if platform.name in checks:  # asking would end this process too
+        return [Capability("device", False, "looking for it ended the process")]
+    return platform.capabilities() or [Capability("device", bool(platform.device()), platform.device_type)]
+
+
+def _apart(platform: Platform, work: Callable[[], _Result]) -> _Result | str:
+    """On an accelerator, in a child process. If that crashes or hangs, the result says so."""
+    is_in_use = getattr(getattr(torch, platform.device_type, None), "is_initialized", bool)()
+    if platform.device_type in ("cpu", "mps") or is_in_use or sys.platform != "linux":
+        return work()
+    context = multiprocessing.get_context("fork")  # it keeps whatever has been registered in this process
+    reader, writer = context.Pipe(duplex=False)
+
+    def in_the_child() -> None:
+        torch.set_num_threads(1)  # the parent's threads are not there
+        writer.send(work())
+
+    (child := context.Process(target=in_the_child)).start()
+    writer.close()
+    try:
+        return reader.recv() if reader.poll(_PATIENCE) else f"it gave no answer in {_PATIENCE} s"
+    except EOFError:
+        child.join()
+        status = child.exitcode or 0
+        return f"it ended its process with {signal.Signals(-status).name if status < 0 else f'status {status}'}"
+    finally:
+        child.kill()
+        child.join()
+
+
+def _survey(platform: Platform) -> tuple[str, dict[str, str]] | None:
+    """A title, and each kernel's name with an op of it. None if the machine has no such device."""
+    if not (device := platform.device()):
+        return None
+    names = {kernel.name: kernel.op_name for kernel in offered(platform, Target())}
+    names |= {x.name: ops.linear.name for kind in PRECISIONS for x in platform.multipliers(Target(), kind)}
+    return f"{platform.name} on {device}", names
+
+
+def _rows_of(platform: Platform, name: str, op: str) -> list[Check]:
+    rows = _apart(platform, lambda: [*_check_kernels(platform, name), *_check_multipliers(platform, name)])
+    return [Check(op, name, "", "", "FAILED", rows)] if isinstance(rows, str) else rows
+
+
+def _check_kernels(platform: Platform, name: str) -> Iterator[Check]:
+    """Those of one name, each beside its op's plain form, against fp64 on the CPU."""
+    kernels, device = (
+        [kernel.chosen() for kernel in offered(platform, Target()) if kernel.name == name],
+        platform.device(),
+    )
+    assert device
+    sampled = {op.target: op for op in Op.sampled}
+    for kernel in kernels:
+        if not (op := sampled.get(kernel.target)):
+            yield Check(kernel.op_name, name, "", "", "UNTESTED", "its op has no sample calls; try `verify`")
+            continue
+        for dtype, size in product(_DTYPES, SIZES):
+            for case in (Case(op, sample) for sample in op.samples(Draw(size, dtype, device))):
+                with torch.no_grad(), platform.while_tracing():
+                    row = _check(_unit(platform, case), kernel, kernels, case, dtype)
+                yield row
+
+
+def _check_multipliers(platform: Platform, name: str) -> Iterator[Check]:
+    """An 8-bit kernel has to agree with its plain form."""
+    device = platform.device()
+    assert device
+    for precision, dtype in product(PRECISIONS, _DTYPES):
+        for kernel in (x for x in platform.multipliers(Target(), precision) if x.name == name):
+            x, weight, bias = next(iter(ops.linear.samples(Draw(SIZES[0], dtype, device)))).arguments
+            reason = why_unfit(kernel, Multiplier(precision), Input(x, None), Layer(weight, bias, True, ""))
+            verdict = "approximate" if not reason else "FAILED" if reason.startswith(BROKEN) else "declined"
+            yield Check(ops.linear.name, name, dtype_name(dtype), precision, verdict, reason)
 
 
 def _unit(platform: Platform, case: Case) -> Unit:

@@ -13,6 +13,7 @@ import typer
 from rich.console import Console, RenderableType
 
 from rewriter.errors import RewriteError, summary
+from rewriter.reports.files import finite
 from rewriter.reports.table import as_text, printable
 
 
@@ -34,11 +35,9 @@ def working(debug: bool) -> Iterator[Callable[[str], None]]:
 def show(result: dict[str, Any] | Iterable[RenderableType]) -> None:
     results = _results()
     if isinstance(result, dict):
-        # Errors may be infinite, which JSON has no word for.
-        finite = json.loads(json.dumps(result), parse_constant=lambda _: None)
-        print(json.dumps(finite, indent=2), file=results, flush=True)
+        print(json.dumps(finite(result), indent=2), file=results, flush=True)
     elif results.isatty():
-        Console(file=results).print(*result, sep="\n")
+        Console(file=results, soft_wrap=True).print(*result, sep="\n")
     else:
         print(as_text(result), file=results, flush=True)
 

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from rewriter.engine.edit import replace
 from rewriter.engine.nodes import arguments, defaults, value
-from rewriter.engine.refusal import Refusal, require_not_false
+from rewriter.engine.refusal import NoGain, Refusal, require_not_false
 from rewriter.ops.op import Op
 from rewriter.plan.pickles import saved_as
 from rewriter.torch_internals import OpOverload
@@ -76,6 +76,10 @@ class Challenger(Kernel):
     """Stands against a tuned library of PyTorch's own, and so is used only where it has been timed and has won."""
 
 
+class Planner(Challenger):
+    """Builds a plan on its first call at each size. The choice counts that time, spread over the calls of a request."""
+
+
 class Epilogue(Challenger):
     """Runs a linear itself, with the next step as its epilogue. So it gives way to a user's kernel for linears."""
 
@@ -98,7 +102,10 @@ def named(kernel: Kernel, args: Sequence[Any]) -> dict[str, Any]:
 
 def require_suited(kernel: Kernel, fakes: Mapping[str, Any]) -> None:
     require_not_false(call_with(kernel.check, fakes))
-    require_not_false(call_with(kernel.worthwhile, fakes))
+    try:
+        require_not_false(call_with(kernel.worthwhile, fakes))
+    except Refusal as refusal:
+        raise NoGain(refusal.reason) if type(refusal) is Refusal else refusal from None
 
 
 def call_with(function: Callable[..., Any], given: Mapping[str, Any]) -> Any:

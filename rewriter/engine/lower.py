@@ -12,7 +12,7 @@ from rewriter.engine.edit import KERNEL, SDPA_CHOICE, SITES, WITHIN, marking, or
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.nodes import arguments, source_of, value
 from rewriter.engine.prologue import HOIST, once_per_step
-from rewriter.engine.refusal import Missing, Refusal
+from rewriter.engine.refusal import Missing, NoGain, Refusal
 from rewriter.engine.stages import Pass, Stage
 from rewriter.engine.unit import Unit
 from rewriter.errors import summary
@@ -124,6 +124,9 @@ def first_that_takes(
             for each in told:
                 each.declined.setdefault(kernel.name, reason)
                 each.unusable += [kernel.name] * (isinstance(error, Missing) or not isinstance(error, Refusal))
+                if isinstance(error, NoGain):
+                    names = [kernel.name] if each is site else [kernel.name, site.op]
+                    each.passed_over = list(dict.fromkeys([*each.passed_over, *names]))
     return None
 
 

@@ -17,6 +17,14 @@ class Missing(Refusal):
     """A kernel cannot be had on this machine at all."""
 
 
+class Unsound(Refusal):
+    """A kernel was tried, and failed or was wrong."""
+
+
+class NoGain(Refusal):
+    """A kernel could run the site, and is passed over for speed alone."""
+
+
 def require(condition: object, reason: str, node: Node | None = None) -> None:
     if not condition:
         raise Refusal(reason, node)

@@ -2,6 +2,9 @@
 
 A tensor's own count of writes cannot show that it is unchanged: under `inference_mode` it has none, and writes through
 `.data` pass it by. So once something is shared, the step watches the operators that run between the regions.
+
+Under a `device_map`, each block gets fresh copies of its arguments. A copy that the step has seen being made stands for
+its source, until either is written to.
 """
 
 import sys
@@ -12,6 +15,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -22,6 +26,12 @@ from rewriter.torch_internals.operators import schema
 from rewriter.torch_internals.tensors import is_ordinary, version
 
 Work = Callable[..., Sequence[Tensor]]
+_COPIES = ("aten::_to_copy", "aten::to.device", "aten::to.dtype_layout", "aten::to.other")
+
+
+class _Source(NamedTuple):
+    identity: Hashable
+    memory: Sequence[torch.UntypedStorage]
 
 
 class _Shared(NamedTuple):
@@ -40,6 +50,7 @@ class Step(TorchDispatchMode):
         self.frame = frame  # that of the model's call
         self.thread = threading.get_ident()
         self._shared: dict[Work, _Shared] = {}
+        self._sources: WeakKeyDictionary[torch.UntypedStorage, _Source] = WeakKeyDictionary()  # of copies
         self._is_watching = False
 
     @classmethod
@@ -54,20 +65,43 @@ class Step(TorchDispatchMode):
             self.has_met_compiled_code and any(map(Tensor.is_inference, tensors))
         ):
             return work(*inputs)
-        identity, known = tuple(map(_identity, inputs)), self._shared.get(work)
+        identity, known = tuple(map(self._identity, inputs)), self._shared.get(work)
         if known is None or known.inputs != identity:
-            known = self._shared[work] = _Shared(identity, [x.untyped_storage() for x in tensors], work(*inputs))
+            memory = [storage for x in tensors for storage in self._memory(x)]
+            known = self._shared[work] = _Shared(identity, memory, work(*inputs))
         return known.results
+
+    def _identity(self, x: Any) -> Hashable:
+        if not isinstance(x, Tensor):
+            return x
+        writes = None if x.is_inference() else version(x)  # these include other threads' and compiled code's
+        source = None if writes else self._sources.get(x.untyped_storage())
+        place = (source.identity, x.device, x.storage_offset()) if source else x.data_ptr()
+        return place, x.shape, x.stride(), x.dtype, writes
+
+    def _memory(self, x: Tensor) -> list[torch.UntypedStorage]:
+        source = self._sources.get(storage := x.untyped_storage())
+        return [storage, *(source.memory if source else ())]
+
+    def _note_copy(self, source: Tensor, copy: Tensor) -> None:
+        is_plain = is_ordinary(source) and is_ordinary(copy) and not (source.is_conj() or source.is_neg())
+        is_fresh = is_plain and copy.untyped_storage() is not source.untyped_storage()
+        if is_fresh and copy.is_inference() >= source.is_inference():
+            made = self._identity(source), copy.dtype, copy.stride()
+            self._sources[copy.untyped_storage()] = _Source(made, self._memory(source))
 
     def forget(self) -> None:
         self._shared.clear()
+        self._sources.clear()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not isinstance(func, OpOverload):  # control flow, whose body is not seen
             self.forget()
-        elif self._shared and _may_write(func):
+        elif (self._shared or self._sources) and _may_write(func):
             self._forget_readers([x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)])
         result = func(*args, **(kwargs or {}))
+        if self._shared and isinstance(func, OpOverload) and func.name() in _COPIES:
+            self._note_copy(args[0], result)
         if self.recording and self.is_under_way():
             self.recording.note_operator(func, args, kwargs, result)
         return result
@@ -79,6 +113,9 @@ class Step(TorchDispatchMode):
         for work, known in list(self._shared.items()):
             if any(_overlap(a, b) for a in written for b in known.memory):
                 del self._shared[work]
+        for copy, source in list(self._sources.items()):
+            if any(_overlap(a, b) for a in written for b in (copy, *source.memory)):
+                del self._sources[copy]
 
     def is_under_way(self) -> bool:
         """An interrupt ends the model's call, and no hook hears of it."""
@@ -158,7 +195,7 @@ def unwatched() -> Iterator[Step | None]:
         raise
     # After an interrupt, which no hook hears of, this is not reached, and so the step has ended.
     _current.set(step)
-    if step._shared or step.recording:
+    if step._shared or step._sources or step.recording:
         step.watch()
 
 
@@ -175,10 +212,3 @@ def _may_write(op: OpOverload) -> bool:
 def _overlap(a: torch.UntypedStorage, b: torch.UntypedStorage) -> bool:
     """By address, since two storages may lie over the same memory, as DLPack's do."""
     return a.data_ptr() < b.data_ptr() + b.nbytes() and b.data_ptr() < a.data_ptr() + a.nbytes()
-
-
-def _identity(x: Any) -> Hashable:
-    if not isinstance(x, Tensor):
-        return x
-    writes = None if x.is_inference() else version(x)  # these include other threads' and compiled code's
-    return x.data_ptr(), x.shape, x.stride(), x.dtype, writes

@@ -112,10 +112,13 @@ def _watch_resident_memory() -> Callable[[], int]:
     return lambda: resident("VmHWM") - before
 
 
-def hardware(device: torch.device) -> str:
+def processor_name(device: torch.device) -> str:
     if device.type != "cpu":
-        name = getattr(torch.get_device_module(device), "get_device_name", lambda: device.type)()
-        return f"{name}, torch {torch.__version__}"
+        return getattr(torch.get_device_module(device), "get_device_name", lambda: device.type)()
     name = torch.cpu.get_capabilities()["cpu_name"] if hasattr(torch.cpu, "get_capabilities") else platform.machine()
-    features = torch.backends.cpu.get_cpu_capability()
-    return f"{name} ({features}), {torch.get_num_threads()} threads, torch {torch.__version__}"
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def hardware(device: torch.device) -> str:
+    threads = f", {torch.get_num_threads()} threads" * (device.type == "cpu")
+    return f"{processor_name(device)}{threads}, torch {torch.__version__}"

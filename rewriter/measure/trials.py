@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from rewriter.engine.edit import KERNEL, ORIGIN, WITHIN
-from rewriter.engine.kernel import Challenger, Kernel
+from rewriter.engine.kernel import Challenger, Kernel, Planner
 from rewriter.engine.lower import Rank
 from rewriter.engine.prologue import split_prologue
 from rewriter.engine.unit import Unit
@@ -34,6 +34,7 @@ LEAST_ELEMENTS = 1 << 16  # in a site's operands; a smaller site takes microseco
 _ENOUGH_RUNS = 5
 _HOPELESS = 1.5  # times the best time; such a kernel is not run a third time
 _WARM_UP = 1.0  # the seconds that a library may spend on a first call; a kernel that loses by more runs only once
+_PLAN_SECONDS, _CALLS_OF_A_SIZE = (0.055, 1.0), 1000  # cuDNN's range; and some fifty blocks in twenty steps
 _WORTH_A_COMPILE = 0.02  # the share of the graph's time
 
 Verdict = dict[str, float | str]  # by kernel: its seconds, or why it must not be used
@@ -56,8 +57,19 @@ class _Kind:
     untried: list[str]
     best: dict[str, float] = field(default_factory=dict)
     runs: Counter[str] = field(default_factory=Counter)
+    worst: dict[str, float] = field(default_factory=dict)
+    planners: set[str] = field(default_factory=set)
     banned: dict[str, str] = field(default_factory=dict)
     refusals: dict[str, str] = field(default_factory=dict)  # of challengers, which else would only say "not timed"
+
+    @property
+    def costs(self) -> dict[str, float]:
+        """The best times, with a share of any plan. The plain form may call the same library, and then pays too."""
+        least, most = _PLAN_SECONDS
+        first = {name: min(self.worst[name] - time, most) for name, time in self.best.items()}
+        payers = self.planners | ({PLAIN} if self.planners and first.get(PLAIN, 0) >= least else set())
+        shares = dict.fromkeys(payers, max([least, *(first.get(name, 0) for name in payers)]))  # the first builds it
+        return {name: time + shares.get(name, 0) / _CALLS_OF_A_SIZE for name, time in self.best.items()}
 
     @property
     def contenders(self) -> list[str]:
@@ -113,7 +125,7 @@ class Trials:
             self._compile_plain_forms(plain)
         finally:
             self._replay.rewind()
-        return {key: {**kind.refusals, **kind.best, **kind.banned} for key, kind in self._kinds.items()}
+        return {key: {**kind.refusals, **kind.costs, **kind.banned} for key, kind in self._kinds.items()}
 
     def _needs_another_run(self, twice: int) -> bool:
         """A first call may be slow for once, so each kernel has a second even past the budget."""
@@ -170,6 +182,7 @@ class Trials:
             if (key := kind_of(site.op, operands)) is None or not by_name:
                 return []
             self._kinds.setdefault(key, _Kind(list(reversed(by_name))))
+            self._kinds[key].planners |= {name for name, kernel in by_name.items() if isinstance(kernel, Planner)}
             ranked[site] = key, by_name
             names = [*wishes.get(key, ()), PLAIN]
             return [by_name[name] for name in names[: names.index(PLAIN)] if name in by_name]
@@ -201,8 +214,9 @@ class Trials:
     def _record(self, variant: _Variant, seconds: Seconds) -> None:
         """Noise only ever adds time, so the least counts."""
         for key, site, nodes in variant.sites:
-            best, time = self._kinds[key].best, sum(seconds.get(node, 0) for node in nodes)
-            best[site.kernel] = min(best.get(site.kernel, time), time)
+            kind, time = self._kinds[key], sum(seconds.get(node, 0) for node in nodes)
+            kind.best[site.kernel] = min(kind.best.get(site.kernel, time), time)
+            kind.worst[site.kernel] = max(kind.worst.get(site.kernel, time), time)
         for key, name in {(key, site.kernel) for key, site, _ in variant.sites}:
             self._kinds[key].runs[name] += 1
 

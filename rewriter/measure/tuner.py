@@ -15,7 +15,7 @@ import rewriter
 from rewriter.engine.kernel import Challenger, Kernel, call_with
 from rewriter.engine.lower import Rank
 from rewriter.engine.nodes import value
-from rewriter.engine.refusal import Refusal
+from rewriter.engine.refusal import Refusal, Unsound
 from rewriter.engine.unit import Unit
 from rewriter.errors import summary
 from rewriter.measure.effects import calls_in, is_foreign
@@ -66,18 +66,18 @@ def _judged(kernel: Kernel, verdict: Verdict, winner: str, untimed: str) -> Kern
         reason = f"it is used only where it measures faster, and {untimed}"
         return _left_out(kernel, reason) if isinstance(kernel, Challenger) else kernel
     if isinstance(time, str):
-        return _left_out(kernel, time)
+        return _left_out(kernel, time, Unsound)
     rival, ratio = "the plain form" if winner == PLAIN else winner, time / (float(verdict[winner]) or 1)
     reason = f"it measured {ratio:.2f} times the time of {rival}" + ", which is no clear lead" * (ratio < 1)
     return kernel if kernel.name == winner else _left_out(kernel, reason)
 
 
-def _left_out(kernel: Kernel, reason: str) -> Kernel:
+def _left_out(kernel: Kernel, reason: str, kind: type[Refusal] = Refusal) -> Kernel:
     """The kernel's own reason for declining says more, if it has one."""
 
     def decline(**arguments: Any) -> None:
         call_with(kernel.worthwhile, arguments)
-        raise Refusal(reason)
+        raise kind(reason)
 
     return replace(kernel, worthwhile=decline)
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from rewriter.measure.accuracy import ALLOWED_RATIO
+from rewriter.measure.accuracy import ALLOWED_RATIO, FLOOR
 from rewriter.plan.precision import LinearPrecision
-from rewriter.reports.report import Note
-from rewriter.reports.table import as_text, grid, printable, short, table
+from rewriter.reports.records import Note
+from rewriter.reports.summary import precision
+from rewriter.reports.table import as_text, grid, paragraph, short, table
 
 
 @dataclass(frozen=True)
@@ -76,30 +77,40 @@ class Verification:
     def to_dict(self) -> dict[str, Any]:
         return {"version": 1, "ok": self.ok, **asdict(self)}
 
-    def parts(self) -> Iterator[RenderableType]:
-        def errors(*values: float, ok: bool) -> list[str]:
-            return [*(f"{value:.2e}" for value in values), "ok" if ok else "OUTSIDE"]
-
+    def parts(self, verbose: bool = False) -> Iterator[RenderableType]:
+        """The verdict comes first. Unless it is `verbose`, like sites and graphs share the row of their worst."""
+        yield paragraph(str(self.fault or f"Within the policy: at most {ALLOWED_RATIO} times the original's error."))
+        yield paragraph(f"End to end: {self.error:.2e} rewritten, {self.original_error:.2e} original")
+        if self.precision_error is not None:
+            yield paragraph(f"In 8 bits: {self.precision_error:.2e} against the original")
         sites = [
-            [
-                s.op,
-                s.module,
-                short(s.source),
-                s.kernel,
-                *errors(s.original_error, s.rule_error, s.kernel_error, ok=s.ok),
-            ]
+            ((s.op, s.kernel), s.ok, (s.original_error, s.rule_error, s.kernel_error), f"{s.module} {short(s.source)}")
             for s in self.sites
         ]
-        yield from grid("Sites", ["op", "module", "source", "kernel", "original", "rule", "with kernel", ""], sites)
+        yield from _errors("Sites", ["op", "kernel", "original", "rule", "with it"], sites, verbose)
         graphs = [
-            [g.module or "(root)", g.backend, *errors(g.original_error, g.lowered_error, g.backend_error, ok=g.ok)]
+            ((g.backend,), g.ok, (g.original_error, g.lowered_error, g.backend_error), g.module or "(root)")
             for g in self.graphs
         ]
-        yield from grid("Graphs", ["module", "backend", "original", "rewritten", "compiled", ""], graphs)
+        yield from _errors("Graphs", ["backend", "original", "rewritten", "compiled"], graphs, verbose)
         yield from table("Fallbacks", ["kind", "reason"], self.fallbacks, lambda note: (note.kind, note.reason))
-        yield ""
-        yield printable(f"End to end: {self.error:.2e} rewritten, {self.original_error:.2e} original")
-        yield printable(str(self.fault or f"Within the policy: at most {ALLOWED_RATIO} times the original's error."))
+        yield from precision(self.precision, (), verbose)
+
+    def to_text(self, verbose: bool = False) -> str:
+        return as_text(self.parts(verbose))
 
     def __repr__(self) -> str:
-        return as_text(self.parts())
+        return self.to_text()
+
+
+def _errors(title: str, columns: Sequence[str], checks: Sequence[Any], verbose: bool) -> Iterator[RenderableType]:
+    """Each check is its names, whether it is right, its errors from the original's to the last, and its place."""
+    groups: dict[object, list[Any]] = {}
+    for index, (names, ok, errors, place) in enumerate(checks):
+        groups.setdefault(index if verbose else (names, ok), []).append((names, ok, errors, place))
+    rows = []
+    for group in groups.values() if verbose else sorted(groups.values(), key=lambda group: group[0][1]):
+        names, ok, errors, place = max(group, key=lambda check: check[2][-1] / max(check[2][0], FLOOR))
+        figures = (f"{error:.1e}" for error in errors)
+        rows.append([str(len(group)), *names, *figures, "ok" if ok else "OUTSIDE", place * (verbose or not ok)])
+    return grid(title if verbose else f"{title}, each row with its worst", ["sites", *columns, "", ""], rows)

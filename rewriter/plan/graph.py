@@ -30,6 +30,7 @@ class Site:
     approximation: str = ""
     declined: dict[str, str] = field(default_factory=dict)
     unusable: list[str] = field(default_factory=list)  # those of `declined` that are missing or broken, not unsuited
+    passed_over: list[str] = field(default_factory=list)  # kernels and fusions that declined it for speed alone
     seconds: dict[str, float] = field(default_factory=dict)  # of each kernel that was timed, and of the plain form
     inner_kernels: list[str] = field(default_factory=list)  # other kernels that run ops inside this one
 

@@ -34,6 +34,7 @@ class ModelPlan:
     parts: list[Part]
     precision: list[LinearPrecision] = field(default_factory=list)  # by whole path
     budget: Budget | None = None
+    hardware: str = ""
 
     def runs_of(self, part: Part) -> list[list[Plan]]:
         return [[self.graphs[index] for index in run] for run in part.runs]

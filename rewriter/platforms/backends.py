@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from rewriter.engine.effects import is_view
 from rewriter.engine.nodes import aten, holds, is_cast, is_tensor, is_widening, tests_values, value
 from rewriter.errors import unknown
-from rewriter.plan.graph import NO_BACKEND
+from rewriter.plan.graph import NO_BACKEND, Fallback
 from rewriter.torch_internals.compilers import inductor, named_backend
 
 CompileFunction = Callable[[GraphModule, list[Any]], Callable[..., Any]]
@@ -21,6 +21,16 @@ class Backend:
     name: str
     compile: CompileFunction
     replays: bool = False  # it records launches, and then runs no Python
+
+
+class Reporting:
+    """Compiled code that finds out more as it runs. It is given its Plan's list of fallbacks."""
+
+    fallbacks: list[Fallback] | None = None
+
+    def tell(self, fallback: Fallback) -> None:
+        if self.fallbacks is not None and all(known.kind != fallback.kind for known in self.fallbacks):
+            self.fallbacks.append(fallback)
 
 
 def _as_it_is(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:

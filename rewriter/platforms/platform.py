@@ -34,6 +34,7 @@ class Machine(NamedTuple):
     chip: str = ""
     versions: Mapping[str, str] = MappingProxyType({})  # of the platform's packages that are installed
     assumptions: Sequence[str] = ()  # what a preview took for granted, in sentences
+    hardware: str = ""  # the processor, in words
 
 
 class Platform:

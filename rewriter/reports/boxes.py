@@ -24,6 +24,10 @@ class Box:
     fused: Site | None  # the match whose op this is
 
     @property
+    def name(self) -> str:
+        return self.nodes[0]["name"]
+
+    @property
     def kind(self) -> str:
         return self.nodes[0]["kind"]
 

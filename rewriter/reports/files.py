@@ -2,9 +2,10 @@
 
 import json
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from rewriter.errors import unknown
 from rewriter.plan.graph import SNAPSHOTS
@@ -37,12 +38,17 @@ def drafting(path: Path) -> Iterator[Path]:
             written.replace(path.with_name(written.name))
 
 
-def as_text(ending: str, plan: ModelPlan, stage: str) -> str:
+def finite(data: Any) -> Any:
+    """Errors may be infinite, which JSON has no word for."""
+    return json.loads(json.dumps(data), parse_constant=lambda _: None)
+
+
+def as_text(ending: str, plan: ModelPlan, stage: str, measured: Mapping[str, Any] | None) -> str:
     if ending == ".py":
         return as_code(plan, stage)
-    document = describe(plan, stage)
+    document = describe(plan, stage, measured)
     if ending == ".json":
-        return json.dumps(document, indent=1) + "\n"
+        return json.dumps(finite(document), indent=1) + "\n"
     from rewriter.reports.page import as_page, as_svg
 
     return as_page(document) if ending == ".html" else as_svg(document)

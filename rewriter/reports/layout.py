@@ -33,6 +33,8 @@ class Placed:
 
 @dataclass(frozen=True)
 class Edge:
+    source: Box
+    user: Box
     sites: list[str]  # the keys of the sites that hold both ends
     points: list[tuple[int, int]]
 
@@ -99,7 +101,8 @@ def _add_band(drawing: Drawing, boxes: Sequence[Box]) -> None:
         points = [(path[0].x + dx, tops[path[0].row] + path[0].height)]
         points += [point for pair in pairwise(path) for point in steps[pair]]
         points.append((points[-1][0], tops[path[-1].row]))
-        drawing.edges.append(Edge(shared[source, box], points if path[0] is spots[source] else points[::-1]))
+        points = points if path[0] is spots[source] else points[::-1]
+        drawing.edges.append(Edge(source, box, shared[source, box], points))
     drawing.width = max(drawing.width, max(row[-1].x + row[-1].width // 2 for row in rows) + dx + _MARGIN)
     drawing.height = bottom + _MARGIN
 

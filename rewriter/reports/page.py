@@ -2,7 +2,8 @@
 
 import base64
 import hashlib
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
@@ -12,7 +13,7 @@ from markupsafe import Markup
 
 from rewriter.reports.boxes import boxes_of
 from rewriter.reports.layout import Drawing, lay_out
-from rewriter.reports.sites import Data, Site, sites_of
+from rewriter.reports.sites import Data, Site, caption, sites_of
 from rewriter.reports.table import fold, printable, short
 
 # A dark and a light shade for each op. Amber is left for near misses.
@@ -40,6 +41,10 @@ class _Figure:
     def site_count(self) -> int:
         return len(self.sites) * len(self.graph["regions"])
 
+    def fusion_of(self, site: Site) -> Data | None:
+        index = site.event.get("fusion")
+        return None if index is None else self.graph["fusions"][index]
+
 
 def as_page(document: Data) -> str:
     script = _asset("page.js")
@@ -55,7 +60,8 @@ def _draw(template: str, document: Data, **extra: str) -> str:
     figures = [_figure(f"g{index}", graph) for index, graph in enumerate(document["graphs"])]
     ops = {*document["counts"], *(match["op"] for graph in document["graphs"] for match in graph["matches"])}
     colors = dict(zip(sorted(ops), cycle(_PALETTE)))
-    return render(template, document=document, figures=figures, colors=colors, **extra)
+    known = {"links": dict(reversed(list(_links(figures)))), "errors": _errors(document, figures)}
+    return render(template, document=document, figures=figures, colors=colors, **known, **extra)
 
 
 def render(template: str, **values: Any) -> str:
@@ -64,16 +70,57 @@ def render(template: str, **values: Any) -> str:
 
 def _figure(key: str, graph: Data) -> _Figure:
     sites = sites_of(graph, key)
-    before = lay_out(boxes_of(graph["before"], sites, "before"))
-    return _Figure(key, graph, sites, before, lay_out(boxes_of(graph["after"], sites, "after")))
+    before, after = (lay_out(boxes_of(_with_break(graph, side), sites, side)) for side in ("before", "after"))
+    return _Figure(key, graph, sites, before, after)
 
 
-def _grouped(items: Iterable[Data], *fields: str) -> list[tuple[Data, int, list[str]]]:
-    """One of each set of items that agree in `fields`, with their number and their folded modules."""
+def _with_break(graph: Data, side: str) -> list[Data]:
+    """The results of a piece go to Python, and not out of the region."""
+    piece = graph.get("piece")
+    if not piece or piece["number"] == piece["of"] > 1:
+        return graph[side]
+    return [{**x, "label": "graph break", "is_break": True} if x["kind"] == "output" else x for x in graph[side]]
+
+
+def _in_regions(figure: _Figure, module: str) -> list[str]:
+    return [".".join(filter(None, [region, module])) for region in figure.graph["regions"]]
+
+
+def _links(figures: Sequence[_Figure]) -> Iterator[tuple[tuple[str, str, str], str]]:
+    """Where a row of the report leads, by its op, module and source. A note has only a module."""
+    for figure in figures:
+        yield from ((("", region, ""), f"#view={figure.key}") for region in figure.graph["regions"])
+        for site in figure.sites:
+            for event in filter(None, [site.event, figure.fusion_of(site)]):
+                for module in _in_regions(figure, event["module"]):
+                    yield (event["op"], module, event["source"]), f"#view={figure.key}&site={site.key}"
+
+
+def _errors(document: Data, figures: Sequence[_Figure]) -> dict[str, Data]:
+    """For each site, the worst that `verify` found in any of the like blocks."""
+    found = defaultdict(list)
+    for check in (document.get("measured") or {}).get("sites", ()):
+        found[check["op"], check["module"], check["source"]].append(check)
+    worst = {}
+    for figure in figures:
+        for site in figure.sites:
+            modules = _in_regions(figure, site.event["module"])
+            if checks := [x for module in modules for x in found[site.event["op"], module, site.event["source"]]]:
+                worst[site.key] = max(checks, key=lambda check: (not check["ok"], check["kernel_error"]))
+    return worst
+
+
+def _grouped(items: Iterable[Data], *fields: str) -> list[tuple[list[Data], list[str]]]:
+    """The sets of items that agree in `fields`, each with its folded modules."""
     groups: dict[str, list[Data]] = {}
     for item in items:
         groups.setdefault(repr([item[field] for field in fields]), []).append(item)
-    return [(group[0], len(group), fold(item["module"] for item in group)) for group in groups.values()]
+    return [(group, fold(item["module"] for item in group)) for group in groups.values()]
+
+
+def _calls(nodes: Sequence[Data]) -> Counter[str]:
+    """What every count of nodes on the page is of."""
+    return Counter(node["label"] for node in nodes if node["kind"] in ("call", "view", "op"))
 
 
 def _asset(name: str) -> Markup:
@@ -97,4 +144,4 @@ _TEMPLATES = Environment(
     keep_trailing_newline=True,
 )
 _TEMPLATES.globals.update(asset=_asset)
-_TEMPLATES.filters.update(short=short, grouped=_grouped)
+_TEMPLATES.filters.update(short=short, grouped=_grouped, calls=_calls, caption=caption)

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from rewriter.reports.report import Component, Report, in_words
+from rewriter.reports.records import Component
+from rewriter.reports.report import Report
+from rewriter.reports.summary import in_words
 
 _LISTS = (
     "matches",

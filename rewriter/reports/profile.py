@@ -7,8 +7,8 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from rewriter.reports.report import Note
-from rewriter.reports.table import as_text, grid, printable, table
+from rewriter.reports.records import Note
+from rewriter.reports.table import as_text, grid, paragraph, table
 
 OTHER = "other"  # in an op's place: the rest of the regions' code
 _CLEARLY, _NOTICEABLE = 1.1, 0.01  # a loss counts from this ratio, and from this share of the whole
@@ -51,7 +51,7 @@ class Profile:
         return render("profile.svg.jinja", profile=self, headlines=list(self._headlines()), duration=_duration)
 
     def parts(self) -> Iterator[RenderableType]:
-        yield from map(printable, self._headlines())
+        yield from map(paragraph, self._headlines())
         calls = [
             [name, _duration(self.seconds[name]), f"{_duration(min(times))} to {_duration(max(times))}", _size(peak)]
             for (name, times), peak in zip(self.times.items(), self.peak_bytes.values(), strict=True)
@@ -70,9 +70,9 @@ class Profile:
         ]
         yield from grid("Ops", ["op", "before", "after", "share", "GFLOP/s", "kernels"], ops)
         yield ""
-        yield printable(f"This machine multiplies large matrices at {self.matmul_rate / 1e9:,.0f} GFLOP/s.")
+        yield paragraph(f"This machine multiplies large matrices at {self.matmul_rate / 1e9:,.0f} GFLOP/s.")
         if self.slower:
-            yield printable(f"Slower than before: {', '.join(self.slower)}.")
+            yield paragraph(f"Slower than before: {', '.join(self.slower)}.")
         yield from table("Fallbacks", ["kind", "reason"], self.fallbacks, lambda note: (note.kind, note.reason))
 
     def _headlines(self) -> Iterator[str]:

@@ -1,25 +1,23 @@
-"""Tables for the terminal, with repeated blocks folded."""
+"""Text and tables for a terminal of 80 columns, with repeated blocks folded. Lines break only between words."""
 
 import re
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from io import StringIO
 from pathlib import Path
 from typing import Any
 
-from rich import box
-from rich.console import Console, RenderableType
-from rich.table import Table
+from rich.cells import cell_len
+from rich.console import RenderableType
 from rich.text import Text
 
+WIDTH = 80
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
-_NARROW = ("op", "sites", "kernel", "kind", "dtype")  # columns that are never wrapped
+_FOLDERS = re.compile(r"(?<!\S)(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+(?=[^\s/\\]+\.py:\d)")
+_GAP, _BELOW = "  ", " " * 6
 
 
 def as_text(parts: Iterable[RenderableType]) -> str:
-    """For files and pipes, where a sentence should stay on one line."""
-    text = StringIO()
-    Console(file=text, width=1000, color_system=None).print(*parts, sep="\n")
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+    return "\n".join(map(str, parts))
 
 
 def printable(text: str) -> Text:
@@ -27,28 +25,71 @@ def printable(text: str) -> Text:
     return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in text))
 
 
+def paragraph(text: str, first: str = "", rest: str = _GAP, style: str = "") -> Text:
+    """A source file is named without its folders. A dotted name that no line could hold breaks at a dot."""
+    words = _FOLDERS.sub("", printable(text).plain).split(" ")
+    room = WIDTH - max(len(first), len(rest))
+    words = [part for word in words for part in (_at_dots(word, room) if len(word) > room else [word])]
+    tied = re.sub(r"(?<!\S)(\d+) (?=\w{1,24}(?!\S\S))", "\\1\0", " ".join(words))  # a count stays with what it counts
+    lines = textwrap.wrap(
+        tied, WIDTH, initial_indent=first, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False
+    )
+    return Text("\n".join(lines).replace("\0", " "), style)
+
+
+def _at_dots(word: str, room: int) -> list[str]:
+    return re.findall(rf".{{1,{room}}}$|.{{1,{room - 1}}}[./]|.{{{room}}}", word)
+
+
+def heading(title: str) -> Text:
+    return Text(f"\n{title}", style="bold")
+
+
 def grid(title: str, columns: Sequence[str], rows: Sequence[Sequence[str | list[str]]]) -> Iterator[RenderableType]:
-    """Nothing if there are no rows. A list is a cell of several lines."""
-    if rows:
-        body = Table(box=box.SIMPLE_HEAD, show_edge=False)
-        for column in columns:
-            justify: Any = "right" if column == "sites" else "left"
-            body.add_column(column, justify=justify, overflow="fold", no_wrap=column in _NARROW)
-        for row in rows:
-            body.add_row(*(Text("\n").join(map(printable, [cell] if isinstance(cell, str) else cell)) for cell in row))
-        yield Text(f"\n{title}", style="bold")
-        yield body
+    """Nothing if there are no rows. Where the columns do not fit, the widest go on lines below each row."""
+    if not rows:
+        return
+    cells = [[", ".join([cell] if isinstance(cell, str) else cell) for cell in row] for row in (columns, *rows)]
+    cells = [[_FOLDERS.sub("", printable(cell).plain) for cell in row] for row in cells]
+    widths = {index: max(map(cell_len, column)) for index, column in enumerate(zip(*cells, strict=True))}
+    while sum(width + len(_GAP) for width in widths.values()) > WIDTH:
+        del widths[max(widths, key=widths.__getitem__)]
+
+    def padded(row: Sequence[str], index: int) -> str:
+        space = " " * (widths[index] - cell_len(row[index]))
+        return space + row[index] if columns[index] == "sites" else row[index] + space
+
+    yield heading(title)
+    for row in cells:
+        line = "".join(_GAP + padded(row, index) for index in widths).rstrip()
+        yield Text(line, "dim" if row is cells[0] else "")
+        for index in (index for index in range(len(row)) if index not in widths and row[index] and row is not cells[0]):
+            yield paragraph(f"in {row[index]}" if columns[index] == "modules" else row[index], _BELOW, _BELOW)
 
 
 def table(
-    title: str, columns: Sequence[str], items: Iterable[Any], cells: Callable[[Any], tuple[str, ...]]
+    title: str,
+    columns: Sequence[str],
+    items: Iterable[Any],
+    cells: Callable[[Any], tuple[str, ...]],
+    most: int | None = None,
+    with_modules: bool = True,
 ) -> Iterator[RenderableType]:
-    """One row for all items with the same cells, with their number and their `module`s."""
+    """One row for all items with the same cells, with their number and their `module`s.
+
+    With `most`, it gives only that many rows, those with the most items.
+    """
     groups: dict[tuple[str, ...], list[str]] = {}
     for item in items:
         groups.setdefault(cells(item), []).append(".".join(filter(None, [item.component, item.module])))
-    rows: list[Any] = [(first, str(len(modules)), *rest, fold(modules)) for (first, *rest), modules in groups.items()]
-    return grid(title, [columns[0], "sites", *columns[1:], "modules"], rows)
+    rows: list[Any] = []
+    for (first, *rest), modules in sorted(groups.items(), key=lambda group: -len(group[1]) * bool(most))[:most]:
+        names = fold(modules) if with_modules else []
+        names = [*names[:3], f"and {len(names) - 3} more"] if most and len(names) > 4 else names
+        rows.append((first, str(len(modules)), *rest, *[names] * with_modules))
+    yield from grid(title, [columns[0], "sites", *columns[1:], *["modules"] * with_modules], rows)
+    if len(groups) > len(rows):
+        yield Text(f"{_GAP}and {len(groups) - len(rows)} more rows")
 
 
 def fold(modules: Iterable[str]) -> list[str]:

@@ -38,6 +38,15 @@ def inductor(graph: GraphModule, example_inputs: Sequence[Any], keep_roundings: 
     return built
 
 
+@contextmanager
+def without_kept_workspaces() -> Iterator[None]:
+    """Around a CUDA graph's capture. cuBLAS would keep using a workspace that the graph's pool hands out again."""
+    from torch._inductor.cudagraph_trees import clear_cublas_manager, disable_conv_cache_emptying
+
+    with clear_cublas_manager(), disable_conv_cache_emptying():
+        yield
+
+
 def inductor_settings() -> dict[str, str]:
     """Which compiler is used changes nothing that is computed."""
     settings = torch._inductor.config.save_config_portable()

@@ -11,6 +11,7 @@ from itertools import combinations, pairwise
 from xml.etree import ElementTree
 
 import pytest
+import qwen
 import torch
 from torch import nn
 from toys import COUNTS, Block, Stack
@@ -314,3 +315,97 @@ def test_documents_with_nothing_to_show(visit, has_graph):
     page = visit(document)
     assert page.locator(".counts").inner_text() == "no matches"
     assert ("alone" if has_graph else "No graph was captured") in page.locator("main > section:visible").text_content()
+
+
+def shown(page):
+    return page.locator(".details:visible h2").all_inner_texts()
+
+
+def test_the_selection_lives_in_the_address(visit, document):
+    page = visit(document)
+    page.click("nav .match:has-text('gelu_mlp')")
+    first, address = shown(page), page.url
+    page.reload()
+    assert shown(page) == first and selected(page, "after") == ["gelu_mlp"]
+    page.click("nav .match:has-text('rms_norm')")
+    page.go_back()
+    page.wait_for_selector(".details:visible:has-text('gelu_mlp')")
+    other = page.context.browser.new_page()
+    other.goto(address)
+    assert shown(other) == first
+    other.goto(address.partition("#")[0] + '#view=no"such&site=]&after=x')
+    other.wait_for_selector(".details:visible", state="hidden")
+    assert other.locator("main > section:visible").count() == 1
+    other.close()
+
+
+def test_an_edge_can_be_followed_and_a_double_click_keeps_the_match(visit, document):
+    page = visit(document)
+    page.dblclick(".after .fused:has-text('gelu_mlp'):visible")
+    assert selected(page, "after") == ["gelu_mlp"]
+    lit = [page.locator(f".after .box.{kind} .name").all_text_contents() for kind in ("feeds", "uses")]
+    assert lit == [["rms_norm"], ["add"]] and page.locator(".edge.feeds, .edge.uses").count() == 2
+    page.click(".neighbours a.uses")
+    page.wait_for_selector(".picked:has-text('add')")
+    assert page.locator(".after .box.feeds .name").all_text_contents() == ["x", "gelu_mlp"]
+
+
+def test_the_keyboard_alone_will_do(visit, document):
+    page = visit(document)
+    for key, op in [("j", "rms_norm"), ("j", "gelu_mlp"), ("i", "rms_norm"), ("ArrowDown", "gelu_mlp")]:
+        page.keyboard.press(key)
+        assert op in shown(page)[0]
+    assert page.locator("nav [tabindex='0']").count() == 1
+    page.keyboard.press("w")
+    assert page.locator(".pane:visible").count() == 1
+    page.keyboard.press("r")
+    page.click("#report a:text-is('gelu_mlp')")
+    page.wait_for_selector(".details:visible:has-text('gelu_mlp')")
+    bar = page.locator(".after .bar .quiet:visible").inner_text()
+    assert f"{bar.partition(', ')[2]} after" in page.locator("summary").first.text_content()
+
+
+class Broken(Block):
+    def forward(self, x):
+        square = x.pow(2)
+        variance = square.mean(-1, keepdim=True)
+        x = x * torch.rsqrt(variance + 1e-6)
+        torch._dynamo.graph_break()
+        return self.mlp(x)
+
+
+def test_a_break_and_all_the_lines_of_a_match_are_shown(visit):
+    page = visit(describe(plan_of(Stack(block=Broken)), "fused"))
+    page.click("nav .match:has-text('rms_norm')")
+    assert [line.split()[0] for line in page.locator(".current:visible").all_inner_texts()] == [
+        "square",
+        "variance",
+        "x",
+    ]
+    assert "piece 1 of 2" in page.locator(".broken:visible").inner_text()
+    assert page.locator(".break .name:visible").all_text_contents() == ["graph break"] * 2
+    assert "Ascend A2" in page.locator("header").inner_text()
+
+
+def test_like_matches_are_told_apart_and_fusions_are_listed(visit):
+    plan = preview(
+        qwen.tiny(dtype=torch.bfloat16),
+        (),
+        qwen.inputs(dtype=torch.bfloat16),
+        Options("ascend", preview=True, keep_graphs=True),
+    )
+    page = visit(describe(plan, "fused"))
+    rows = page.locator("nav .match[data-view=g0]").all_inner_texts()
+    assert len(set(rows)) == len(rows) > 15 and not any("line" in row.split() for row in rows)
+    page.keyboard.press("r")
+    page.click("#report a:text-is('norm_rope_qkv')")
+    page.wait_for_selector(".details:visible:has-text('norm_rope_qkv')")
+
+
+def test_measured_times_errors_and_precision_are_on_the_page(tmp_path, measured):
+    measured(plain=0.002, cpp_gemm=0.001)
+    options = {"backend": "eager", "precision": "int8", "max_error": 0.05, "measure": True}
+    export(Stack(2, width=64), tmp_path / "page.html", (torch.randn(40, 64),), **options)
+    text = (tmp_path / "page.html").read_text("utf-8")
+    for part in ["plain 2&nbsp;ms", "<dt>Error</dt>", "In 8 bits it differs", "<h2>Precision</h2>", "cpp_int8"]:
+        assert part in text

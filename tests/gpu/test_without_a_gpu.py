@@ -28,11 +28,18 @@ TIMINGS = {"plain": 1, "cudnn": 0.9, "flash": 0.8, "efficient": 2}
 
 
 @pytest.fixture
-def timings(monkeypatch, measured):
+def on_a_hopper(monkeypatch, tmp_path):
+    monkeypatch.setenv("REWRITER_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(operands, "is_gpu", lambda device: True)
+    monkeypatch.setattr(operands, "capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91900)
+
+
+@pytest.fixture
+def timings(monkeypatch, measured, on_a_hopper):
     """The seconds that every timing gives; `kinds` are the kinds of site that were asked about."""
     stand_in = SimpleNamespace(seconds=dict(TIMINGS), kinds=[])
     tuner = measured(lambda kind: stand_in.kinds.append(kind) or stand_in.seconds)
-    monkeypatch.setattr(operands, "is_gpu", lambda device: True)
     monkeypatch.setitem(globals(), "passes_for", partial(passes_for, tuner=tuner))
     return stand_in
 
@@ -168,7 +175,7 @@ def flash_attn(monkeypatch):
 
 
 @pytest.mark.parametrize(("causal", "padded"), [(False, False), (True, False), (False, True)])
-def test_the_tuner_keeps_the_kernels_that_run_and_agree(flash_attn, monkeypatch, causal, padded):
+def test_the_tuner_keeps_the_kernels_that_run_and_agree(flash_attn, on_a_hopper, monkeypatch, causal, padded):
     def stand_in(name, q, k, v, scale, causal):
         if name == "efficient":
             raise AssertionError("no kernel for this GPU")
@@ -176,7 +183,6 @@ def test_the_tuner_keeps_the_kernels_that_run_and_agree(flash_attn, monkeypatch,
 
     monkeypatch.setattr(libraries, "gpu_sdpa", stand_in)
     monkeypatch.setattr(libraries, "IN_PYTORCH", dict.fromkeys(libraries.IN_PYTORCH, lambda params: True))
-    monkeypatch.setattr(operands, "is_gpu", lambda device: True)
     monkeypatch.setattr("rewriter.measure.trials.LEAST_ELEMENTS", 0)
     mask = (torch.arange(32) != 1)[None, None, None] if padded else None
     args = torch.randn(1, 4, 16, 16).half(), *torch.randn(2, 1, 2, 32, 16).half(), mask
@@ -207,6 +213,7 @@ class StandInRecorder:
 def test_replays_follow_inputs_and_weights_and_keep_earlier_results(monkeypatch):
     monkeypatch.setattr(replay, "_Recorder", StandInRecorder)
     monkeypatch.setattr(StandInRecorder, "recordings", 0)
+    monkeypatch.setattr(replay, "_seconds", lambda runs, device: [1e-3, 2e-3])
 
     def block(size, weight, x):
         product = x @ weight
@@ -236,3 +243,55 @@ def test_a_region_that_cannot_be_replayed_is_reported(function, reason):
     with pytest.warns(rewriter.RewriteWarning, match=reason):
         report = rewrite(function, torch.randn(2, 8), backend="inductor_cudagraphs", strict=False)
     assert [note.kind for note in report.fallbacks] == ["compile"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "cudnn", "usable"),
+    [
+        ((7, 5), 91900, {"efficient"}),
+        ((8, 0), 91002, {"efficient", "flash", "flash_attn_2"}),
+        ((9, 0), 91501, set(libraries.NAMES)),
+        ((10, 0), 91501, set(libraries.NAMES) - {"flash_attn_3"}),
+        ((12, 0), 91500, {"efficient", "flash", "flash_attn_2"}),
+    ],
+)
+def test_the_architecture_and_the_versions_rule_kernels_out(timings, monkeypatch, capability, cudnn, usable):
+    monkeypatch.setattr(operands, "capability", lambda device: capability)
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: cudnn)
+    monkeypatch.setattr(libraries, "_package", lambda name: SimpleNamespace())
+    taking = {
+        name
+        for name in libraries.NAMES
+        if attention_site(dtype=torch.float16, kernels={"attention": name})[0].kernel == name
+    }
+    assert taking == usable
+    site, _ = attention_site(kernels={"attention": "efficient"})
+    assert ("for bfloat16" in site.declined.get("efficient", "")) == (capability < (8, 0))
+
+
+def test_a_kernel_that_is_disabled_or_ruled_out_is_never_launched(on_a_hopper, monkeypatch):
+    launched, args = set(), torch.randn(3, 1, 4, 16, 16).half()
+    monkeypatch.setattr(libraries, "takes", lambda name, *rest: launched.add(name))
+    monkeypatch.setattr(libraries, "_package", lambda name: SimpleNamespace())
+    monkeypatch.setattr(operands, "capability", lambda device: (12, 0))
+    monkeypatch.setattr("rewriter.measure.trials.LEAST_ELEMENTS", 0)
+    model = Function(lambda *args: ops.attention(*args, None, None, False, True))
+    rewriter.find_matches(model, tuple(args), platform="cuda", disable=["cudnn", "flash_attn_2"])
+    assert launched == {"flash", "efficient"}
+
+
+@pytest.mark.parametrize("fault", ["failure", "loss"])
+def test_a_recording_that_fails_or_loses_is_dropped_and_reported(monkeypatch, fault):
+    def record(self, work):
+        attempts.append(work)
+        if fault == "failure":
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return work
+
+    monkeypatch.setattr(StandInRecorder, "record", record)
+    monkeypatch.setattr(replay, "_Recorder", StandInRecorder)
+    monkeypatch.setattr(replay, "_seconds", lambda runs, device: [2e-3, 1e-3])
+    replayer, attempts = replay.Replayer(lambda x: [x + 1], []), []
+    replayer.fallbacks = []
+    assert all(torch.equal(replayer(x)[0], x + 1) for x in torch.randn(5, 3))
+    assert (len(attempts), [x.kind for x in replayer.fallbacks]) == (1, ["replay" if fault == "failure" else "slower"])

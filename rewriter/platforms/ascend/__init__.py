@@ -91,7 +91,7 @@ class Ascend(Platform):
                 "torch_npu and mindiesd 3.1.0 are installed and work, and Triton-Ascend is not installed"
             )
         installed = versions(*filter(vendor.is_installed, ["torch_npu", "mindiesd"]), "triton-ascend")
-        return Machine(chip.name or "", installed, assumptions)
+        return Machine(chip.name or "", installed, assumptions, f"Ascend {chip.limits.title}")
 
     def while_tracing(self) -> AbstractContextManager[None]:
         return tracing.keeping_sizes_symbolic()

@@ -6,10 +6,11 @@ import torch
 
 from rewriter.eight_bit.arithmetic import Multiplier
 from rewriter.engine.kernel import Kernel
+from rewriter.measure.timing import processor_name
 from rewriter.plan.precision import INT8
 from rewriter.platforms.backends import EAGER, INDUCTOR, Backend
 from rewriter.platforms.cpu import attention, fusions, int8, linear, recurrence, toolchain
-from rewriter.platforms.platform import Capability, Platform, Target
+from rewriter.platforms.platform import Capability, Machine, Platform, Target
 
 
 class CPU(Platform):
@@ -24,6 +25,9 @@ class CPU(Platform):
         if compiler.available:
             return []
         return [f"{compiler.detail}. Until then, rewritten graphs run without Inductor and the C++ kernels"]
+
+    def machine(self, target: Target) -> Machine:
+        return Machine(hardware=processor_name(torch.device("cpu")))
 
     def fingerprint(self, target: Target) -> object:
         return toolchain.processor(), toolchain.build_key([]), self.requirements(target)

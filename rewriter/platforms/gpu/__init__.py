@@ -1,16 +1,17 @@
 """NVIDIA, AMD and Apple GPUs: attention and MLPs from libraries, and the rest in plain forms, which Inductor fuses."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 
 import torch
 
 from rewriter.eight_bit.arithmetic import Multiplier
 from rewriter.engine.kernel import Kernel
+from rewriter.measure.timing import processor_name
 from rewriter.platforms.backends import EAGER, INDUCTOR, Backend
 from rewriter.platforms.gpu import attention, eight_bit, libraries, mlp, rope
 from rewriter.platforms.gpu.replay import CUDA_GRAPHS
-from rewriter.platforms.platform import Capability, Platform, Target
+from rewriter.platforms.platform import Capability, Machine, Platform, Target
 
 
 class _TritonPlatform(Platform):
@@ -44,6 +45,13 @@ class _TritonPlatform(Platform):
         if inductor.available or target.backend != "auto":
             return []
         return [f"{inductor.detail}, so rewritten graphs run without Inductor"]
+
+    def machine(self, target: Target) -> Machine:
+        device = self.device()
+        return Machine(hardware=processor_name(device) if device else "no GPU of this kind")
+
+    def requirements(self, target: Target) -> Mapping[str, str]:
+        return {"the GPU": self.machine(target).hardware}
 
     def fingerprint(self, target: Target) -> object:
         return torch.backends.cudnn.version(), libraries.installed(), libraries.switches()

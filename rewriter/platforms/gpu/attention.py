@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.engine.kernel import Challenger, Kernel
+from rewriter.engine.kernel import Challenger, Kernel, Planner
 from rewriter.engine.nodes import dtype_name, same_shape, same_size
 from rewriter.engine.prologue import once_per_step
 from rewriter.engine.refusal import require
@@ -19,8 +19,8 @@ from rewriter.platforms.gpu.operands import require_on_gpu
 def _check(name: str, may_wait: bool, **args: Any) -> None:
     call = AttentionCall(**args)
     query, key, value = call.operands
-    libraries.require_installed(name)
     require_on_gpu(query, key, value)
+    libraries.require_usable(name, query.device)
     require(all(x.dim() == 4 for x in call.operands), "it takes tensors of rank 4")
     dtypes = (torch.float16, torch.bfloat16, *[torch.float32] * (name == libraries.EFFICIENT))
     require(query.dtype in dtypes, f"it takes no {dtype_name(query.dtype)}")
@@ -34,7 +34,8 @@ def _check(name: str, may_wait: bool, **args: Any) -> None:
         "it aligns a causal mask with the last key, where SDPA aligns it with the first",
     )
     size = int(query.size(-1))
-    require(size % 8 == 0 and size <= 256, f"a head size of {size} is no multiple of 8 up to 256")
+    most = 128 if name == libraries.FLASH_4 else 256
+    require(size % 8 == 0 and size <= most, f"a head size of {size} is no multiple of 8 up to {most}")
 
 
 def _kept_keys(keep: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,7 +53,7 @@ def _run(name: str, **args: Any) -> Tensor:
 
 
 def kernels(*, may_wait: bool) -> list[Kernel]:
+    kinds = {name: Planner if name == libraries.CUDNN else Challenger for name in libraries.NAMES}
     return [
-        Challenger(name, ops.attention, partial(_run, name), partial(_check, name, may_wait))
-        for name in libraries.NAMES
+        kind(name, ops.attention, partial(_run, name), partial(_check, name, may_wait)) for name, kind in kinds.items()
     ]

@@ -36,7 +36,8 @@ class _OnAGpu(Multiplier):
 
     def quantize(self, x: Tensor, norm: Norm | None, group: int) -> Quantized:
         rows = rotated(padded(self.normed(x, norm).flatten(0, -2)), group)  # in x's dtype, on the tensor cores
-        return Quantized(*self._form(scaled)(rows, self.dtype), group)
+        values, scales = self._form(scaled)(rows, self.dtype)
+        return Quantized(values, scales, group)
 
 
 class IntMM(_OnAGpu):

@@ -12,30 +12,44 @@ from torch import Tensor
 
 from rewriter import ops
 from rewriter.engine.edit import same_strides
-from rewriter.engine.refusal import Missing
+from rewriter.engine.refusal import Missing, require
 from rewriter.errors import summary
+from rewriter.platforms.gpu import operands
 from rewriter.torch_internals.operators import gpu_sdpa
 
-EFFICIENT = "efficient"
+CUDNN, EFFICIENT, FLASH_4 = "cudnn", "efficient", "flash_attn_4"
 IN_PYTORCH = {
-    "cudnn": torch.backends.cuda.can_use_cudnn_attention,
+    CUDNN: torch.backends.cuda.can_use_cudnn_attention,
     "flash": torch.backends.cuda.can_use_flash_attention,
     EFFICIENT: torch.backends.cuda.can_use_efficient_attention,
 }
-_PACKAGES = {"flash_attn_3": "flash_attn_interface", "flash_attn_2": "flash_attn"}
+_PACKAGES = {FLASH_4: "flash_attn.cute.interface", "flash_attn_3": "flash_attn_interface", "flash_attn_2": "flash_attn"}
 NAMES = (*IN_PYTORCH, *_PACKAGES)
+# Major compute capabilities, as PyTorch has them for these packages. On another, FlashAttention 3 ends the process.
+_ONLY_FOR = {FLASH_4: (9, 10), "flash_attn_3": (9,)}
+_LEAST_CUDNN = 91501  # it mends lengths that are no multiple of 128
 
 
 @cache
 def _package(name: str) -> Any:
     """The module, or why it cannot be had. A build for another torch raises more than ImportError."""
     try:
-        return import_module(_PACKAGES[name])
+        module = import_module(_PACKAGES[name])
+        return module.flash_attn_func and module  # version 4 brings a `flash_attn` without version 2 in it
     except Exception as error:
         return f"{_PACKAGES[name]} cannot be imported ({summary(error)})"
 
 
-def require_installed(name: str) -> None:
+def require_usable(name: str, device: torch.device) -> None:
+    """Decided from the GPU and the versions alone, before anything is launched."""
+    require(not torch.version.hip or name not in (CUDNN, *_ONLY_FOR), "it is for NVIDIA's GPUs")
+    if name in _ONLY_FOR:
+        majors = " or ".join(f"{major}.x" for major in _ONLY_FOR[name])
+        require(operands.capability(device)[0] in _ONLY_FOR[name], f"it needs compute capability {majors}")
+    elif name != EFFICIENT:
+        operands.require_capability(device, (8, 0))
+    if name == CUDNN and (torch.backends.cudnn.version() or 0) < _LEAST_CUDNN:
+        raise Missing("it needs cuDNN 9.15.1, below which PyTorch avoids it too")
     if name in _PACKAGES and isinstance(reason := _package(name), str):
         raise Missing(reason)
 

@@ -2,13 +2,15 @@
 
 Like blocks share one compiled graph, whose weights are inputs. So each block gets a recording of its own, filed under
 its weights' addresses: it reads whatever is there now, and cannot be stale. The other inputs and the outputs are
-copied, so a result is never overwritten by a later call.
+copied, so a result is never overwritten by a later call. Those copies can cost more than the launches that a recording
+saves, so the first recording at each shape is timed against the compiled graph itself.
 """
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +19,15 @@ from torch.fx import GraphModule
 
 from rewriter.engine.effects import Memory
 from rewriter.engine.nodes import is_tensor, value
-from rewriter.errors import RewriteError
-from rewriter.platforms.backends import INDUCTOR, Backend
+from rewriter.errors import RewriteError, summary
+from rewriter.measure.timing import seconds_of
+from rewriter.plan.graph import Fallback
+from rewriter.platforms.backends import INDUCTOR, Backend, Reporting
+from rewriter.torch_internals.compilers import without_kept_workspaces
 from rewriter.torch_internals.tensors import is_ordinary
 
 _MOST_SHAPES = 4  # the latest are kept; true guidance alternates between two
+_CALLS_IN_A_ROW = 5
 _MOST_WEIGHTS = 1024  # for each shape; offloading may bring new addresses without end
 
 
@@ -37,9 +43,18 @@ class _Recorder:
         return torch.cuda.current_stream(device)
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self._device), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
-            work()
+        """Not through `torch.cuda.graph`, which leaves its stream current when a capture fails."""
+        graph, usual = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(usual)
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            work()  # libraries make their handles and workspaces for each stream, which cannot be recorded
+            torch.cuda.synchronize(self._device)
+            with without_kept_workspaces():
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
         return graph.replay
 
 
@@ -51,12 +66,14 @@ class _Shape:
     inputs: dict[int, Tensor]
     outputs: Sequence[Any]
     replays: dict[Hashable, Callable[[], None] | None] = field(default_factory=dict)  # None: seen once
+    is_timed: bool = False
 
 
-class Replayer:
+class Replayer(Reporting):
     def __init__(self, run: Callable[..., Sequence[Any]], weights: Sequence[int]) -> None:
         self._run, self._weights = run, weights
-        self._shapes: dict[Hashable, _Shape] = {}
+        self._shapes: dict[Hashable, _Shape | None] = {}  # None where replaying loses
+        self._has_failed = False
         self._lock = threading.Lock()
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
@@ -65,10 +82,13 @@ class Replayer:
         key = sizes, _Recorder.stream(device), torch.is_inference_mode_enabled()
         addresses = tuple(inputs[i].data_ptr() for i in self._weights)
         with self._lock:
+            if self._has_failed or self._shapes.get(key, True) is None:
+                return self._run(*inputs)
             shape = self._shapes.pop(key, None)
             if shape and addresses in shape.replays:
-                self._shapes[key] = shape
-                return self._replay(shape, addresses, inputs)
+                is_ready = shape.replays[addresses] or self._record(shape, addresses, inputs, device)
+                self._shapes[key] = shape if is_ready else None
+                return self._replay(shape, addresses, inputs) if is_ready else self._run(*inputs)
             outputs = self._run(*inputs)  # libraries tune and allocate on a first call, which cannot be recorded
             self._shapes[key] = shape = shape or self._new_shape(device, inputs, outputs)
             shape.replays[addresses] = None
@@ -80,18 +100,48 @@ class Replayer:
         copied = {i: _copy(x) for i, x in enumerate(inputs) if isinstance(x, Tensor) and i not in self._weights}
         return _Shape(_Recorder(device), copied, deepcopy(outputs))
 
-    def _replay(self, shape: _Shape, addresses: Hashable, inputs: Sequence[Any]) -> Sequence[Any]:
+    def _record(self, shape: _Shape, addresses: Hashable, inputs: Sequence[Any], device: torch.device) -> bool:
+        """Whether the recording is to be used. If not, the compiled graph runs without one."""
+
         def work() -> None:
             results = self._run(*(shape.inputs.get(i, x) for i, x in enumerate(inputs)))
             for kept, result in zip(shape.outputs, results, strict=True):
                 if isinstance(kept, Tensor):
                     _span(kept).copy_(_span(result))
 
+        try:
+            shape.replays[addresses] = shape.recorder.record(work)
+        except RuntimeError as error:
+            self._has_failed, self._shapes = True, {}
+            self.tell(Fallback("replay", f"recording a CUDA graph failed, so none is used: {summary(error)}"))
+            return False
+        if shape.is_timed:
+            return True
+        runs = partial(self._replay, shape, addresses, inputs), partial(self._run, *inputs)
+        shape.is_timed, (replayed, direct) = True, _seconds(runs, device)
+        if replayed >= direct:
+            times = f"{replayed * 1e3:.2f} ms a call with its copies, against {direct * 1e3:.2f} ms"
+            self.tell(Fallback("slower", f"at one shape a CUDA graph took {times}, so none is used there"))
+        return replayed < direct
+
+    def _replay(self, shape: _Shape, addresses: Hashable, inputs: Sequence[Any]) -> Sequence[Any]:
         for i, kept in shape.inputs.items():
             _span(kept).copy_(_span(inputs[i]))
-        replay = shape.replays[addresses] = shape.replays[addresses] or shape.recorder.record(work)
+        replay = shape.replays[addresses]
+        assert replay
         replay()
         return deepcopy(shape.outputs)  # which keeps views of one tensor views of one tensor
+
+
+def _seconds(runs: Sequence[Callable[[], Any]], device: torch.device) -> list[float]:
+    """Each is called several times in a row, as blocks are, so that launching overlaps with the GPU's work."""
+
+    def in_a_row(run: Callable[[], Any]) -> None:
+        for _ in range(_CALLS_IN_A_ROW):
+            run()
+
+    rounds = [[seconds_of(partial(in_a_row, run), device) for run in runs] for _ in range(3)]
+    return [min(times) / _CALLS_IN_A_ROW for times in zip(*rounds, strict=True)]
 
 
 def _keep_latest(entries: dict[Hashable, Any], count: int) -> None:

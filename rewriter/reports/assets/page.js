@@ -1,4 +1,4 @@
-// Selection, pan and zoom. The templates write all the text, so no user's text passes through here.
+// Selection, pan and zoom. What is selected lives in the address. Text reaches the page only through `textContent`.
 "use strict";
 
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
@@ -8,13 +8,16 @@ const DRAG = 4; // pixels that a pointer moves before a click becomes a drag
 /** One graph in a scrolling box. Panning is scrolling, and zooming resizes the picture. */
 class Pane {
   constructor(element) {
+    this.element = element;
+    this.side = element.dataset.side;
     this.canvas = element.querySelector(".canvas");
     this.svg = element.querySelector("svg");
     this.size = this.svg.viewBox.baseVal;
     this.resize(clamp(this.canvas.clientWidth / this.size.width, 0.25, 1));
 
-    const actions = { in: () => this.zoom(1.3), out: () => this.zoom(1 / 1.3), fit: () => this.frame(this.size) };
-    for (const button of all("[data-zoom]", element)) button.onclick = actions[button.dataset.zoom];
+    this.actions = { in: () => this.zoom(1.3), out: () => this.zoom(1 / 1.3), fit: () => this.frame(this.size) };
+    for (const button of all("[data-zoom]", element)) button.onclick = this.actions[button.dataset.zoom];
+    element.querySelector("button[data-wide]").onclick = () => widen(document.body.dataset.wide ? "" : this.side);
     this.canvas.addEventListener("wheel", (event) => this.onWheel(event), { passive: false });
     this.canvas.onpointerdown = (event) => this.onPress(event);
     this.canvas.onclick = (event) => this.onClick(event);
@@ -82,49 +85,124 @@ class Pane {
   }
 
   onClick(event) {
-    if (this.dragged) return;
-    const key = event.target.closest("[data-sites]")?.dataset.sites.split(" ")[0];
-    if (key) select(key);
-    else deselect();
+    if (this.dragged || event.detail > 1) return; // the first click of two may have moved what was under the pointer
+    const box = event.target.closest(".box");
+    const site = event.target.closest("[data-sites]")?.dataset.sites.split(" ")[0];
+    go({ view: state().view, site, [this.side]: box?.dataset.node }, this);
+  }
+
+  box(name) {
+    return all(".box", this.svg).find((box) => box.dataset.node === name);
+  }
+
+  /** Lights a node's inputs and users, and lists them as links. */
+  pick(name) {
+    const [box, list] = [this.box(name), this.element.querySelector(".neighbours")];
+    list.hidden = !box;
+    if (!box) return;
+    box.classList.add("picked");
+    const inputs = box.dataset.inputs.split(" ").map((input) => this.box(input)).filter(Boolean);
+    const users = all(".box", this.svg).filter((other) => other.dataset.inputs.split(" ").includes(name));
+    list.replaceChildren();
+    for (const [kind, end, label, boxes] of [["feeds", "to", "From", inputs], ["uses", "from", "To", users]]) {
+      const edges = all(".edge", this.svg).filter((edge) => edge.dataset[end] === name);
+      for (const element of [...edges, ...boxes]) element.classList.add(kind);
+      if (boxes.length) list.append(` ${label}:`, ...boxes.map((other) => this.link(other, kind)));
+    }
+  }
+
+  link(box, className) {
+    const href = address({ view: state().view, site: box.dataset.sites?.split(" ")[0], [this.side]: box.dataset.node });
+    return Object.assign(document.createElement("a"), { href, className, textContent: box.querySelector(".name").textContent });
   }
 }
 
 const panes = new Map(); // made when first shown, since a hidden pane has no size
+const visiblePanes = () => all(".pane").filter((pane) => pane.offsetParent).map((pane) => panes.get(pane));
+const address = (next) => `#${new URLSearchParams(Object.entries(next).filter(([, value]) => value))}`;
 
-function markCurrent(attribute, key) {
-  for (const button of all(`nav [${attribute}]`)) {
-    button.setAttribute("aria-current", button.getAttribute(attribute) === key);
+/** The view, the site, and the node on one side. What the page lacks is left out. */
+function state() {
+  const given = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+  const view = all("main > section").find(({ id }) => id === given.view)?.id ?? document.querySelector("main").dataset.start;
+  return { ...given, view, site: all(`#${view} .details`).find(({ id }) => id === given.site)?.id };
+}
+
+/** The pane that was `clicked` stays where it is. */
+function go(next, clicked) {
+  if (address(next) !== location.hash) history.pushState(null, "", address(next));
+  render(clicked);
+}
+
+function render(clicked) {
+  const now = state();
+  const section = document.getElementById(now.view);
+  const marks = ["selected", "selecting", "picked", "feeds", "uses"];
+  for (const element of all(marks.map((mark) => `.${mark}`).join())) element.classList.remove(...marks);
+  for (const each of all("main > section")) each.hidden = each !== section;
+  for (const details of all(".details")) details.hidden = details.id !== now.site;
+  for (const element of now.site ? all(`[data-sites~="${now.site}"]`, section) : []) element.classList.add("selected");
+  section.classList.toggle("selecting", Boolean(now.site || now.before || now.after));
+  for (const element of all(".pane", section).filter((pane) => pane.offsetParent)) {
+    if (!panes.has(element)) panes.set(element, new Pane(element));
+    const pane = panes.get(element);
+    pane.pick(now[pane.side]);
+    if (pane !== clicked) pane.reveal(all(pane.box(now[pane.side]) ? ".box.picked" : ".box.selected", element));
   }
+  for (const button of all("nav button")) {
+    const { view, site } = button.dataset;
+    button.setAttribute("aria-current", view === now.view && (!site || site === now.site));
+    button.tabIndex = view === now.view && site === now.site ? 0 : -1; // the list is one stop for Tab
+  }
+  const current = document.querySelector('nav [tabindex="0"]');
+  current.scrollIntoView({ block: "nearest" });
+  if (document.activeElement.closest("nav")) current.focus();
 }
 
-function show(id) {
-  deselect();
-  for (const section of all("main > section")) section.hidden = section.id !== id;
-  markCurrent("data-view", id);
-  for (const pane of all(`#${id} .pane`)) if (!panes.has(pane)) panes.set(pane, new Pane(pane));
+function widen(side) {
+  document.body.dataset.wide = side;
+  render();
 }
 
-function deselect() {
-  for (const element of all(".selected, .selecting")) element.classList.remove("selected", "selecting");
-  for (const details of all(".details:not([hidden])")) details.hidden = true;
-  markCurrent("data-site", null);
+function step(by, selector) {
+  const buttons = all("nav button");
+  const at = buttons.findIndex((button) => button.tabIndex === 0);
+  (by > 0 ? buttons.slice(at + 1) : buttons.slice(0, at).reverse()).find((button) => button.matches(selector))?.click();
 }
 
-function select(key) {
-  const details = document.getElementById(key);
-  const figure = details.closest(".figure");
-  show(figure.id);
-  details.hidden = false;
-  figure.classList.add("selecting");
-  for (const element of all(`[data-sites~="${key}"]`, figure)) element.classList.add("selected");
-  for (const pane of all(".pane", figure)) panes.get(pane).reveal(all(".box.selected", pane));
-  markCurrent("data-site", key);
-  document.querySelector(`[data-site="${key}"]`).scrollIntoView({ block: "nearest" });
+/** To the first input or user. With only a match selected, it starts from that match's result. */
+function follow(kind) {
+  const pane = visiblePanes().find(({ side }) => state()[side]) ?? visiblePanes().at(-1);
+  const start = pane && !state()[pane.side] && all(".box.selected", pane.svg).at(-1);
+  if (start) go({ ...state(), [pane.side]: start.dataset.node });
+  const link = pane?.element.querySelector(`.neighbours:not([hidden]) .${kind}`);
+  if (link) go(Object.fromEntries(new URLSearchParams(link.hash.slice(1))));
 }
 
-for (const button of all("[data-view]")) button.onclick = () => show(button.dataset.view);
-for (const button of all("[data-site]")) button.onclick = () => select(button.dataset.site);
-document.onkeydown = (event) => {
-  if (event.key === "Escape") deselect();
+const zoom = (action) => visiblePanes().forEach((pane) => pane.actions[action]());
+const keys = {
+  j: () => step(1, "[data-site]"),
+  k: () => step(-1, "[data-site]"),
+  i: () => follow("feeds"),
+  u: () => follow("uses"),
+  "+": () => zoom("in"),
+  "=": () => zoom("in"),
+  "-": () => zoom("out"),
+  f: () => zoom("fit"),
+  w: () => widen({ after: "before", before: "" }[document.body.dataset.wide] ?? "after"),
+  d: () => document.body.classList.toggle("compact"),
+  r: () => go({ view: "report" }),
+  Escape: () => go({ view: state().view }),
 };
-show(document.querySelector("main").dataset.start);
+const arrows = { ArrowDown: () => step(1, "*"), ArrowUp: () => step(-1, "*") };
+
+document.onkeydown = (event) => {
+  const isInList = event.target === document.body || event.target.closest("nav");
+  const action = keys[event.key] ?? (isInList && arrows[event.key]);
+  if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
+  event.preventDefault();
+  action();
+};
+for (const button of all("nav button")) button.onclick = () => go({ view: button.dataset.view, site: button.dataset.site });
+window.onhashchange = () => render();
+render();

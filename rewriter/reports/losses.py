@@ -1,0 +1,87 @@
+"""What a model has lost since an earlier report. Both reports are JSON, which any release may have written."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from rewriter.plan.graph import PLAIN
+
+Data = Mapping[str, Any]
+_SLOWER = "slower"
+_NO_LOSS = (_SLOWER, "late", "stale", "platform")  # these fallbacks are about the process, or show as lost kernels
+
+
+class Loss(NamedTuple):
+    name: str
+    then: int
+    now: int
+    why: str = ""
+
+    def __str__(self) -> str:
+        change = f"fell from {self.then} to {self.now} sites"
+        change = change if self.now < self.then else f"rose from {self.then} to {self.now} regions"
+        return f"{self.name} {change}{self.why and f': {self.why}'}"
+
+
+def losses(earlier: Data, report: Data) -> list[Loss]:
+    """A choice that was only a matter of speed is no loss, since the next timing may undo it."""
+    then = _without_regions_that_gave_way(earlier, report)
+    counts = [Loss(op, count, report["counts"].get(op, 0)) for op, count in then["counts"].items()]
+    return [
+        *(loss for loss in counts if loss.now < loss.then),
+        *_fusions(then, report),
+        *_kernels(then, report),
+        *_fallbacks(then, report),
+    ]
+
+
+def _without_regions_that_gave_way(earlier: Data, report: Data) -> Data:
+    slower = [x for x in report["fallbacks"] if x["kind"] == _SLOWER and not report["precision"]]
+    regions = {(x["component"], x["module"] and f"{x['module']}.") for x in slower}
+
+    def is_in_one(site: Data) -> bool:
+        return any(
+            site.get("component", "") == name and f"{site['module']}.".startswith(path) for name, path in regions
+        )
+
+    gone = Counter(site["op"] for site in earlier.get("matches", ()) if is_in_one(site))
+    lists = {key: [x for x in earlier.get(key, ()) if not is_in_one(x)] for key in ("matches", "tuned", "fusions")}
+    return {**earlier, **lists, "counts": Counter(earlier["counts"]) - gone}
+
+
+def _fusions(then: Data, now: Data) -> Iterator[Loss]:
+    before, after = (Counter(x["op"] for x in each["fusions"]) for each in (then, now))
+    passed_then, passed_now = (
+        Counter(name for site in each["matches"] for name in site.get("passed_over", ())) for each in (then, now)
+    )
+    larger_has_won = any(passed_then[op] > passed_now[op] for op in after - before)
+    for op, missing in (before - after).items():
+        if passed_now[op] - passed_then[op] < missing and not larger_has_won:
+            kernels = {x["kernel"] for x in then["fusions"] if x["op"] == op}
+            yield Loss(f"the fusion {op}", before[op], after[op], _why(now["matches"], kernels))
+
+
+def _kernels(then: Data, now: Data) -> Iterator[Loss]:
+    """A site that has gone, or that another kernel has taken, does not count here."""
+    for op in dict.fromkeys(site["op"] for site in (*then["matches"], *then["tuned"])):
+        before, after = ([x for x in (*each["matches"], *each["tuned"]) if x["op"] == op] for each in (then, now))
+        kernels = Counter(x["kernel"] for x in before if x["kernel"] != PLAIN)
+        fallen = [x for x in after if x["kernel"] == PLAIN and kernels.keys().isdisjoint(x["passed_over"])]
+        if (left := len(after) - len(fallen)) + max(len(before) - len(after), 0) < kernels.total():
+            yield Loss(f"{op} on {' or '.join(kernels)}", kernels.total(), left, _why(fallen, kernels))
+
+
+def _why(sites: list[Data], kernels: Any) -> str:
+    reasons = (why for x in sites for name, why in x["declined"].items() if name in kernels)
+    return next(reasons, "")
+
+
+def _fallbacks(then: Data, now: Data) -> Iterator[Loss]:
+    def regions(report: Data) -> Counter[str]:
+        return Counter(kind for kind, *_ in {(x["kind"], x["module"], x.get("component")) for x in report["fallbacks"]})
+
+    before, after = regions(then) if "fallbacks" in then else regions(now), regions(now)
+    known = {x["reason"] for x in then.get("fallbacks", ())}
+    for kind in (kind for kind in after - before if kind not in _NO_LOSS):
+        reasons = sorted((x["reason"] for x in now["fallbacks"] if x["kind"] == kind), key=known.__contains__)
+        yield Loss(f"the fallback '{kind}'", before[kind], after[kind], reasons[0])
