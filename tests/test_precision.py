@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+from collections import deque
 from dataclasses import dataclass
 
 import pytest
@@ -141,6 +142,42 @@ def test_the_budget_follows_a_tiny_warm_up_and_new_weights():
     assert error(model(X), original(X)) < 0.012 and "blocks.2.mlp.0" in kept(model)
 
 
+def test_adapters_and_other_parameters_are_followed():
+    peft = pytest.importorskip("peft")
+    model = optimized(original := Stack(5, width=64), max_error=0.012)
+    for _ in range(2):  # the next calls are not due for a check
+        model(X)
+    for each in (original, model):
+        torch.manual_seed(1)
+        peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["mlp.0"], init_lora_weights=False), each)
+    assert error(model(X), original(X)) < 0.012 and rewriter.report(model).budget[0].checks == 3
+    assert len(dtypes(model)) == 20 and all(("lora_" in name) == (name in kept(model)) for name in dtypes(model))
+    original.blocks[2].norm.weight[3] = 300
+    model.blocks[2].norm.load_state_dict(original.blocks[2].norm.state_dict())
+    assert error(model(X), original(X)) < 0.012 and rewriter.report(model).budget[0].checks == 4
+
+
+def test_calls_with_nothing_to_show_leave_the_choice_to_later_ones():
+    straight, warmed = (optimized(original, max_error=0.012) for original in [uneven()] * 2)
+    warmed(X * 0)
+    assert torch.equal(warmed(X), straight(X))
+    for _ in range(13):
+        straight(X[:, :1])
+    (found,) = rewriter.report(straight).budget
+    assert found.checks == 2 and found.error > 1e-3
+
+
+def test_weights_that_are_cast_around_each_call_are_not_new_each_time():
+    from diffusers.hooks import apply_layerwise_casting
+
+    apply_layerwise_casting(model := Stack(2, Lopsided, 64), torch.float8_e4m3fn, torch.float32)
+    expected = model(X)
+    with pytest.warns(rewriter.RewriteWarning, match="graph"):
+        rewriter.optimize(model, backend="eager", precision="int8", max_error=0.05)
+        assert all(0 < error(model(X), expected) < 0.05 for _ in range(4))
+    assert rewriter.report(model).budget[0].checks == 2
+
+
 def test_a_budget_that_nothing_fits_is_said():
     original = Stack(width=64)
     with pytest.warns(rewriter.RewriteWarning, match="no choice of linears fits"):
@@ -156,7 +193,7 @@ class Result:
 
 class Counter:
     def __init__(self):
-        self.state = {"calls": 0}
+        self.state, self.total, self.generator = deque([0]), torch.zeros(()), torch.Generator()
 
 
 class Restless(Stack):
@@ -165,9 +202,10 @@ class Restless(Stack):
         self.helper = Counter()
 
     def forward(self, x, log):
-        self.helper.state["calls"] += 1
+        self.helper.state.append(torch.rand((), generator=self.helper.generator))
+        self.helper.total.add_(self.helper.state[-1] * len(self.helper.state))
         log.append(1)
-        return Result(super().forward(x.mul_(0.5) + torch.randn_like(x)) * self.helper.state["calls"])
+        return Result(super().forward(x.mul_(0.5) + torch.randn_like(x)) * self.helper.total)
 
 
 def test_the_extra_passes_leave_no_trace():

@@ -29,9 +29,19 @@ class Broken(Block):
         return x + self.mlp(normed)
 
 
+class Shattered(Block):
+    def forward(self, x):
+        normed = self.norm(x)
+        torch._dynamo.graph_break()
+        y = self.mlp(normed)
+        torch._dynamo.graph_break()
+        return x + y
+
+
 def test_a_lost_fusion_is_a_loss():
     before, after = of_qwen(platform="ascend"), of_qwen(platform="ascend", disable=["norm_rope_qkv", "joint_rope"])
     assert after.counts == before.counts and after.lost_since(before)["the fusion norm_rope_qkv"] == (1, 0)
+    assert "modulated_norm on adaln" in of_qwen(platform="ascend", disable=["adaln"]).lost_since(before)
     assert before.lost_since(json.loads(json.dumps(before.to_dict()))) == {}
 
 
@@ -40,7 +50,10 @@ def test_a_lost_kernel_and_a_new_break_are_losses_and_their_opposites_are_not():
     plain = rewriter.find_matches(Stack(), (X,), platform="ascend", disable=["npu_rms_norm"])
     broken = rewriter.find_matches(Stack(block=Broken), (X,), platform="ascend")
     assert plain.lost_since(whole) == {"rms_norm on npu_rms_norm": (4, 0)}
-    assert broken.lost_since(whole) == {"the fallback 'graph break'": (0, 3)}
+    assert broken.lost_since(whole) == {"the count of regions with the fallback 'graph break'": (0, 3)}
+    assert [*rewriter.find_matches(Stack(block=Shattered), (X,), platform="ascend").lost_since(broken).values()] == [
+        (6, 9)
+    ]
     assert whole.lost_since(plain) == whole.lost_since(broken) == broken.lost_since(broken) == {}
 
 

@@ -16,7 +16,18 @@ from rewriter.options import HOST, Options
 from rewriter.plan.graph import Fallback
 
 # These say what the user's call or machine rules out, not that something has gone wrong.
-_NEVER_RAISED = ("gradients", "traced", "choice", "aliases", "slower", "late", "stale", "precision", "replay")
+_NEVER_RAISED = (
+    "gradients",
+    "traced",
+    "choice",
+    "aliases",
+    "slower",
+    "late",
+    "stale",
+    "precision",
+    "replay",
+    "slower replay",
+)
 
 
 class Compiler:
@@ -27,7 +38,8 @@ class Compiler:
         self.stock = Stock(options)
         self.switchboard = None
         if options.precision:
-            has_budget, hosts = options.max_error is not None, options.originals == HOST and options.is_for_real
+            has_budget = options.max_error is not None
+            hosts = options.originals == HOST and options.is_for_real and prepare is not None
             self.switchboard = Switchboard(options.precision, has_budget, hosts, options.equipment)
         self.tracers: dict[type, Tracer] = {}
         self._warned: set[str] = set()
@@ -43,8 +55,6 @@ class Compiler:
 
     def close(self) -> None:
         _close(self.tracers)
-        if self.switchboard:
-            self.switchboard.hosted.bring_back()
 
     def warn(self, where: str, fallback: Fallback) -> None:
         """Once for each kind: sixty blocks with one fault are one warning."""

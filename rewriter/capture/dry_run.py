@@ -2,7 +2,8 @@
 
 import copy
 import sys
-from collections.abc import Iterator
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +14,8 @@ from torch import nn
 from rewriter.torch_internals import pytree
 
 _NOT_THE_MODELS = {"torch", "rewriter", *sys.stdlib_module_names}
+_CONTAINERS = (list, dict, set, deque, defaultdict, OrderedDict, Counter)
+_MOST_BYTES = 1 << 28
 
 
 @contextmanager
@@ -22,7 +25,11 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
     own = [(m, name, x) for m in modules for name, x in vars(m).items() if name not in torchs_own]
     buffers = [(m, *named) for m in modules for named in m.named_buffers(recurse=False, remove_duplicate=False)]
     tensors = [*buffers, *(entry for entry in own if type(entry[2]) is torch.Tensor)]
-    containers = [(x, x.copy()) for x in (*map(vars, modules), *_containers([x for *_, x in own]))]
+    reached = list(_reached([x for *_, x in own]))
+    containers = [(x, x.copy()) for x in (*map(vars, modules), *reached) if type(x) in _CONTAINERS]
+    generators = [(x, x.get_state()) for x in reached if isinstance(x, torch.Generator)]
+    swapped = {id(x) for *_, x in tensors}
+    inner = [(x, x.clone()) for x in _smallest(x for x in reached if id(x) not in swapped)]
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             for owner, name, tensor in tensors:
@@ -33,34 +40,53 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
             setattr(owner, name, buffer)
         for current, saved in containers:
             _restore(current, saved)
+        for generator, state in generators:
+            generator.set_state(state)
+        for tensor, saved in inner:
+            if (tensor.shape, tensor.device) == (saved.shape, saved.device) and not torch.equal(tensor, saved):
+                with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                    tensor.copy_(saved)
 
 
-def _containers(things: list[Any], depth: int = 7) -> Iterator[Any]:
-    """Those that hold the state of the model's helper objects, such as the hooks of a step cache."""
+def _reached(things: list[Any], depth: int = 7) -> Iterator[Any]:
+    """These, and what is inside them and inside helper objects, such as the hooks of a step cache."""
     seen: set[int] = set()
     for _ in range(depth):
-        level = {id(x): _contents(x) for x in things if id(x) not in seen}
+        level = {id(x): _as_state(x) for x in things if id(x) not in seen}
         seen |= level.keys()
-        yield from (x for x in level.values() if type(x) in (list, dict))
-        things = [item for x in level.values() for item in (x.values() if isinstance(x, dict) else x)]
+        yield from level.values()
+        holders = (x for x in level.values() if type(x) in (*_CONTAINERS, tuple))
+        things = [item for x in holders for item in (x.values() if isinstance(x, dict) else x)]
 
 
-def _contents(thing: Any) -> Any:
-    if type(thing) in (list, dict, tuple):
-        return thing
-    package = type(thing).__module__.partition(".")[0]
-    is_state = package not in _NOT_THE_MODELS or isinstance(thing, SimpleNamespace)
-    has_own = is_state and not isinstance(thing, nn.Module | type)
-    return getattr(thing, "__dict__", ()) if has_own else ()
+def _as_state(thing: Any) -> Any:
+    is_a_helper = type(thing).__module__.partition(".")[0] not in _NOT_THE_MODELS or isinstance(thing, SimpleNamespace)
+    has_own = is_a_helper and not isinstance(thing, nn.Module | torch.Tensor | type)
+    return getattr(thing, "__dict__", thing) if has_own else thing
+
+
+def _smallest(things: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """The tensors among them, up to a limit: a hook for offloading holds all the weights."""
+    room = _MOST_BYTES
+    tensors = (
+        x
+        for x in things
+        if type(x) is torch.Tensor and not x.requires_grad and x.layout == torch.strided and not x.is_meta
+    )
+    for x in sorted(tensors, key=lambda x: x.nbytes):
+        if (room := room - x.nbytes) >= 0 and 0 not in x.stride() and x.untyped_storage().nbytes():
+            yield x
 
 
 def _restore(current: Any, saved: Any) -> None:
-    if isinstance(current, list):
-        current[:] = saved
-        return
-    current.update(saved)
-    for key in current.keys() - saved.keys():
-        del current[key]
+    if isinstance(current, dict):
+        for key, item in saved.items():
+            current[key] = item
+        for key in current.keys() - saved.keys():
+            del current[key]
+    else:
+        current.clear()
+        (current.update if isinstance(current, set) else current.extend)(saved)
 
 
 def copied(inputs: Any) -> Any:

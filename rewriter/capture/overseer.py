@@ -1,7 +1,6 @@
 """Stands in for the `forward` of a whole model that runs in 8 bits: it notices new weights, and holds the budget."""
 
 import json
-import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,7 +20,7 @@ from rewriter.capture.progress import log
 from rewriter.capture.region import Region, is_running_as_written, running_as_written
 from rewriter.eight_bit import budget
 from rewriter.eight_bit.switchboard import Setting, is_switched, switched
-from rewriter.eight_bit.weights import fingerprint
+from rewriter.eight_bit.weights import fingerprint, writes_to
 from rewriter.engine.step import unwatched
 from rewriter.errors import RewriteError, summary
 from rewriter.measure.accuracy import error, tensors_in
@@ -47,6 +46,9 @@ class Overseer(StandIn):
         self.budget = None if (most := compiler.options.max_error) is None else Budget(most, None, 0, 0)
         self._weights = ""  # their fingerprint
         self._calls = self._checks = self._size = 0
+        self._writes: object = None
+        self._idle: set[object] = set()  # the kinds of call in which no linear has enough rows
+        self._is_warming_up = True
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -98,31 +100,49 @@ class Overseer(StandIn):
 
     def _prepare(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> str | None:
         """Returns the key under which the choices are to be cached, if they are new."""
-        board, key, size = self._board, None, size_of(args) + size_of(kwargs.values())
-        if is_new := board.forget_changed() or not self._weights:
+        tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        key = None
+        if is_new := self._is_new(tensors):
             self._calls = self._checks = self._size = 0
-            key = self._recall(args, kwargs)
+            key = self._recall(tensors)
+        kind = min((x.shape for x in tensors if x.dim() > 1), key=torch.Size.numel, default=None)
+        if not self.budget or (kind in self._idle and not is_new):
+            return key
+        board, size = self._board, size_of(tensors)
         self._calls += 1
         has_grown = size > _GROWTH * self._size or (board.has_news and size >= self._size)
         is_due = self._calls in CHECKED_CALLS or (has_grown and not _has_ranks())
         is_settled = not is_new and ((self.fallback and not _has_ranks()) or not self._compiler.options.is_for_real)
-        if self.budget and is_due and not is_settled and self._checks < _MOST_CHECKS:
-            self._checks, self._size, board.has_news = self._checks + 1, max(self._size, size), False
+        if is_due and not is_settled and self._checks < _MOST_CHECKS:
             try:
-                self._check(self.budget, partial(self._rehearse, forward, args, kwargs), is_new or has_grown)
+                has_work = self._check(self.budget, partial(self._rehearse, forward, args, kwargs), is_new or has_grown)
             except BaseException:
-                self._calls, self._checks, self._size = 0, self._checks - 1, 0
+                self._calls -= 1
                 raise
+            self._checks, board.has_news = self._checks + 1, False
+            if has_work or _has_ranks():
+                self._size = max(self._size, size)
+            else:  # such as one token of a decoder
+                self._calls, self._idle = self._calls - 1, {*self._idle, kind}
         return key
 
-    def _recall(self, args: Any, kwargs: Any) -> str | None:
+    def _is_new(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether the weights are others, or all that was measured so far came of a warm-up on constants."""
+        writes, earlier = self.budget and writes_to(self.module.named_parameters()), self._writes
+        self._writes, is_new = writes, self._board.forget_changed() or not self._weights or writes != earlier
+        if self._is_warming_up and not _is_constant(tensors):
+            self._is_warming_up, is_new = False, True
+            self._board.forget(self._board.measured if self._weights else ())
+        return is_new
+
+    def _recall(self, tensors: Sequence[Tensor]) -> str | None:
         self._weights = fingerprint(self.module.named_parameters())
         if self.stored and self.stored["for"] == self._identity():
             self._board.adopt(self.stored, self.module)
             return None
         if not self._compiler.options.is_for_real or os.environ.get("REWRITER_CACHE_GRAPHS") == "0":
             return None
-        shapes = [x.shape for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        shapes = [x.shape for x in tensors], self._is_warming_up
         for text in shelved(_SHELF, key := digest(rewriter.__version__, self._identity(), shapes)):
             self._board.adopt(json.loads(text), self.module)
         return key
@@ -137,8 +157,9 @@ class Overseer(StandIn):
         finally:
             random_state.rewind()
 
-    def _check(self, earlier: Budget, rehearse: Callable[[], list[Tensor]], is_new: bool) -> None:
-        passes, board, most, found = 0, self._board, earlier.max_error, None
+    def _check(self, earlier: Budget, rehearse: Callable[[], list[Tensor]], is_new: bool) -> bool:
+        """Returns False if the call has no linear that could run in 8 bits."""
+        passes, most, found = 0, earlier.max_error, None
 
         def error_with(setting: Setting) -> float:
             nonlocal passes
@@ -151,19 +172,28 @@ class Overseer(StandIn):
         try:
             if not exact:
                 raise ValueError("the model's output holds no tensor")
-            found = budget.fit(board, most, error_with, is_new)
-            reason = "" if found is not None else f"no choice of linears fits max_error={most}"
+            found = budget.fit(self._board, most, error_with, is_new)
+            reason = f"no choice of linears fits max_error={most}" if found.possible and not found.admitted else ""
         except RewriteError:
             raise
         except Exception as failure:
-            board.admitted, reason = set(), f"the output's error could not be measured ({summary(failure)})"
+            self._board.admitted, reason = set(), f"the output's error could not be measured ({summary(failure)})"
         while _has_ranks() and passes < budget.MOST_PASSES:  # every rank must call its collectives equally often
             error_with(Setting(None))
-        self.budget = Budget(most, found, earlier.checks + 1, earlier.extra_passes + passes + 1)
-        log.info("the output's error is %.2g, after %d extra passes", math.nan if found is None else found, passes + 1)
+        latest = None if reason or not found else found.error if found.possible else earlier.error
+        self.budget = Budget(most, latest, earlier.checks + 1, earlier.extra_passes + passes + 1)
+        log.info("the output's error is %s, after %d extra passes", latest, passes + 1)
         self.fallback = Fallback("precision", f"{reason}, so all stay in high precision") if reason else None
         if self.fallback:
             self._compiler.warn(type(self.module).__name__, self.fallback)
+        return not found or bool(found.possible)
+
+
+def _is_constant(tensors: Sequence[Tensor]) -> bool:
+    """Whether the largest of them is. One of ones may also be a mask, so floats count first."""
+    dense = [x for x in tensors if x.layout == torch.strided and x.numel() > 1 and not x.is_meta]
+    dense.sort(key=lambda x: (not x.is_floating_point(), -x.numel()))
+    return bool(dense) and bool((dense[0] == dense[0].flatten()[0]).all())
 
 
 def _has_ranks() -> bool:

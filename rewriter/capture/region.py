@@ -113,7 +113,7 @@ class Region(StandIn):
         if torch.compiler.is_dynamo_compiling():
             when_traced(_note_outer_compile, self.key)
             return self.original(*args, **kwargs)
-        if self.compiler.options.originals != HOST:
+        if not _may_be_hosted(self):
             return self._call(args, kwargs)
         with FetchingWeights():
             return self._call(args, kwargs)
@@ -246,6 +246,13 @@ class Region(StandIn):
             cause = call.compiles[-1].cause
             fallbacks.append(Fallback("late", f"the file does not cover a call, so that was compiled: {cause}"))
         return [*fallbacks, failure] if failure else fallbacks
+
+
+def _may_be_hosted(stand_in: Any) -> bool:
+    """Whether weights may be on the host, for this region's sake or for one that it has taken the place of."""
+    if isinstance(stand_in, Region) and stand_in.compiler.options.originals == HOST:
+        return True
+    return isinstance(stand_in, StandIn) and stand_in.wrapped is not None and _may_be_hosted(stand_in.wrapped)
 
 
 def _extent(call: Call) -> Hashable:

@@ -37,6 +37,7 @@ class Session:
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: vars(self)[name] for name in ("model", "regions", "_hooks", "overseer")}
         state["precision"] = self.overseer and self.overseer.state()
+        state["hosted"] = list(board.hosted.homes.items()) if (board := self.compiler.switchboard) else []
         return saved_as("session", {**state, "callers": list(self.callers), "options": self.compiler.options})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -49,6 +50,8 @@ class Session:
         self.overseer = state.get("overseer")
         if self.overseer:
             self.overseer.start(self.compiler, self.regions, state["precision"])
+        if board := self.compiler.switchboard:
+            board.hosted.homes = dict(state["hosted"])
 
     def plan(self) -> ModelPlan:
         end_interrupted_step()
@@ -71,6 +74,8 @@ class Session:
     def uninstall(self) -> None:
         self.step_aside()
         self.compiler.close()
+        if board := self.compiler.switchboard:
+            board.hosted.bring_back(self.model)
 
     def step_aside(self) -> None:
         """The model is as it was, but the graphs are kept for the next `install`."""

@@ -49,13 +49,13 @@ def survey(
     ]
     name, assumptions = type(model).__name__, list(machine.assumptions)
     parts += [Part("", fallbacks=[overseer.fallback])] if overseer and overseer.fallback else []
-    rest = list(_precision(reached)), overseer.budget if overseer else None, machine.hardware
+    rest = list(_precision(model, reached)), overseer.budget if overseer else None, machine.hardware
     return ModelPlan(name, platform.name, machine.chip, versions, assumptions, list(positions), parts, *rest)
 
 
-def _precision(regions: Sequence[Region]) -> Iterator[LinearPrecision]:
+def _precision(model: nn.Module, regions: Sequence[Region]) -> Iterator[LinearPrecision]:
     """What was measured in each block takes the place of what its graph foresaw."""
-    boards = {board: board.records() for board in {region.compiler.switchboard for region in regions} if board}
+    boards = {board: board.records(model) for board in {region.compiler.switchboard for region in regions} if board}
     for region in regions:
         prefix = region.path and f"{region.path}."
         graphs = [graph for run in region.history.current[-1:] for graph in run]

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import NamedTuple
 
 from rewriter.eight_bit.switchboard import Setting, Switchboard
 
@@ -14,8 +15,14 @@ _CLOSE_ENOUGH = 0.95
 ErrorWith = Callable[[Setting], float]  # one pass of the whole model
 
 
-def fit(board: Switchboard, max_error: float, error_with: ErrorWith, is_new: bool) -> float | None:
-    """Returns the error, or None if nothing fits.
+class Fit(NamedTuple):
+    error: float
+    possible: int  # the linears of this call that could run in 8 bits
+    admitted: int
+
+
+def fit(board: Switchboard, max_error: float, error_with: ErrorWith, is_new: bool) -> Fit:
+    """Sets the switches.
 
     A choice that `is_new`, or was made for other weights, has to meet the margin. It is made afresh if its error has
     halved. Otherwise a choice only tightens.
@@ -34,7 +41,7 @@ def fit(board: Switchboard, max_error: float, error_with: ErrorWith, is_new: boo
         for name in order[count:]:
             board.weights.drop(name)
     board.admitted = board.measured.keys() - board.kept.keys()
-    return error if tried.met - board.kept.keys() or not tried.met else None
+    return Fit(error, len(tried.met), len(tried.met - board.kept.keys()))
 
 
 def _ranked(board: Switchboard, names: set[str], error_with: ErrorWith) -> tuple[list[str], list[float]]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from rewriter.eight_bit.weights import Slot
@@ -22,19 +23,20 @@ class FetchingWeights(TorchFunctionMode):
 
 class Hosted:
     def __init__(self) -> None:
-        self._homes: dict[str, tuple[Slot, torch.device]] = {}
+        self.homes: dict[Tensor, torch.device] = {}
 
-    def add(self, slot: Slot) -> None:
-        if (weight := slot.weight) is not None and not weight.is_cpu:
-            self._homes[slot.name] = slot, weight.device
-            weight.data = weight.data.cpu()
+    def add(self, slot: Slot, home: torch.device) -> None:
+        if (weight := slot.weight) is not None and home.type != "cpu" and not (weight.is_cpu and weight in self.homes):
+            self.homes[weight], weight.data = home, weight.data.cpu()
 
-    def bytes(self) -> dict[str, int]:
-        weights = {name: slot.weight for name, (slot, _) in self._homes.items()}
-        return {name: weight.nbytes for name, weight in weights.items() if weight is not None and weight.is_cpu}
+    def bytes(self, model: nn.Module) -> dict[str, int]:
+        named = model.named_parameters() if self.homes else ()
+        return {name: weight.nbytes for name, weight in named if weight in self.homes and weight.is_cpu}
 
-    def bring_back(self) -> None:
-        while self._homes:
-            slot, device = self._homes.popitem()[1]
-            if (weight := slot.weight) is not None and weight.is_cpu:
-                weight.data = weight.data.to(device)
+    def bring_back(self, model: nn.Module) -> None:
+        """If the rest of the model has been moved meanwhile, they follow it."""
+        devices = [x.device for x in model.parameters() if x not in self.homes]
+        while self.homes:
+            weight, home = self.homes.popitem()
+            if weight.is_cpu:
+                weight.data = weight.data.to(home if home in devices or not devices else devices[0])

@@ -1,13 +1,14 @@
 """Which of one model's linears run in 8 bits, and how. Each is measured the first time that it has enough rows."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from rewriter import ops
@@ -71,7 +72,7 @@ class _Run:
     equipment: Equipment
     setting: Setting
     races: list[Race] = field(default_factory=list)
-    large: list[Slot] = field(default_factory=list)
+    large: list[tuple[Slot, torch.device]] = field(default_factory=list)
 
 
 class Switchboard:
@@ -87,6 +88,8 @@ class Switchboard:
         self._equipment: dict[str, Equipment] = {}
         self._waiting: dict[str, LinearPrecision] = {}
         self._slots: dict[str, dict[int, Slot]] = {}  # by region, and then by address
+        self._graphs: dict[str, object] = {}  # the latest of each region
+        self._names: dict[str, set[str]] = {}  # of each region's weights
         self._races: dict[object, Race] = {}
         self._latest: dict[str, Race] = {}
         self._exact: dict[object, Kernel | None] = {}
@@ -99,6 +102,9 @@ class Switchboard:
             self._equipment[platform] = self._equip(platform)
         if not getattr(self.overseen, "is_on", False):
             self.forget_changed(path and f"{path}.")
+        if self._graphs.get(path) is not graph.plan:  # an adapter may have come or gone
+            self._graphs[path] = graph.plan
+            self._find_slots(path, module)
         setting = _setting.get() or Setting(self._is_admitted)
         run = _Run(path, module, self._equipment[platform], setting)
 
@@ -113,8 +119,8 @@ class Switchboard:
         if setting.effects is not None:
             setting.effects |= self._effects(graph, inputs, under) if is_repeatable else {}
         result = under(setting, *inputs)
-        for slot in run.large if self._hosts else ():
-            self.hosted.add(slot)
+        for slot, device in run.large if self._hosts else ():
+            self.hosted.add(slot, device)
         return result, self._loss(run.races)
 
     def _effects(self, graph: Compiled, inputs: Sequence[Any], under: Callable[..., Any]) -> dict[str, float]:
@@ -135,7 +141,7 @@ class Switchboard:
         if source.rows < LEAST_ROWS:
             self._wait(slot, source, FEW_ROWS)
             return self._exactly(run, source, layer)
-        run.large.append(slot)
+        run.large.append((slot, source.x.device))
         if slot.name not in self.measured and self.admitted is not None and not is_switched():
             self.has_news |= getattr(self.overseen, "is_on", False)
             self._wait(slot, source, _UNCONFIRMED)
@@ -159,14 +165,22 @@ class Switchboard:
         """By its memory, since the pieces of a broken graph serve several linears."""
         slot = self._slots.get(run.path, {}).get(address := weight.data_ptr())
         if slot is None or (now := slot.weight) is None or now.data_ptr() != address:
-            slots = (
-                Slot(".".join(filter(None, [path, name])), owner, name)
-                for path, owner in run.module.named_modules(prefix=run.path)
-                for name, x in owner.named_parameters(recurse=False)
-                if x.dim() == 2
-            )
-            self._slots[run.path] = {x.data_ptr(): slot for slot in slots if (x := slot.weight) is not None}
+            self._find_slots(run.path, run.module)
         return self._slots[run.path].get(address)
+
+    def _find_slots(self, path: str, module: nn.Module) -> None:
+        """It also forgets the linears that the region no longer has."""
+        slots = [
+            Slot(".".join(filter(None, [inner, name])), owner, name)
+            for inner, owner in module.named_modules(prefix=path)
+            for name, x in owner.named_parameters(recurse=False)
+            if x.dim() == 2
+        ]
+        self._slots[path] = {x.data_ptr(): slot for slot in slots if (x := slot.weight) is not None}
+        names = {slot.name for slot in slots}
+        if self._names.setdefault(path, names) != names:
+            self.forget(self._names[path] - names)
+            self._names[path] = names
 
     def _wait(self, slot: Slot, source: Input, reason: str) -> None:
         if slot.name not in self._waiting or reason != FEW_ROWS:
@@ -223,9 +237,16 @@ class Switchboard:
             (self.admitted or set()).discard(name)
         return bool(changed)
 
-    def records(self) -> dict[str, LinearPrecision]:
+    def forget(self, names: Iterable[str]) -> None:
+        for name in list(names):
+            self.weights.forget(name)
+            (self.admitted or set()).discard(name)
+            for known in (self.measured, self.kept, self._waiting):
+                known.pop(name, None)
+
+    def records(self, model: nn.Module) -> dict[str, LinearPrecision]:
         """By module."""
-        copies, hosted, found = self.weights.copy_bytes(), self.hosted.bytes(), {}
+        copies, hosted, found = self.weights.copy_bytes(), self.hosted.bytes(model), {}
         for name, record in {**self._waiting, **self.measured}.items():
             reason = record.reason or self.kept.get(name) or _UNCONFIRMED * (not self._is_admitted(name))
             record = replace(record, reason=reason, copy_bytes=copies.get(name, 0), host_bytes=hosted.get(name, 0))
@@ -243,7 +264,8 @@ class Switchboard:
     def adopt(self, state: Mapping[str, Any], model: nn.Module) -> None:
         """Takes the `state` of a model with the same weights."""
         if state["version"] == _VERSION:
-            self.measured = {name: LinearPrecision(**record) for name, record in state["measured"].items()}
+            there = dict(model.named_parameters(remove_duplicate=False))
+            self.measured = {name: LinearPrecision(**x) for name, x in state["measured"].items() if name in there}
             self.kept, self.error = dict(state["kept"]), state["error"]
             self.admitted = None if self.admitted is None else self.measured.keys() - self.kept.keys()
             for name in self.measured:

@@ -5,17 +5,20 @@ at least one from every row and every column.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
 
 from rewriter.plan.cache import digest
 from rewriter.torch_internals.tensors import version
+
+# A weight that has other memory and other values on this many calls in a row is a placeholder between the calls.
+_OFFLOADED = 2
 
 
 class Slot(NamedTuple):
@@ -38,11 +41,18 @@ class _Copy(NamedTuple):
     tensors: Sequence[Tensor]
 
 
+class _Watched(NamedTuple):
+    slot: Slot
+    sample: Tensor
+    memory: Callable[[], Any]
+
+
 class Weights:
     def __init__(self) -> None:
         # A copy lives no longer than the memory that it was made from, so offloading frees it too.
         self._copies: WeakKeyDictionary[Any, dict[str, _Copy]] = WeakKeyDictionary()
-        self._watched: dict[str, tuple[Slot, Tensor]] = {}
+        self._watched: dict[str, _Watched] = {}
+        self._moves: Counter[str] = Counter()
 
     def once_per_weight(self, slot: Slot, kind: Hashable, work: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
         """Each weight has one copy, of the kind that was asked for last."""
@@ -61,32 +71,40 @@ class Weights:
         for copies in list(self._copies.values()):
             copies.pop(name, None)
 
-    def has_copy(self, slot: Slot) -> bool:
-        weight = slot.weight if self._copies else None
-        return weight is not None and slot.name in self._copies.get(weight.untyped_storage(), ())
-
     def copy_bytes(self) -> dict[str, int]:
         return {name: sum(x.nbytes for x in c.tensors) for each in self._copies.values() for name, c in each.items()}
 
     def watch(self, slot: Slot) -> None:
         if (weight := slot.weight) is not None:
-            self._watched[slot.name] = slot, _sample(weight).clone()
+            self._watched[slot.name] = _Watched(slot, _sample(weight).clone(), ref(weight.untyped_storage()))
+
+    def forget(self, name: str) -> None:
+        self.drop(name)
+        self._watched.pop(name, None)
 
     def forget_changed(self, within: str = "") -> list[str]:
         """The names of the weights whose values have changed. It waits once for each device."""
-        batches: dict[Hashable, list[tuple[Slot, Tensor, Tensor]]] = defaultdict(list)
-        for slot, then in list(self._watched.values()):
-            if slot.name.startswith(within) and (weight := slot.weight) is not None:
-                batches[weight.device, weight.dtype, then.dtype].append((slot, _sample(weight), then.to(weight.device)))
-        changed = [slot for batch in batches.values() if _differ(batch) for slot, *x in batch if _differ([(slot, *x)])]
-        for slot in changed:
-            self.drop(slot.name)
-            self.watch(slot)
-        return [slot.name for slot in changed]
+        batches: dict[Hashable, list[tuple[_Watched, Tensor, Tensor]]] = defaultdict(list)
+        for name, watched in list(self._watched.items()):
+            if (
+                name.startswith(within)
+                and self._moves[name] < _OFFLOADED
+                and (weight := watched.slot.weight) is not None
+            ):
+                then = watched.sample.to(weight.device)
+                batches[weight.device, then.dtype].append((watched, _sample(weight).to(then.dtype), then))
+        changed = [x[0] for batch in batches.values() if _differ(batch) for x in batch if _differ([x])]
+        moved = {x.slot.name for x in changed if x.memory() is None}
+        for name in (x[0].slot.name for batch in batches.values() for x in batch) if moved or self._moves else ():
+            self._moves[name] = self._moves[name] + 1 if name in moved else 0
+        self._moves = +self._moves
+        for watched in changed:
+            self.forget(watched.slot.name)
+        return [watched.slot.name for watched in changed]
 
 
 def _differ(batch: Sequence[Any]) -> bool:
-    now, then = (torch.cat([entry[side] for entry in batch]).view(torch.int16) for side in (1, 2))  # NaN equals NaN
+    now, then = (torch.cat([entry[side] for entry in batch]).view(torch.uint8) for side in (1, 2))  # NaN equals NaN
     return now.shape != then.shape or not torch.equal(now, then)
 
 
@@ -109,3 +127,8 @@ def fingerprint(parameters: Iterable[tuple[str, Tensor]]) -> str:
         return x.shape, x.dtype, has_values and x.detach().flatten()[:: 1 + x.numel() // 16].cpu().tolist()
 
     return digest([(name, described(x)) for name, x in parameters])
+
+
+def writes_to(parameters: Iterable[tuple[str, Tensor]]) -> Hashable:
+    """It changes when any of them is loaded, or one is added."""
+    return tuple((name, None if x.is_inference() else version(x)) for name, x in parameters)

@@ -33,7 +33,8 @@ BUDGET_IN_CALLS, LEAST_BUDGET = 8, 0.5  # calls of the graph with its fastest ke
 LEAST_ELEMENTS = 1 << 16  # in a site's operands; a smaller site takes microseconds, which is below the noise
 _ENOUGH_RUNS = 5
 _HOPELESS = 1.5  # times the best time; such a kernel is not run a third time
-_WARM_UP = 1.0  # the seconds that a library may spend on a first call; a kernel that loses by more runs only once
+# The seconds that a library may spend on a first call; a kernel that loses by more runs only once.
+_WARM_UP_ON_A_CPU, _WARM_UP_ELSEWHERE = 1.0, 60.0
 _PLAN_SECONDS, _CALLS_OF_A_SIZE = (0.055, 1.0), 1000  # cuDNN's range; and some fifty blocks in twenty steps
 _WORTH_A_COMPILE = 0.02  # the share of the graph's time
 
@@ -55,6 +56,7 @@ def kind_of(op: str, operands: Sequence[Any]) -> str | None:
 @dataclass
 class _Kind:
     untried: list[str]
+    warm_up: float
     best: dict[str, float] = field(default_factory=dict)
     runs: Counter[str] = field(default_factory=Counter)
     worst: dict[str, float] = field(default_factory=dict)
@@ -75,7 +77,7 @@ class _Kind:
     def contenders(self) -> list[str]:
         """Those that have run least come first."""
         limit = _HOPELESS * min(self.best.values(), default=0)
-        names = (name for name, time in self.best.items() if time <= limit + _WARM_UP * (self.runs[name] < 2))
+        names = (name for name, time in self.best.items() if time <= limit + self.warm_up * (self.runs[name] < 2))
         return sorted(names, key=self.runs.__getitem__)
 
 
@@ -181,7 +183,8 @@ class Trials:
             }
             if (key := kind_of(site.op, operands)) is None or not by_name:
                 return []
-            self._kinds.setdefault(key, _Kind(list(reversed(by_name))))
+            warm_up = _WARM_UP_ON_A_CPU if self._device.type == "cpu" else _WARM_UP_ELSEWHERE
+            self._kinds.setdefault(key, _Kind(list(reversed(by_name)), warm_up))
             self._kinds[key].planners |= {name for name, kernel in by_name.items() if isinstance(kernel, Planner)}
             ranked[site] = key, by_name
             names = [*wishes.get(key, ()), PLAIN]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export.graph_signature import InputKind
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from rewriter.capture.dry_run import leaving_no_trace
 from rewriter.capture.region import running_as_written
@@ -20,10 +20,14 @@ from rewriter.engine.effects import storages, written_by
 from rewriter.engine.nodes import aten, value
 from rewriter.errors import RewriteError, summary
 from rewriter.onnx.repeats import BlockCall, Recorder, Tracing, standing_in
-from rewriter.onnx.sizes import Axis, KeepingSizesOpen, TableMakers, as_dynamic_shapes, grid_sizes, open_axes
+from rewriter.onnx.sizes import KeepingSizesOpen, TableMakers, as_dynamic_shapes, grid_sizes, open_axes, pooled_over
 from rewriter.torch_internals import pytree
 from rewriter.torch_internals.operators import METADATA_ASSERTION
 from rewriter.torch_internals.tensors import branched_on, symbols_of
+
+
+class TakenForFixed(Exception):
+    """It holds the open axes for whose other sizes the graph may be wrong, each with the place that is the cause."""
 
 
 @dataclass
@@ -40,6 +44,16 @@ class Program:
     @property
     def weights(self) -> dict[str, Tensor]:
         return {self.names[node]: tensor for node, tensor in self.tensors.items() if node not in self.inputs}
+
+    def require_sound_sizes(self, graph: Graph | None = None) -> None:
+        """Raises TakenForFixed. `graph` is a later trace of the program, with the same placeholders."""
+        ours = self.module.graph.find_nodes(op="placeholder")
+        traced = (graph or self.module.graph).find_nodes(op="placeholder")[-len(ours) :]
+        fakes = {self.names[node]: value(x) for node, x in zip(ours, traced, strict=True) if node in self.inputs}
+        places = branched_on(list(fakes.values())) | pooled_over(graph or self.module.graph)
+        sizes = {(name, axis): size for name, x in fakes.items() for axis, size in enumerate(x.shape)}
+        if found := {axis: places[name] for axis, size in sizes.items() for name in symbols_of([size]) & places.keys()}:
+            raise TakenForFixed(found)
 
     def written_memory(self) -> set[int]:
         return storages([written_by(node) for node in self.module.graph.nodes if node.target != aten.detach_.default])
@@ -118,9 +132,9 @@ def real_results(call: FlatCall) -> tuple[Tensor, ...]:
         return call(*call.given.tensors.values())
 
 
-def capture_call(call: FlatCall, shares_blocks: bool) -> tuple[Program, dict[Axis, str]]:
-    """Captures a model, and leaves it as it was. It also returns the axes that a branch has fixed, with its place."""
-    recorder, fixed = Recorder(call.model), dict[Axis, str]()
+def capture_call(call: FlatCall, shares_blocks: bool) -> Program:
+    """Captures a model, and leaves it as it was."""
+    recorder = Recorder(call.model)
     blocks, makers = recorder.blocks if shares_blocks else [], TableMakers(call.model, recorder.blocks)
     watch = recorder if blocks else nullcontext()
     # A real call also fills the model's caches, which the trace would otherwise fill with fake tensors.
@@ -131,26 +145,12 @@ def capture_call(call: FlatCall, shares_blocks: bool) -> tuple[Program, dict[Axi
         if call.axes:
             with leaving_no_trace(call):
                 makers.capture()
-        while True:
-            tracing = Tracing(recorder.calls)
-            with (
-                standing_in(blocks, tracing.around),
-                standing_in(makers.modules, makers.around),
-                leaving_no_trace(call),
-            ):
-                program = capture(call)
-            branches = branched_on(value(program.inputs))
-            sizes = {(program.names[x], axis): size for x in program.inputs for axis, size in enumerate(value(x).shape)}
-            new = {
-                axis: branches[name] for axis, size in sizes.items() for name in symbols_of([size]) & branches.keys()
-            }
-            if not new.keys() & call.axes:
-                break
-            call.axes -= new.keys()
-            fixed |= new
+        tracing = Tracing(recorder.calls)
+        with standing_in(blocks, tracing.around), standing_in(makers.modules, makers.around), leaving_no_trace(call):
+            program = capture(call)
     program.calls = recorder.calls
     program.parameter_names = {id(x): name for name, x in call.model.named_parameters()}
-    return program, fixed
+    return program
 
 
 def capture(call: FlatCall) -> Program:

@@ -1,7 +1,7 @@
 """Writes the whole model as one graph, in which each op is one node."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +14,9 @@ from rewriter.engine.nodes import value
 from rewriter.engine.unit import Unit
 from rewriter.errors import RewriteError, summary
 from rewriter.measure.accuracy import FLOOR, error
-from rewriter.onnx.capture import FlatCall, Program, capture_call, real_results
+from rewriter.onnx.capture import FlatCall, Program, TakenForFixed, capture_call, real_results
 from rewriter.onnx.repeats import marked_call
-from rewriter.onnx.sizes import with_two_samples
+from rewriter.onnx.sizes import Axis, with_two_samples
 from rewriter.options import Options
 from rewriter.pipeline import passes_for, run_passes
 from rewriter.plan.graph import SNAPSHOTS, Plan
@@ -54,15 +54,14 @@ class _Attempt(NamedTuple):
     aim: str  # what the next one gives up
     shares_blocks: bool = True
     is_last: bool = False
-
-
-_OPEN_BATCH = "open batch size"
+    doubled: Collection[str] = ()  # the inputs whose first axis was 1, and so has to come out open
 
 
 def _attempts(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[_Attempt]:
     call = FlatCall(module, args, kwargs, is_open=True)
     if (two := with_two_samples(args, kwargs)) and _repeats_the_sample(doubled := FlatCall(module, *two, True), call):
-        yield _Attempt(doubled, _OPEN_BATCH)
+        ones = [name for name, x in call.given.tensors.items() if x.shape[:1] == (1,)]
+        yield _Attempt(doubled, "open batch size", doubled=ones)
     if call.axes:
         yield _Attempt(call, "open sizes")
     yield _Attempt(FlatCall(module, args, kwargs), "")
@@ -90,21 +89,31 @@ def _translated(attempt: _Attempt, options: Options, stage: str) -> tuple[Any, P
     from rewriter.onnx.signature import declare
     from rewriter.onnx.translate import translate
 
-    def require_the_aim(size: Any) -> None:
-        if attempt.aim == _OPEN_BATCH and formula(size).isdecimal():
+    call, fixed = attempt.call, dict[Axis, str]()
+
+    def require_open(sizes: Mapping[str, Any]) -> None:
+        if any(formula(size).isdecimal() for name, size in sizes.items() if name in attempt.doubled):
             raise RewriteError("the model's code fixes it")
 
-    call = attempt.call
-    program, fixed = capture_call(call, attempt.shares_blocks)
-    batched = next((node for node in program.inputs if value(node).dim() > 1), None)
-    require_the_aim(batched and value(batched).size(0))
-    times, plan = _times_run(program), _rewrite(program, options, stage)
-    expand_repeats(model := translate(program), program)
-    for item in (item for item in model.graph.inputs if batched and item.name == program.names[batched]):
-        require_the_aim(item.shape and item.shape[0])
+    while True:
+        program = capture_call(call, attempt.shares_blocks)
+        require_open({program.names[node]: value(node).size(0) for node in program.inputs if value(node).dim()})
+        try:
+            program.require_sound_sizes()
+            times, plan = _times_run(program), _rewrite(program, options, stage)
+            expand_repeats(model := translate(program), program)
+            program.require_sound_sizes()
+            break
+        except TakenForFixed as taken:
+            if call.axes.isdisjoint(taken.args[0]):
+                raise RewriteError("a size that follows from the open ones was taken for fixed") from None
+            fixed |= taken.args[0]
+            call.axes -= fixed.keys()
+    require_open({program.names[node]: value(node).size(0) for node in program.inputs if value(node).dim()})
+    require_open({str(item.name): item.shape[0] for item in model.graph.inputs if item.shape})
     remarks = [*_rewrites(plan, times), *declare(model, program, call.given.numbers)]
     remarks += [
-        f"Axis {axis} of {name} is fixed, since {place} branches on it." for (name, axis), place in fixed.items()
+        f"Axis {axis} of {name} is fixed, since {place} decides on it." for (name, axis), place in fixed.items()
     ]
     grids = {str(item.name).rpartition("_")[0] for item in model.graph.inputs if item.name in call.given.numbers}
     return model, program, [*remarks, *call.remarks(grids)]

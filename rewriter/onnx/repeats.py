@@ -8,7 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +23,7 @@ from rewriter.capture.split import BLOCK, split
 from rewriter.options import AUTO
 from rewriter.torch_internals import TorchDispatchMode, pytree
 from rewriter.torch_internals.operators import schema
-from rewriter.torch_internals.tensors import is_ordinary, storage_id
+from rewriter.torch_internals.tensors import formula, is_ordinary, storage_id
 
 DOMAIN, MARK, REPEAT = "rewriter.repeats", "Mark", "Repeat"
 Around = Callable[[nn.Module, Callable[..., Any], Any, Any], Any]
@@ -81,7 +83,7 @@ class Recorder(TorchDispatchMode):
             return forward(*args, **kwargs)
         self.note_use(tensors)
         self.calls.append(call := BlockCall(module, list(map(self._identity, tensors))))
-        self._current, settings = call, likeness(module, forward, (), {})
+        self._current, settings = call, _settings(module, forward)
         self._local = {id(x): ("argument", position) for position, x in reversed(list(enumerate(tensors)))}
         call.steps += settings, spec, tuple(map(self._described, leaves))
         try:
@@ -94,7 +96,7 @@ class Recorder(TorchDispatchMode):
         is_fresh = len(made) == sum(x is not None for x in results) and all(map(_is_real, made))
         is_fresh = is_fresh and len({storage_id(x) for x in made} - set(map(storage_id, tensors))) == len(made)
         is_plain = all(isinstance(x, Tensor | int | float | str | None) for x in leaves)
-        call.is_pure &= is_fresh and is_plain and settings == likeness(module, forward, (), {})
+        call.is_pure &= is_fresh and is_plain and settings == _settings(module, forward)
         return result
 
     def _identity(self, x: Tensor) -> Hashable:
@@ -119,7 +121,7 @@ class Recorder(TorchDispatchMode):
             if is_own:
                 self._current.weights.append(x)
                 self._private[x] = self._current
-        return self._local[id(x)], x.shape, x.dtype, x.device
+        return self._local[id(x)], x.shape, is_ordinary(x) and x.is_contiguous(), x.dtype, x.device
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = pytree.tree_leaves((args, kwargs))
@@ -148,13 +150,31 @@ class Recorder(TorchDispatchMode):
         for call in (call for call in self.calls if call.is_pure):
             first = templates.setdefault(tuple(call.steps), call)
             pairs = zip(first.arguments, call.arguments, strict=True)
-            if first is not call and all(ours == theirs or theirs[2] for ours, theirs in pairs):  # type: ignore[index]
+            if first is not call and all(ours == theirs or (ours[2] and theirs[2]) for ours, theirs in pairs):  # type: ignore[index]
                 call.template = first
                 first.repeats.append(call)
 
 
 def _is_real(x: Tensor) -> bool:
-    return is_ordinary(x) and not x.is_complex()
+    """Whether the result of an ONNX node can stand for it."""
+    return is_ordinary(x) and not x.is_complex() and x.is_contiguous()
+
+
+def _settings(module: nn.Module, forward: Any) -> Hashable:
+    """A function that holds values of its own is only like itself."""
+
+    def holds_values(x: Any) -> bool:
+        return isinstance(x, partial) or (isinstance(x, FunctionType) and bool(x.__closure__ or x.__defaults__))
+
+    attributes = (x for part in module.modules() for x in vars(part).values())
+    return likeness(module, forward, (), {}), tuple(map(id, filter(holds_values, attributes)))
+
+
+class _Traced(NamedTuple):
+    arguments: list[Any]
+    own: list[int]  # the places of those that differ from block to block
+    results: list[Any]
+    spec: pytree.TreeSpec
 
 
 class Tracing:
@@ -162,7 +182,7 @@ class Tracing:
 
     def __init__(self, calls: Sequence[BlockCall]) -> None:
         self._calls, self._pending = calls, iter(calls)
-        self._traced: dict[BlockCall, tuple[list[Tensor], list[Any], Any]] = {}
+        self._traced: dict[BlockCall, _Traced] = {}
         self._is_inside = False
 
     def around(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -171,15 +191,16 @@ class Tracing:
         call = next(self._pending, None)
         if call is None or call.module is not module:
             raise RuntimeError("the trace calls other blocks than the model's real call did")
-        template, (leaves, spec) = call.template or call, pytree.tree_flatten((args, kwargs))
-        places = [place for place, x in enumerate(leaves) if isinstance(x, Tensor)]
-        own = [
-            places[i] for i, x in enumerate(template.arguments) if any(r.arguments[i] != x for r in template.repeats)
-        ]
-        if call.template:
-            return self._repeat(call, [leaves[place] for place in own])
-        for place in own:
-            leaves[place] = _mark(leaves[place], self._calls.index(call))
+        leaves, spec = pytree.tree_flatten((args, kwargs))
+        if template := call.template:
+            traced = self._traced[template]
+            if _sizes(leaves) == _sizes(traced.arguments):
+                return self._repeat(call, traced, [leaves[place] for place in traced.own])
+            template.repeats.remove(call)  # they were alike only at the sizes of the example
+        places, number = [place for place, x in enumerate(leaves) if isinstance(x, Tensor)], self._calls.index(call)
+        own = [places[i] for i, x in enumerate(call.arguments) if any(r.arguments[i] != x for r in call.repeats)]
+        marks = {id(leaves[place]): _mark(leaves[place], number) for place in own}
+        leaves = [marks[id(x)] if place in own else x for place, x in enumerate(leaves)]
         args, kwargs = pytree.tree_unflatten(leaves, spec)
         self._is_inside = True
         try:
@@ -188,20 +209,21 @@ class Tracing:
             self._is_inside = False
         if call.repeats:
             results, spec = pytree.tree_flatten(result)
-            marked = [x if x is None else _mark(x, self._calls.index(call)) for x in results]
-            self._traced[call] = [leaves[place] for place in own], marked, spec
+            self._traced[call] = _Traced(leaves, own, [x if x is None else _mark(x, number) for x in results], spec)
         return result
 
-    def _repeat(self, call: BlockCall, own: Sequence[Tensor]) -> Any:
+    def _repeat(self, call: BlockCall, template: _Traced, own: Sequence[Tensor]) -> Any:
         """Its node takes the template's arguments, the template's results, and then its own arguments."""
-        assert call.template
-        theirs, results, spec = self._traced[call.template]
-        for ours, other in zip(own, theirs, strict=True):
-            if ours.shape != other.shape:  # which ties any symbols together
-                raise RuntimeError("like blocks get other sizes in the trace than in the real call")
-        made = [x for x in results if x is not None]
+        theirs, made = (
+            [template.arguments[place] for place in template.own],
+            [x for x in template.results if x is not None],
+        )
         outputs = iter(_node(REPEAT, [*theirs, *made, *own], made, self._calls.index(call)))
-        return pytree.tree_unflatten([x if x is None else next(outputs) for x in results], spec)
+        return pytree.tree_unflatten([x if x is None else next(outputs) for x in template.results], template.spec)
+
+
+def _sizes(leaves: Sequence[Any]) -> list[Any]:
+    return [list(map(formula, x.shape)) if isinstance(x, Tensor) else formula(x) for x in leaves]
 
 
 def marked_call(node: Node) -> int | None:

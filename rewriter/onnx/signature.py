@@ -37,6 +37,8 @@ def declare(model: ir.Model, program: Program, numbers: Mapping[str, int]) -> It
         item.shape = ir.Shape(sizes)
     if described:
         yield f"{'Inputs' if names else 'Input sizes are fixed'}: {', '.join(text for *_, text in described)}."
+    if names:
+        yield "The open sizes were traced as 2 or more, so code that treats a size of 1 apart is not in the file."
     if optional := [f"{name}={x}" for name, x in numbers.items() if _as_a_number(graph, items[name], x)]:
         yield f"For another grid, also give these int64 inputs: {', '.join(optional)}."
 

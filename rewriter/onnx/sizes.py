@@ -1,6 +1,7 @@
 """Which sizes of an exported model stay open, what they are called, and what they must meet."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -8,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
+from torch.fx import Graph
 from torch.overrides import TorchFunctionMode
 
-from rewriter.engine.nodes import value
+from rewriter.engine.nodes import operator_name, value
 from rewriter.torch_internals import pytree
-from rewriter.torch_internals.tensors import branched_on, size_hint
+from rewriter.torch_internals.tensors import branched_on, size_hint, symbols_of
 
 Axis = tuple[str, int]  # of an input
+_WINDOWS = re.compile(r"pool|^conv|unfold|im2col|col2im")
 
 
 def open_axes(tensors: Mapping[str, Tensor]) -> set[Axis]:
@@ -39,6 +42,17 @@ def with_two_samples(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[An
 
 def as_dynamic_shapes(tensors: Mapping[str, Tensor], axes: set[Axis]) -> tuple[dict[int, Any], ...]:
     return tuple({axis: Dim.AUTO for axis in range(x.dim()) if (name, axis) in axes} for name, x in tensors.items())
+
+
+def pooled_over(graph: Graph) -> dict[str, str]:
+    """The symbols that decide the size of a window, which ONNX has as an attribute. Each comes with its operator."""
+    found: dict[str, str] = {}
+    for node in (node for node in graph.nodes if _WINDOWS.search(operator_name(node)) and node.op == "call_function"):
+        sizes = [x for x in pytree.tree_leaves(value(node.args[1:])) if not isinstance(x, Tensor)]
+        if "adaptive" in operator_name(node) and any(symbols_of([x]) or x != 1 for x in sizes):
+            sizes += value(node.args[0]).shape[-len(sizes) :]
+        found |= dict.fromkeys(symbols_of(sizes), operator_name(node))
+    return found
 
 
 def _is_by_sample(argument: Any) -> bool:
@@ -71,9 +85,7 @@ class KeepingSizesOpen(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.as_tensor and len(args) == 1 and isinstance(args[0], torch.SymInt):
-            return torch.scalar_tensor(
-                args[0], **{**(kwargs or {}), "dtype": (kwargs or {}).get("dtype") or torch.int64}
-            )
+            func, kwargs = torch.scalar_tensor, {**(kwargs or {}), "dtype": (kwargs or {}).get("dtype") or torch.int64}
         return func(*args, **(kwargs or {}))
 
 

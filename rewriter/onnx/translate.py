@@ -32,7 +32,7 @@ DOMAIN = "rewriter"
 def translate(program: Program) -> ir.Model:
     functions = _Functions()
     with torch.no_grad(), quiet_onnx_exporter():
-        model = _translate(program, functions)
+        model = _translate(program, functions, is_whole=True)
     for function in functions.by_body.values():
         model.functions[function.identifier()] = function
     return model
@@ -124,7 +124,7 @@ def as_onnx(tensor: Tensor) -> ir.TensorProtocol:
     return ir.tensor(torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach())
 
 
-def _translate(program: Program, functions: _Functions) -> ir.Model:
+def _translate(program: Program, functions: _Functions, is_whole: bool = False) -> ir.Model:
     graph = program.module.graph
     _replace_ops(program, functions)
     fold_complex_tables(program)
@@ -142,6 +142,8 @@ def _translate(program: Program, functions: _Functions) -> ir.Model:
     except Exception as error:
         raise RewriteError(f"torch.onnx cannot translate the model: {summary(_first_cause(error))}") from error
     assert converted is not None
+    if is_whole and converted.exported_program:
+        program.require_sound_sizes(converted.exported_program.graph)
     model = converted.model
     _tidy(model)
     _name(model, [program.names[node] for node in placeholders], program.outputs)

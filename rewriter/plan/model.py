@@ -22,6 +22,10 @@ class Part:
     untouched: Fallback | None = None  # why it runs as written by design
     compiles: list[Compile] = field(default_factory=list)
 
+    @property
+    def graph_break(self) -> Fallback | None:
+        return next((why for why in self.fallbacks if why.kind == "graph break"), None)
+
 
 @dataclass(frozen=True)
 class ModelPlan:

@@ -36,7 +36,7 @@ def describe(plan: ModelPlan, stage: str, measured: Mapping[str, Any] | None = N
 def _pieces(plan: ModelPlan) -> Iterator[tuple[Plan, dict[str, Any]]]:
     """Each graph of a region that has a graph break, with its place among that region's."""
     for part in plan.parts:
-        for why in [why for why in part.fallbacks if why.kind == "graph break"][:1]:
+        if why := part.graph_break:
             for run in plan.runs_of(part):
                 for number, graph in enumerate(run := list(dict.fromkeys(run)), 1):
                     yield graph, {"number": number, "of": len(run), "reason": why.reason}

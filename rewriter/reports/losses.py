@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rewriter.plan.graph import PLAIN
+from rewriter.plan.precision import PRECISIONS
 
 Data = Mapping[str, Any]
 _SLOWER = "slower"
-_NO_LOSS = (_SLOWER, "late", "stale", "platform")  # these fallbacks are about the process, or show as lost kernels
+_NO_LOSS = (_SLOWER, "slower replay", "late", "stale", "platform")  # of the process, or shown as lost kernels
 
 
 class Loss(NamedTuple):
@@ -19,7 +20,7 @@ class Loss(NamedTuple):
 
     def __str__(self) -> str:
         change = f"fell from {self.then} to {self.now} sites"
-        change = change if self.now < self.then else f"rose from {self.then} to {self.now} regions"
+        change = change if self.now < self.then else f"rose from {self.then} to {self.now}"
         return f"{self.name} {change}{self.why and f': {self.why}'}"
 
 
@@ -62,13 +63,15 @@ def _fusions(then: Data, now: Data) -> Iterator[Loss]:
 
 
 def _kernels(then: Data, now: Data) -> Iterator[Loss]:
-    """A site that has gone, or that another kernel has taken, does not count here."""
-    for op in dict.fromkeys(site["op"] for site in (*then["matches"], *then["tuned"])):
+    """A site that has gone does not count here, nor one that a fusion or a precision has taken."""
+    better = {*PRECISIONS, *(x["kernel"] for x in now["fusions"])}
+    for (op, kernel), count in Counter((x["op"], x["kernel"]) for x in (*then["matches"], *then["tuned"])).items():
         before, after = ([x for x in (*each["matches"], *each["tuned"]) if x["op"] == op] for each in (then, now))
-        kernels = Counter(x["kernel"] for x in before if x["kernel"] != PLAIN)
-        fallen = [x for x in after if x["kernel"] == PLAIN and kernels.keys().isdisjoint(x["passed_over"])]
-        if (left := len(after) - len(fallen)) + max(len(before) - len(after), 0) < kernels.total():
-            yield Loss(f"{op} on {' or '.join(kernels)}", kernels.total(), left, _why(fallen, kernels))
+        newly = better - {x["kernel"] for x in before}
+        fallen = [x for x in after if kernel not in (x["kernel"], *x["passed_over"], *x["seconds"])]
+        fallen = [x for x in fallen if x["kernel"] not in newly]
+        if kernel != PLAIN and len(after) - len(fallen) + max(len(before) - len(after), 0) < count:
+            yield Loss(f"{op} on {kernel}", count, sum(x["kernel"] == kernel for x in after), _why(fallen, [kernel]))
 
 
 def _why(sites: list[Data], kernels: Any) -> str:
@@ -84,4 +87,8 @@ def _fallbacks(then: Data, now: Data) -> Iterator[Loss]:
     known = {x["reason"] for x in then.get("fallbacks", ())}
     for kind in (kind for kind in after - before if kind not in _NO_LOSS):
         reasons = sorted((x["reason"] for x in now["fallbacks"] if x["kind"] == kind), key=known.__contains__)
-        yield Loss(f"the fallback '{kind}'", before[kind], after[kind], reasons[0])
+        yield Loss(f"the count of regions with the fallback '{kind}'", before[kind], after[kind], reasons[0])
+    broken = then.get("pieces", {}).keys() & now["pieces"].keys()
+    pieces = [sum(each["pieces"][region] for region in broken) for each in (then, now)]
+    if pieces[0] < pieces[1]:
+        yield Loss("the count of pieces between graph breaks", pieces[0], pieces[1])

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -123,6 +124,10 @@ def _calls(nodes: Sequence[Data]) -> Counter[str]:
     return Counter(node["label"] for node in nodes if node["kind"] in ("call", "view", "op"))
 
 
+def _dedented(lines: Sequence[str]) -> list[str]:
+    return textwrap.dedent("\n".join(lines).expandtabs(4)).split("\n")
+
+
 def _asset(name: str) -> Markup:
     return Markup(_LOADER.get_source(_TEMPLATES, name)[0])
 
@@ -144,4 +149,4 @@ _TEMPLATES = Environment(
     keep_trailing_newline=True,
 )
 _TEMPLATES.globals.update(asset=_asset)
-_TEMPLATES.filters.update(short=short, grouped=_grouped, calls=_calls, caption=caption)
+_TEMPLATES.filters.update(short=short, grouped=_grouped, calls=_calls, caption=caption, dedented=_dedented)

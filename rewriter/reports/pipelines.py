@@ -42,6 +42,7 @@ def merged(reports: Mapping[str, Report], kinds: Mapping[str, str]) -> Report:
             for stage in first.operators
         },
         as_written=[_full(name, path) for name, report in reports.items() for path in report.as_written],
+        pieces={_full(name, path): x for name, report in reports.items() for path, x in report.pieces.items()},
         components=[_component(name, kind, reports.get(name)) for name, kind in kinds.items()],
     )
 

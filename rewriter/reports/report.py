@@ -39,6 +39,7 @@ class Report:
     precision: Sequence[LinearPrecision] = ()  # each linear that was considered for 8 bits
     budget: Sequence[Budget] = ()  # one for each model that has a `max_error`
     hardware: str = ""  # the processor, in words
+    pieces: Mapping[str, int] = field(default_factory=dict)  # the graphs of each region that has a graph break
 
     @property
     def counts(self) -> Counter[str]:
@@ -96,6 +97,7 @@ def build_report(plan: ModelPlan) -> Report:
         operators={name: _operators(latest, snapshot) for name, snapshot in _COUNTED.items()},
         fusions=sites(lambda graph: graph.fusions),
         chip=plan.chip,
+        pieces={x.path: len(x.runs[-1]) for x in plan.parts if x.runs and x.graph_break},
         hardware=plan.hardware,
         versions=plan.versions,
         assumptions=plan.assumptions,

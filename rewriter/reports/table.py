@@ -1,12 +1,11 @@
 """Text and tables for a terminal of 80 columns, with repeated blocks folded. Lines break only between words."""
 
 import re
-import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rich.cells import cell_len
+from rich.cells import cell_len, chop_cells
 from rich.console import RenderableType
 from rich.text import Text
 
@@ -27,18 +26,23 @@ def printable(text: str) -> Text:
 
 def paragraph(text: str, first: str = "", rest: str = _GAP, style: str = "") -> Text:
     """A source file is named without its folders. A dotted name that no line could hold breaks at a dot."""
-    words = _FOLDERS.sub("", printable(text).plain).split(" ")
-    room = WIDTH - max(len(first), len(rest))
-    words = [part for word in words for part in (_at_dots(word, room) if len(word) > room else [word])]
-    tied = re.sub(r"(?<!\S)(\d+) (?=\w{1,24}(?!\S\S))", "\\1\0", " ".join(words))  # a count stays with what it counts
-    lines = textwrap.wrap(
-        tied, WIDTH, initial_indent=first, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False
-    )
-    return Text("\n".join(lines).replace("\0", " "), style)
+    words = re.findall(r"\d+ \w+,?(?!\S)|\S+", _FOLDERS.sub("", printable(text).plain))  # a count keeps its noun
+    room, lines = WIDTH - max(len(first), len(rest)), list[str]()
+    for part in (part for word in words for part in _at_dots(word, room)):
+        if lines and cell_len(lines[-1]) + 1 + cell_len(part) <= WIDTH:
+            lines[-1] += f" {part}"
+        else:
+            lines.append((rest if lines else first) + part)
+    return Text("\n".join(lines), style)
 
 
-def _at_dots(word: str, room: int) -> list[str]:
-    return re.findall(rf".{{1,{room}}}$|.{{1,{room - 1}}}[./]|.{{{room}}}", word)
+def _at_dots(word: str, room: int) -> Iterator[str]:
+    while cell_len(word) > room:
+        head = chop_cells(word, room)[0]
+        end = max(head.rfind("."), head.rfind("/")) + 1 or len(head)
+        yield word[:end]
+        word = word[end:]
+    yield word
 
 
 def heading(title: str) -> Text:

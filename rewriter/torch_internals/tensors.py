@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 Conditions = tuple[list[int], str]  # which of some inputs' sizes and strides are meant, and an expression in them
+_GENERATED = "<eval_with_key>"  # how the file of FX's code is called
 as_full_precision = torch._as_tensor_fullprec  # how a graph of Dynamo's returns a float
 
 
@@ -130,20 +131,31 @@ def symbols_of(values: Sequence[Any]) -> set[str]:
 
 def formula(size: Any) -> str:
     """A symbolic size in its symbols, or else its digits."""
-    return str(size.node.expr if isinstance(size, torch.SymInt) else size)
+    return str(size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat) else size)
 
 
 def branched_on(inputs: Sequence[Any]) -> dict[str, str]:
-    """The symbols that traced Python has compared, each with the place. An equality has become a part of the sizes."""
+    """The symbols for whose other values a trace may be wrong, each with the place that has decided on them.
+
+    PyTorch's own guards are mostly about strides, or are demands that another size would fail with an error.
+    """
     sizes, found = [x for x in _numbers_of(inputs) if isinstance(x, torch.SymInt)], dict[str, str]()
     for guard in sizes[0].node.shape_env.guards if sizes else ():
-        frame = guard.sloc.framework_loc
-        file = Path(getattr(frame, "filename", "<"))
-        is_the_users = file.exists() and not file.is_relative_to(Path(torch.__file__).parent)
-        if is_the_users or (file.parent.name, getattr(frame, "name", "")) == ("variables", "evaluate_expr"):
-            place = f"{file.name}:{frame.lineno}"
-            found |= dict.fromkeys(map(str, sizes[0].node.shape_env.simplify(guard.expr).free_symbols), place)
+        frame, condition = guard.sloc.framework_loc, sizes[0].node.shape_env.simplify(guard.expr)
+        file = Path(getattr(frame, "filename", torch.__file__))
+        is_the_users = not (file.is_relative_to(Path(torch.__file__).parent) or file.name.startswith(_GENERATED))
+        is_the_users &= (file.name, getattr(frame, "name", "")) != ("<string>", "_")  # an exported module's checks
+        is_a_branch = (file.parent.name, getattr(frame, "name", "")) == ("variables", "evaluate_expr")  # under Dynamo
+        if (is_the_users and not file.is_relative_to(Path(__file__).parents[1])) or is_a_branch or _bakes(condition):
+            found |= dict.fromkeys(map(str, condition.free_symbols), f"{file.name}:{getattr(frame, 'lineno', 0)}")
     return found
+
+
+def _bakes(condition: Any) -> bool:
+    """Whether something that follows from sizes has been taken for a constant, such as a scale or a count of parts."""
+    if not condition.is_Equality or not any(side.is_number and side != 0 for side in condition.args):
+        return False
+    return not all(condition.subs(dict.fromkeys(condition.free_symbols, size)) for size in (24, 53, 1000))
 
 
 def symbolic_layouts(inputs: Sequence[Any]) -> str:

@@ -117,12 +117,41 @@ def test_blocks_that_only_look_alike_are_not_copied(path):
     exported(Reading(5, Telling), path, torch.randn(2, 16))
 
 
-def test_a_size_that_the_code_branches_on_is_fixed(path):
-    model = Function(lambda x: x * (2 if x.size(1) > 4 else 3))
-    remarks = " ".join(rewriter.export(model, path, (torch.randn(2, 6),)))
-    assert "[batch, 6]" in remarks and "branches on it" in remarks
-    assert_runs_like(model, path, (torch.randn(5, 6),))
-    assert "fixed: " in rewriter.export(Function(lambda x: x + len(x)), path, (torch.randn(1, 1),))[0]
+SIZE_DEPENDENT = {
+    "a branch": lambda x: x * (2 if x.size(2) > 4 else 3),
+    "a count of parts": lambda x: torch.cat([part.softmax(2) for part in x.split(4, 2)], 2),
+    "a scale": lambda x: (x @ x.mT / x.size(2)).softmax(-1) @ x,
+    "a window": lambda x: F.adaptive_avg_pool2d(x, (2, 2)),
+}
+
+
+@pytest.mark.parametrize("name", SIZE_DEPENDENT)
+def test_a_size_that_the_graph_takes_for_granted_is_fixed(path, name):
+    model = Function(SIZE_DEPENDENT[name])
+    sizes = exported(model, path, torch.randn(2, 3, 6, 8)).graph.input[0].type.tensor_type.shape.dim
+    assert (sizes[0].dim_param, sizes[2].dim_value) == ("batch", 6)
+    assert_runs_like(model, path, (torch.randn(5, 3, 6, 8),))
+
+
+def test_a_batch_of_one_stays_fixed_if_any_input_needs_that(path):
+    exported(lambda x, t: x * torch.stack([u * 2 for u in t]).mean(), path, torch.randn(1, 4), torch.randn(1))
+
+
+class Comparing(toys.Block):
+    def forward(self, x, context, count):
+        return super().forward(x) / count + (x if context is x else 2 * context)
+
+
+class Alternating(toys.Stack):
+    def forward(self, x):
+        for index, block in enumerate(self.blocks):
+            x = block(x, x, x.size(index % 2))
+        return x
+
+
+def test_copies_keep_their_own_sizes_and_what_their_arguments_share(path):
+    exported(model := Alternating(4, Comparing), path, torch.randn(4, 4, 16))
+    assert_runs_like(model, path, (torch.randn(3, 7, 16),))
 
 
 def test_a_bf16_model_on_the_meta_device_gives_its_structure(path):
@@ -284,7 +313,7 @@ def test_inputs_and_outputs_have_their_own_names(path):
     graph = checked(path).graph
     assert [item.name for item in graph.input] == ["x", "pair_0", "unused"]
     assert [item.name for item in graph.output] == ["sum", "again", "pair_0_2"]
-    assert remarks[1:] == [
+    assert remarks[-2:] == [
         "Arguments that are baked in: pair_1=2.",
         "Results that are not tensors are left out: count.",
     ]

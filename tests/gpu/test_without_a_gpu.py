@@ -294,4 +294,7 @@ def test_a_recording_that_fails_or_loses_is_dropped_and_reported(monkeypatch, fa
     replayer, attempts = replay.Replayer(lambda x: [x + 1], []), []
     replayer.fallbacks = []
     assert all(torch.equal(replayer(x)[0], x + 1) for x in torch.randn(5, 3))
-    assert (len(attempts), [x.kind for x in replayer.fallbacks]) == (1, ["replay" if fault == "failure" else "slower"])
+    assert (len(attempts), [x.kind for x in replayer.fallbacks]) == (
+        1,
+        ["replay" if fault == "failure" else "slower replay"],
+    )

@@ -121,7 +121,7 @@ class Replayer(Reporting):
         shape.is_timed, (replayed, direct) = True, _seconds(runs, device)
         if replayed >= direct:
             times = f"{replayed * 1e3:.2f} ms a call with its copies, against {direct * 1e3:.2f} ms"
-            self.tell(Fallback("slower", f"at one shape a CUDA graph took {times}, so none is used there"))
+            self.tell(Fallback("slower replay", f"at one shape a CUDA graph took {times}, so none is used there"))
         return replayed < direct
 
     def _replay(self, shape: _Shape, addresses: Hashable, inputs: Sequence[Any]) -> Sequence[Any]:

@@ -93,4 +93,7 @@ def test_the_originals_can_be_held_on_the_host():
     assert error(model(x[:, :2]), original(x[:, :2])) < 0.01  # too few rows
     load(model), load(original)
     assert error(model(x), original(x)) < 0.03
-    assert torch.equal(rewriter.restore(model)(x), original(x))
+    assert rewriter.find_matches(model, (x,)).counts == report.counts
+    assert {p.device.type for p in rewriter.restore(copy.deepcopy(model).cpu()).parameters()} == {"cpu"}
+    for each in (copy.deepcopy(model), model):
+        assert torch.equal(rewriter.restore(each)(x), original(x))
