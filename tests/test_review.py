@@ -67,6 +67,7 @@ def test_a_matter_of_timing_is_no_loss(measured, monkeypatch):
         reports.append(of_qwen())
     assert len({tuple(x.op for x in report.fusions) for report in reports}) == 3
     assert not any(a.lost_since(b) for a in reports for b in reports)
+    measured(plain=1)
     assert "attention on cpp_flash" in of_qwen(disable=["cpp_flash"]).lost_since(reports[0])
 
 

@@ -111,6 +111,7 @@ def _translated(attempt: _Attempt, options: Options, stage: str) -> tuple[Any, P
             call.axes -= fixed.keys()
     require_open({program.names[node]: value(node).size(0) for node in program.inputs if value(node).dim()})
     require_open({str(item.name): item.shape[0] for item in model.graph.inputs if item.shape})
+    fixed = {axis: place for axis, place in fixed.items() if axis[0] not in call.given.numbers}
     remarks = [*_rewrites(plan, times), *declare(model, program, call.given.numbers)]
     remarks += [
         f"Axis {axis} of {name} is fixed, since {place} decides on it." for (name, axis), place in fixed.items()

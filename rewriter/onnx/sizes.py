@@ -109,11 +109,16 @@ class TableMakers:
         for key, (args, kwargs) in self._calls.items():
             of_numbers = _OfNumbers(key[0], args, kwargs)
             numbers = of_numbers.pick(args, kwargs)
+            fixed: set[int] = set()
             with suppress(Exception):
-                shapes = ((Dim.AUTO,) * len(numbers),)
-                exported = torch.export.export(of_numbers, numbers, dynamic_shapes=shapes, strict=True)
-                if not branched_on(value(exported.graph.find_nodes(op="placeholder"))):
-                    self._graphs[key] = exported.module(), of_numbers
+                while key not in self._graphs:
+                    shapes = (tuple(None if place in fixed else Dim.AUTO for place in range(len(numbers))),)
+                    exported = torch.export.export(of_numbers, numbers, dynamic_shapes=shapes, strict=True)
+                    branches = branched_on(sizes := value(exported.graph.find_nodes(op="placeholder"))[-len(numbers) :])
+                    more = {place for place, size in enumerate(sizes) if symbols_of([size]) & branches.keys()}
+                    if not more:
+                        self._graphs[key] = exported.module(), of_numbers
+                    fixed |= more
 
     def around(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         key = module, repr(pytree.tree_map(size_hint, (args, kwargs)))

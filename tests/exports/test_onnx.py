@@ -67,7 +67,7 @@ def exported(model, path, *args, **options):
     return checked(path)
 
 
-@pytest.mark.parametrize(("variant", "blocks"), [("base", 3), ("edit", 1)])
+@pytest.mark.parametrize(("variant", "blocks"), [("base", 3), pytest.param("edit", 1, marks=pytest.mark.slow)])
 def test_qwen_image(path, capfd, variant, blocks):
     model, inputs = qwen.tiny(variant, blocks=blocks), qwen.inputs(variant, valid=[9, 4])
     remarks = "\n".join(rewriter.export(model, path, kwargs=inputs))
@@ -154,6 +154,7 @@ def test_copies_keep_their_own_sizes_and_what_their_arguments_share(path):
     assert_runs_like(model, path, (torch.randn(3, 7, 16),))
 
 
+@pytest.mark.slow
 def test_a_bf16_model_on_the_meta_device_gives_its_structure(path):
     with torch.device("meta"):
         model = qwen.tiny(dtype=torch.bfloat16, blocks=1)

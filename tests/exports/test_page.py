@@ -395,7 +395,7 @@ def test_like_matches_are_told_apart_and_fusions_are_listed(visit):
         Options("ascend", preview=True, keep_graphs=True),
     )
     page = visit(describe(plan, "fused"))
-    rows = page.locator("nav .match[data-view=g0]").all_inner_texts()
+    rows = page.locator("nav .match[data-view=g1]").all_inner_texts()
     assert len(set(rows)) == len(rows) > 15 and not any("line" in row.split() for row in rows)
     page.keyboard.press("r")
     page.click("#report a:text-is('norm_rope_qkv')")

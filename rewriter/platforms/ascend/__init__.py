@@ -87,9 +87,7 @@ class Ascend(Platform):
         if chip.on_paper and not target.chip:
             assumptions.append(f"the chip is an {chip.limits.title}, since none was named or found")
         if chip.on_paper:
-            assumptions.append(
-                "torch_npu and mindiesd 3.1.0 are installed and work, and Triton-Ascend is not installed"
-            )
+            assumptions.append("torch_npu and mindiesd 3.1.0 work, and Triton-Ascend is not installed")
         installed = versions(*filter(vendor.is_installed, ["torch_npu", "mindiesd"]), "triton-ascend")
         return Machine(chip.name or "", installed, assumptions, f"Ascend {chip.limits.title}")
 
