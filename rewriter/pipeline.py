@@ -30,7 +30,7 @@ from rewriter.measure.pace import Pace
 from rewriter.measure.timing import device_of
 from rewriter.measure.tuner import Bench, Tuner
 from rewriter.options import AUTO, Options
-from rewriter.plan.graph import SNAPSHOTS, Plan
+from rewriter.plan.graph import SNAPSHOTS, Fallback, Plan
 from rewriter.platforms.backends import EAGER, INDUCTOR, Backend, Reporting
 from rewriter.platforms.platform import Platform
 from rewriter.torch_internals.tensors import fake_mode, retracing
@@ -60,6 +60,8 @@ def compile_graph(
     plan.fallbacks += (left_out(*fault) for fault in faults.items())
     if needs_a_match and not plan.changes_anything:
         return compiled
+    if tuner.has_failed and any(tuner.why_untimed in why for site in plan.sites for why in site.declined.values()):
+        plan.fallbacks.append(Fallback("tuning", f"kernels that must win a race are not used: {tuner.why_untimed}"))
     plan.fallbacks += options.shortfalls(platform, example_inputs, plan)
     if options.preview:
         return compiled

@@ -322,3 +322,20 @@ def test_the_plan_for_a_new_size_counts(on, plan, winner):
 
     on(kernel("planner", Planner), kernel("steady", Challenger), planner=planning, steady=0.0005)
     assert run(LARGE).matches[0].kernel == winner
+
+
+def test_a_plain_form_that_begins_with_a_cast_can_be_compiled_alone(on, monkeypatch):
+    on(kernel("only", Challenger), only=0)
+    registry._registered[0].device_type, compiled = "cpu", []
+    monkeypatch.setattr(
+        "rewriter.platforms.backends.inductor", lambda graph, *_, **__: compiled.append(1) or graph.forward
+    )
+    report = rewriter.find_matches(Function(norm), (LARGE.bfloat16(),), platform="timed", backend="inductor")
+    assert compiled and report.fallbacks == [] and report.matches[0].seconds
+
+
+def test_a_failure_to_time_is_a_warning(on, monkeypatch):
+    on(kernel("only", Challenger), only=0)
+    monkeypatch.setattr(trials.Trials, "run", lambda self: 1 / 0)
+    with pytest.warns(rewriter.RewriteWarning, match="timing this graph failed"):
+        assert [note.kind for note in run(LARGE, strict=True).fallbacks] == ["tuning"]

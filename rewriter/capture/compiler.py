@@ -16,18 +16,8 @@ from rewriter.options import HOST, Options
 from rewriter.plan.graph import Fallback
 
 # These say what the user's call or machine rules out, not that something has gone wrong.
-_NEVER_RAISED = (
-    "gradients",
-    "traced",
-    "choice",
-    "aliases",
-    "slower",
-    "late",
-    "stale",
-    "precision",
-    "replay",
-    "slower replay",
-)
+_RULED_OUT = ("gradients", "traced", "choice", "aliases", "late", "stale", "precision")
+_NEVER_RAISED = (*_RULED_OUT, "slower", "tuning", "replay", "slower replay")  # the others cost only speed
 
 
 class Compiler:

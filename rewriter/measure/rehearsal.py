@@ -66,6 +66,8 @@ def alone(nodes: Collection[Node]) -> tuple[GraphModule, list[Any]]:
     graph, operands = Graph(), dict.fromkeys(arg for node in sorted(nodes) for arg in node.all_input_nodes)
     inputs = [arg for arg in operands if arg not in nodes and isinstance(value(arg), Tensor)]
     copies: dict[Node, Any] = {arg: graph.placeholder(arg.name) for arg in inputs}
+    for arg in inputs:
+        copies[arg].meta["val"] = value(arg)
     for node in sorted(nodes):
         copies[node] = graph.node_copy(node, lambda arg: copies.get(arg, value(arg)))
     results = (node for node in sorted(nodes) if isinstance(value(node), Tensor) and not set(node.users) <= set(nodes))

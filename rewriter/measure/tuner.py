@@ -44,6 +44,7 @@ class Tuner:
 
     timings: Timings = field(default_factory=dict)
     why_untimed: str = "it has not been timed at this site"
+    has_failed: bool = False
 
     def rank(self, site: Site, operands: Sequence[Any], kernels: Sequence[Kernel]) -> list[Kernel]:
         kind = kind_of(site.op, operands)
@@ -131,7 +132,7 @@ class Bench:
         except _NotToBeKept as fresh:
             return Tuner(fresh.args[0])
         except Exception as error:
-            return Tuner(why_untimed=f"timing this graph failed: {summary(error)}")
+            return Tuner(why_untimed=f"timing this graph failed: {summary(error)}", has_failed=True)
 
     def would_choose_otherwise(self, plan: Plan, lower: Lower, inputs: Sequence[Any]) -> bool:
         tuner = self.tune(inputs)
