@@ -35,7 +35,7 @@ def speed_up(case: dict[str, Any], peer: str = "") -> float:
 
 def ratios(case: dict[str, Any]) -> dict[str, str]:
     ours, eager = case["variants"]["rewriter"], case["variants"]["eager"]
-    peaks = [case["weight_bytes"] + result["working_bytes"] for result in (ours, eager)]
+    peaks = [result["working_bytes"] for result in (ours, eager)]
     return {
         "blocks, rounds": f"{case['blocks']}, {len(ours['times'])}",
         "best peer": best_peer(case),

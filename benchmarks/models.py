@@ -15,6 +15,8 @@ Case = tuple[nn.Module, dict[str, Any]]
 def qwen_image(args: Namespace) -> Case:
     side = math.isqrt(args.tokens)
     model = diffusers.QwenImageTransformer2DModel(num_layers=args.blocks, num_attention_heads=args.heads or 24)
+    if args.inner:
+        model.transformer_blocks[-1].register_forward_hook(lambda _, __, out: (out[0], out[1] + out[0][:, :1]))
     return model, {
         "hidden_states": torch.randn(1, side * side, 64),
         "encoder_hidden_states": torch.randn(1, args.text or 77, 3584),
@@ -75,6 +77,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--device", type=torch.device, default="cpu", help="any torch device")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="of the model")
     parser.add_argument("--blocks", type=int, default=2, help="Qwen-Image has 60")
+    parser.add_argument(
+        "--inner", action="store_true", help="Qwen-Image's last block is like the other 59: its text is used"
+    )
     parser.add_argument("--heads", type=int, help="of 128 channels each, instead of the real number")
     parser.add_argument("--tokens", type=int, default=4096, help="of the image or video, rounded down to a grid")
     parser.add_argument("--text", type=int, help="text tokens, instead of 77 for Qwen-Image and 512 for the others")

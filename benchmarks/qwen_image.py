@@ -114,7 +114,6 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         "flops": count_flops(args),
         "matmul_rate": statistics.median(rates),
         "int8_rate": statistics.median(int8_rates) if int8_rates else None,
-        "weight_bytes": sum(x.nbytes for x in model.parameters()),
         "left_out": left_out,
         "variants": {
             name: {**vars(result), "error": float((outputs[name] - exact).norm() / exact.norm())}

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -352,7 +353,7 @@ def _spare_the_models_files(loaded: LoadedModel, output: Path) -> None:
 
 
 def _origin(loaded: LoadedModel) -> list[Any]:
-    return [paragraph(loaded.origin)] if loaded.origin else []
+    return list(map(paragraph, filter(None, re.split(r"(?<=,) (?=with )", loaded.origin or ""))))
 
 
 def _earlier_report(path: Path) -> Any:

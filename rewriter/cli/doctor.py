@@ -171,16 +171,14 @@ def _check_kernels(platform: Platform, name: str) -> Iterator[Check]:
         platform.device(),
     )
     assert device
-    sampled = {op.target: op for op in Op.sampled}
     for kernel in kernels:
-        if not (op := sampled.get(kernel.target)):
-            yield Check(kernel.op_name, name, "", "", "UNTESTED", "its op has no sample calls; try `verify`")
-            continue
-        for dtype, size in product(_DTYPES, SIZES):
+        rows = []
+        for dtype, size, op in product(_DTYPES, SIZES, [op for op in Op.sampled if op.target == kernel.target]):
             for case in (Case(op, sample) for sample in op.samples(Draw(size, dtype, device))):
                 with torch.no_grad(), platform.while_tracing():
-                    row = _check(_unit(platform, case), kernel, kernels, case, dtype)
-                yield row
+                    if any(map(kernel.concerns, (unit := _unit(platform, case)).graph.nodes)):
+                        rows.append(_check(unit, kernel, kernels, case, dtype))
+        yield from rows or [Check(kernel.op_name, name, "", "", "UNTESTED", "its op has no sample calls; try `verify`")]
 
 
 def _check_multipliers(platform: Platform, name: str) -> Iterator[Check]:

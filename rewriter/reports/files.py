@@ -43,7 +43,7 @@ def finite(data: Any) -> Any:
     return json.loads(json.dumps(data), parse_constant=lambda _: None)
 
 
-def as_text(ending: str, plan: ModelPlan, stage: str, measured: Mapping[str, Any] | None) -> str:
+def as_text(ending: str, plan: ModelPlan, stage: str, measured: Mapping[str, Any] | None = None) -> str:
     if ending == ".py":
         return as_code(plan, stage)
     document = describe(plan, stage, measured)

@@ -92,7 +92,7 @@ def _rewrites(report: Any, verbose: bool) -> Parts:
         return site.op, site.kernel, *[short(site.source)] * verbose
 
     matches, columns = sorted(report.matches, key=lambda site: site.op), ["kernel", *["source"] * verbose]
-    yield from table("Runs fused", ["op", *columns], matches, cells, with_modules=verbose)
+    yield from table("Runs fused", ["op", *columns], matches, cells, None if verbose else len(matches))
     if any(site.kernel == PLAIN for site in matches):
         yield paragraph("plain: the op's own PyTorch code, which the backend may fuse.", "  ", style="dim")
     yield from table("Fusions", ["group", *columns], report.fusions, cells, with_modules=verbose)
