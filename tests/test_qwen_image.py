@@ -23,7 +23,11 @@ def pair(variant="base", dtype=torch.float32, backend="eager", **sizes):
 
 @pytest.mark.parametrize(
     ("variant", "dtype"),
-    [("base", torch.float16), ("edit", torch.bfloat16), ("edit", torch.float32), ("layered", torch.float32)],
+    [
+        ("base", torch.float16),
+        ("edit", torch.bfloat16),
+        *(pytest.param(variant, torch.float32, marks=pytest.mark.slow) for variant in ("edit", "layered")),
+    ],
 )
 @pytest.mark.fixed_sizes
 def test_padded_batches(variant, dtype):

@@ -25,15 +25,15 @@ def test_models_on_an_a2():
 
 
 @pytest.mark.slow
-def test_further_models_on_an_a2():
-    run_tests("--chip a2", "test_models.py", "-m", "slow")
+def test_the_slow_ones_on_an_a2():
+    run_tests("--chip a2", "", "-m", "slow")
 
 
 def test_the_rest_on_an_a2():
     run_tests("--chip a2", "", "--ignore", HERE / "simulated" / "test_models.py")
 
 
-@pytest.mark.parametrize("chip", [pytest.param("a3", marks=pytest.mark.slow), "a5", "duo"])
+@pytest.mark.parametrize("chip", ["duo", *(pytest.param(x, marks=pytest.mark.slow) for x in ("a3", "a5"))])
 def test_on_another_chip(chip):
     run_tests(f"--chip {chip}")
 

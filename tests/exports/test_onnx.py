@@ -247,6 +247,7 @@ def scaled_halves(x: torch.Tensor, bias: torch.Tensor | None, factor: float) -> 
     return first * factor, second + torch.tensor([1.0, 2.0])
 
 
+@pytest.mark.slow
 def test_other_ops_are_functions(path):
     def mix(x, y):
         return (

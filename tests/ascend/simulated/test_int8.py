@@ -36,6 +36,7 @@ def test_each_chip_gives_the_result_with_what_it_has(width):
 
 
 @only_a2
+@pytest.mark.slow
 @pytest.mark.skipif(not HAS_FUSED_FORMS, reason="this torch_npu lacks the fused forms")
 def test_qwen_image_quantizes_each_input_once():
     original, inputs = qwen.tiny(dtype=torch.bfloat16, head_size=64).npu(), on_npu(qwen.inputs(dtype=torch.bfloat16))
