@@ -112,7 +112,7 @@ def precision(records: Sequence[Any], budgets: Sequence[Any], verbose: bool) -> 
     share = f" {sum(x.flops for x in low) / work:.0%} of the measured work is in 8 bits." if work else ""
     yield paragraph(f"Linears: {counts}.{share}", "  ")
     for x in (x for x in budgets if x.error is not None):
-        cost = f"after {x.checks} checks and {x.extra_passes} extra passes"
+        cost = f"as of check {x.checks}, after {x.extra_passes} extra passes"
         yield paragraph(f"The output's error is {x.error:.2g} of at most {x.max_error:g}, {cost}.", "  ")
     copies, hosted = sum(x.copy_bytes for x in records), sum(x.host_bytes for x in records)
     if copies or hosted:
