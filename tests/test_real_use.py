@@ -151,10 +151,22 @@ def test_the_pipeline_example_on_a_saved_pipeline(tmp_path):
     )
     pipe.save_pretrained(tmp_path / "small pipeline")
     example = Path(__file__).parent.parent / "examples" / "qwen_image_pipeline.py"
-    command = [sys.executable, example, "small pipeline", "--size", "32"]
+    command = [
+        sys.executable,
+        example,
+        "small pipeline",
+        "--size",
+        "32",
+        "--steps",
+        "4",
+        "--precision",
+        "int8",
+        "--max-error",
+        "0.05",
+    ]
     printed = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True, text=True).stdout
     assert "8 rope" in printed
-    assert float(printed.split()[-3]) < 5  # the mean difference, of 255
+    assert "in int8" in printed and float(printed.split()[-2]) > 30  # the PSNR
     assert Image.open(tmp_path / "after.png").size == (32, 32)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rewriter.cli.sources.conventions import nothing, when
+from rewriter.cli.sources.conventions import MAKERS, nothing, when
 from rewriter.cli.sources.errors import SourceError
 from rewriter.cli.sources.made_up_call import Call, Maker
 
@@ -25,6 +25,11 @@ class Deviation:
     needs_mask: bool = False  # even with no padding, though the parameter has a default
     has_own_size: bool = False  # the config's `sample_size` is the default, since its positions may go no further
     makers: Mapping[str, Maker] = field(default_factory=dict)
+
+
+def _unless_on_meta(maker: Maker) -> Maker:
+    """For an optional input whose values the model reads."""
+    return lambda call: None if next(call.model.parameters()).is_meta else maker(call)
 
 
 def _qwen_pictures(call: Call) -> int:
@@ -164,6 +169,7 @@ DEVIATIONS: dict[str, Deviation] = {
     "HunyuanImageTransformer2DModel": Deviation(
         shrink=32,
         makers={
+            **{name: _unless_on_meta(MAKERS[name]) for name in ("encoder_hidden_states_2", "encoder_attention_mask_2")},
             "timestep": _cast_times,
             "timestep_r": when("use_meanflow", _cast_times),
             "guidance": when("guidance_embeds", _cast_times),

@@ -34,7 +34,8 @@ def plan_call(model: Any, request: Request) -> tuple[Call, str]:
     width, height = request.pixels() or (side, side)
     if min(width, height) < shrink:
         raise SourceError(f"{kind} needs a --size of {shrink} pixels or more along each side")
-    frames = request.frames or (config.get("video_length", _FRAMES) if is_video else 1)
+    most = (config["max_size"][0] - 1) * deviation.frame_shrink + 1 if config.get("max_size") else _FRAMES
+    frames = request.frames or (config.get("video_length", min(_FRAMES, most)) if is_video else 1)
     call = Call(
         model,
         layout,
