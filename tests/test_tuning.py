@@ -120,6 +120,17 @@ def test_the_times_are_cached_under_the_version_and_the_shapes(on, monkeypatch):
     assert timed_calls(LARGE)
 
 
+def test_shards_of_one_tensor_share_their_times_as_ranks_do(on, monkeypatch):
+    monkeypatch.setattr("rewriter.capture.tracer._SYMBOLIC_SIZES", True)
+    on(kernel("only"), only=9)
+    was_timed = []
+    for shard in torch.cat([LARGE, LARGE]).chunk(2):
+        clock.calls.clear()
+        rewriter.optimize(Function(norm), "timed", backend="eager")(shard)
+        was_timed.append(bool(clock.calls))
+    assert was_timed == [True, False]
+
+
 @pytest.mark.parametrize("factor", [1.001, torch.nan])
 def test_a_wrong_kernel_is_out_even_with_the_check_off_until_it_is_mended(on, factor):
     on(kernel("first", factor=factor), kernel("second"), first=0, second=0.001)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 import rewriter
 from rewriter.engine.kernel import Challenger, Kernel, call_with
@@ -144,14 +144,23 @@ class Bench:
         return bool(tuner.timings) and _choices(unit.plan) != _choices(plan)
 
     def _key(self, inputs: Sequence[Any]) -> str:
+        """Unread inputs and names are left out: a rank's shard lies at an offset, which Dynamo makes an input."""
+
         def described(x: Any) -> Any:
             return (x.dtype, x.shape, x.layout == torch.strided and x.stride()) if isinstance(x, Tensor) else x
 
-        calls = [(str(n.target), n.args, n.kwargs) for n in self.graph.graph.nodes if isinstance(n.target, OpOverload)]
+        graph = self.graph.graph
+        read = [described(x) for node, x in zip(graph.find_nodes(op="placeholder"), inputs, strict=True) if node.users]
+        places = {n: f"%{i}" for i, n in enumerate(n for n in graph.nodes if n.users or n.op != "placeholder")}
+        calls = [
+            (str(node.target), map_arg((node.args, node.kwargs), places.__getitem__))
+            for node in graph.nodes
+            if isinstance(node.target, OpOverload)
+        ]
         offered = [(kernel.name, kernel.op_name) for kernel in self.kernels if kernel.run]
         device = device_of(inputs)
         machine = rewriter.__version__, hardware(device), autocast_dtype(device), self.fingerprint, bool(self.fuse)
-        return digest(machine, self.chosen, offered, calls, list(map(described, inputs)))
+        return digest(machine, self.chosen, offered, calls, read)
 
 
 def _choices(plan: Plan) -> list[tuple[str, str]]:
