@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from rewriter.torch_internals import OpOverload, TorchDispatchMode, pytree
+from rewriter.torch_internals.compiled_code import count_compiled, has_compiled_other_code
 from rewriter.torch_internals.dispatch import dispatch_modes, pop_dispatch_mode, push_dispatch_mode
 from rewriter.torch_internals.operators import schema
 from rewriter.torch_internals.tensors import is_ordinary, version
@@ -52,11 +53,11 @@ class Step(TorchDispatchMode):
         self._shared: dict[Work, _Shared] = {}
         self._sources: WeakKeyDictionary[torch.UntypedStorage, _Source] = WeakKeyDictionary()  # of copies
         self._is_watching = False
+        self._compiled_before = 0  # the watch began
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Dynamo asks before it compiles something under this mode. If not, it would pass over the user's function."""
-        cls.has_met_compiled_code = True
+        """If not, Dynamo would pass over a function of the user's that is called under this mode."""
         return True
 
     def once(self, work: Work, inputs: Sequence[Any]) -> Sequence[Tensor]:
@@ -131,11 +132,13 @@ class Step(TorchDispatchMode):
             self.stop_watching()
 
     def watch(self) -> None:
-        self._is_watching = True
+        self._is_watching, self._compiled_before = True, count_compiled()
         push_dispatch_mode(self)
 
     def stop_watching(self) -> None:
         """A mode that the model has entered meanwhile stays where it is."""
+        if self._is_watching and has_compiled_other_code(self._compiled_before):
+            Step.has_met_compiled_code = True
         self._is_watching = False
         if self in (modes := dispatch_modes()):
             above = [pop_dispatch_mode() for _ in modes[modes.index(self) :]][:-1]
