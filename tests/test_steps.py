@@ -162,17 +162,18 @@ def test_the_models_forward_stays_its_own():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="Dynamo compiles nothing under a dispatch mode")
-def test_a_write_by_the_users_own_compiled_code_is_seen():
-    def bump(x):
+@both_modes
+def test_a_write_by_the_users_own_compiled_code_is_seen(mode):
+    def region_bump(x):
         x.add_(1)
 
     def around_the_dispatcher(graph, example_inputs):
         return lambda *inputs: (inputs[-1].numpy().__iadd__(1), ())[1]
 
-    compiled, x = torch.compile(bump, backend=around_the_dispatcher, dynamic=False), torch.randn(2, 4, 8)
-    reference = Model(lambda model, cos: compiled(cos))
+    compiled, x = torch.compile(region_bump, backend=around_the_dispatcher, dynamic=False), torch.randn(2, 4, 8)
+    reference = Model(lambda model, cos: compiled(cos.data))
     model = rewriter.optimize(copy.deepcopy(reference), "sharing")
-    with torch.inference_mode():
+    with mode():
         torch.testing.assert_close(model(x), reference(x))
 
 

@@ -57,7 +57,8 @@ class Step(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """If not, Dynamo would pass over a function of the user's that is called under this mode."""
+        """Dynamo asks before it compiles something under this mode. If not, it would pass over the user's function."""
+        cls.has_met_compiled_code = True
         return True
 
     def once(self, work: Work, inputs: Sequence[Any]) -> Sequence[Tensor]:
@@ -137,7 +138,7 @@ class Step(TorchDispatchMode):
 
     def stop_watching(self) -> None:
         """A mode that the model has entered meanwhile stays where it is."""
-        if self._is_watching and has_compiled_other_code(self._compiled_before):
+        if self._is_watching and has_compiled_other_code(self._compiled_before):  # torch 2.10 does not ask
             Step.has_met_compiled_code = True
         self._is_watching = False
         if self in (modes := dispatch_modes()):
@@ -208,8 +209,8 @@ def is_intercepted() -> bool:
 
 
 def _may_write(op: OpOverload) -> bool:
-    """The schemas of collectives and of batch norms hide their writes."""
-    return op.namespace != "aten" or schema(op).is_mutable or "_norm" in op.name()
+    """The schemas of collectives and of batch norms hide their writes. A detach is `.data`, whose writes may go unseen."""
+    return op.namespace != "aten" or schema(op).is_mutable or "_norm" in op.name() or op.name() == "aten::detach"
 
 
 def _overlap(a: torch.UntypedStorage, b: torch.UntypedStorage) -> bool:

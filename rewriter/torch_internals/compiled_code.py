@@ -1,10 +1,11 @@
 """Tells whether torch.compile has compiled anything besides our regions. It does not import Dynamo, which is slow."""
 
 import sys
+from pathlib import Path
 from types import CodeType
 from weakref import ref
 
-REGION = "region_"  # how the names of our own code objects begin
+_OURS = Path(__file__).with_name("dynamo.py")  # a region's code is a copy of its `enter`
 
 
 def _compiled() -> list[ref[CodeType]]:
@@ -17,4 +18,4 @@ def count_compiled() -> int:
 
 
 def has_compiled_other_code(since: int) -> bool:
-    return any((code := each()) and not code.co_name.startswith(REGION) for each in _compiled()[since:])
+    return any((code := each()) and Path(code.co_filename) != _OURS for each in _compiled()[since:])

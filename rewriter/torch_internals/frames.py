@@ -13,7 +13,6 @@ import torch._dynamo
 from torch._dynamo import eval_frame
 from torch._dynamo.guards import _get_closure_vars
 
-from rewriter.torch_internals.compiled_code import REGION
 from rewriter.torch_internals.dynamo import enter, prepare_trace
 
 Scope = dict[str, Any]  # a call's arguments, by name; guards call it L
@@ -57,7 +56,7 @@ class TracedFrame(Frame):
 
     def __init__(self, imports: Namespace) -> None:
         super().__init__({**ENTERS_GLOBALS, **imports})
-        self._code = enter.__code__.replace(co_name=f"{REGION}{next(_serial)}")
+        self._code = enter.__code__.replace(co_name=f"region_{next(_serial)}")
 
     def compiled(self, backend: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
         """The function under torch.compile, with hooks such as `guard_export_fn` among the settings."""
