@@ -120,6 +120,27 @@ def test_the_times_are_cached_under_the_version_and_the_shapes(on, monkeypatch):
     assert timed_calls(LARGE)
 
 
+def test_graphs_that_differ_only_in_a_size_have_their_own_times(on, monkeypatch):
+    monkeypatch.setattr("rewriter.capture.tracer._SYMBOLIC_SIZES", True)
+    on(kernel("only", Challenger), only=0)
+    for part in (lambda x: x[: len(x) - 7], lambda x: x[: len(x) - 9]):
+        assert run(LARGE, function=lambda x, part=part: norm(part(x))).matches[0].kernel == "only"
+
+
+@pytest.mark.parametrize(
+    ("paces", "slowdowns"),
+    [([1, 1.4, 1.4], [1, 1, 1.4]), ([1, 1.4, 1], [1, 1, 1]), ([1, 9, 9], [1, 1, 1]), ([9, 1, 1], [1, 1, 1])],
+    ids=["a slower spell", "one disturbed reading", "stalls", "a stall at first"],
+)
+def test_a_drifting_cpu_is_allowed_for_and_noise_takes_no_time_off(on, monkeypatch, paces, slowdowns):
+    readings, factors, seconds = iter(paces), iter(slowdowns), {}
+    on(steady=lambda x: 10 * next(factors))
+    monkeypatch.setattr(stepping, "_pace", lambda: next(readings))
+    graph = torch.fx.symbolic_trace(lambda x: [torch.ops.test_tuning.spend.default(x, "steady") for _ in paces])
+    stepping.step_through(graph, SMALL.device, [], seconds, SMALL)
+    assert list(seconds.values()) == pytest.approx([10] * 3, 0.01)
+
+
 def test_shards_of_one_tensor_share_their_times_as_ranks_do(on, monkeypatch):
     monkeypatch.setattr("rewriter.capture.tracer._SYMBOLIC_SIZES", True)
     on(kernel("only"), only=9)

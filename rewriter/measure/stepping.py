@@ -1,7 +1,6 @@
 """Steps through a graph on real inputs, and times each node in its place, where caches are as they are in the model."""
 
 import re
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -61,13 +60,16 @@ def _event(device: torch.device) -> Any:
 
 
 def _on_the_cpu(seconds: Seconds, paces: list[float], node: Node, call: Callable[[], Any]) -> Any:
-    """A shared CPU runs a third faster or slower for seconds on end. So a long matmul counts at the first pace."""
+    """A shared CPU runs a third faster or slower for seconds on end. So a matmul counts at the first pace.
+
+    A reading can be disturbed too. It counts only if the one before bears it out, and not at all if it is far off.
+    """
     start, result = time.perf_counter(), call()
     seconds[node] = time.perf_counter() - start
     if seconds[node] > _LONG_CALL and is_heavy(node.target):
         paces.append(_pace())
-        drift = statistics.fmean(paces[-2:]) / paces[0]
-        seconds[node] /= min(max(drift, 1 / _MOST_DRIFT), _MOST_DRIFT)
+    if paces and is_heavy(node.target) and 1 / _MOST_DRIFT <= (drift := min(paces[-2:]) / paces[0]) <= _MOST_DRIFT:
+        seconds[node] /= drift
     return result
 
 

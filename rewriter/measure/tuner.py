@@ -153,14 +153,19 @@ class Bench:
         read = [described(x) for node, x in zip(graph.find_nodes(op="placeholder"), inputs, strict=True) if node.users]
         places = {n: f"%{i}" for i, n in enumerate(n for n in graph.nodes if n.users or n.op != "placeholder")}
         calls = [
-            (str(node.target), map_arg((node.args, node.kwargs), places.__getitem__))
+            (_name_of(node.target), map_arg((node.args, node.kwargs), places.__getitem__))
             for node in graph.nodes
-            if isinstance(node.target, OpOverload)
+            if node.op == "call_function"
         ]
         offered = [(kernel.name, kernel.op_name) for kernel in self.kernels if kernel.run]
         device = device_of(inputs)
         machine = rewriter.__version__, hardware(device), autocast_dtype(device), self.fingerprint, bool(self.fuse)
         return digest(machine, self.chosen, offered, calls, read)
+
+
+def _name_of(target: Any) -> str:
+    """It is the same in every process, which a function's `repr` is not."""
+    return str(target) if isinstance(target, OpOverload) else getattr(target, "__name__", type(target).__name__)
 
 
 def _choices(plan: Plan) -> list[tuple[str, str]]:

@@ -65,10 +65,14 @@ def _kernels(library: str) -> list[Kernel]:
     def check_mlp(x: Tensor, up: Any, up_bias: Any, down: Any, down_bias: Any) -> None:
         require(up is not None and down is not None, "the linears have adapters, so the GELU is left to the backend")
         _check(library, x, up, up_bias)
-        _check(library, x, down, down_bias)
+        if library == CPP:
+            _check(library, x, down, down_bias)
+
+    def mlp_may_gain(up: Tensor, down: Tensor, **_: Any) -> None:
+        _may_gain(up, *[down] * (library == CPP))
 
     return [
-        Epilogue(library, ops.gelu_mlp, mlp, check_mlp, lambda up, down, **_: _may_gain(up, down)),
+        Epilogue(library, ops.gelu_mlp, mlp, check_mlp, mlp_may_gain),
         Challenger(library, ops.linear, linear, partial(_check, library), lambda weight, **_: _may_gain(weight)),
     ]
 
