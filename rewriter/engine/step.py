@@ -209,7 +209,7 @@ def is_intercepted() -> bool:
 
 
 def _may_write(op: OpOverload) -> bool:
-    """The schemas of collectives and of batch norms hide their writes. A detach is `.data`, whose writes may go unseen."""
+    """The schemas of collectives and of batch norms hide their writes. Writes to `.data`, a detach, may go unseen."""
     return op.namespace != "aten" or schema(op).is_mutable or "_norm" in op.name() or op.name() == "aten::detach"
 
 
