@@ -27,6 +27,7 @@ class Program:
 class Writer:
     def __init__(self, seed):
         self.random, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
+        self.has_channels = seed % 13 == 0  # no draw, so the seeds that tests name keep their programs
         self.dtype = self.pick(*FLOATS, torch.float32, *HALVES)
         self.is_extreme = self.chance(0.25)
         self.noise = self.pick(0.0, 0.05, 0.15, 0.3)  # how often a value inside a pattern is meddled with
@@ -46,6 +47,7 @@ class Writer:
             self.activations.append(f"a{len(self.makers) - 1}")
         patterns = [self.rms_norm, self.modulated_norm, self.rope, self.attention, self.attention, self.mlp]
         patterns += [self.swiglu, self.gated_residual, self.recurrence, self.writes, self.writes]
+        patterns += [self.channel_rms_norm] * (30 * self.has_channels)
         for _ in range(self.pick(1, 1, 2)):
             result = self.pick(*patterns)()
             self.activations.append(self.let(f"{result}.to({self.dtype})" if self.chance(0.5) else result))
@@ -118,6 +120,15 @@ class Writer:
         normed = self.combine(x, "*", self.let(f"torch.rsqrt({self.combine(mean, '+', eps)})"))
         normed = self.let(f"{normed}.to({self.dtype})") if self.chance(0.5) else normed
         return self.combine(normed, "*", self.widened(self.argument((D,)))) if self.chance(0.7) else normed
+
+    def channel_rms_norm(self):
+        x, eps = self.activation(), self.pick(1e-12, 0.1)
+        length = f"torch.linalg.vector_norm({x}, 2, 1, True).clamp_min({eps})"
+        y = self.let(self.pick(f"F.normalize({x}, dim=1, eps={eps})", f"{x} / {length}"))
+        y = self.let(f"{y}.to({self.dtype})") if self.chance(0.3) else y
+        y = self.combine(self.combine(y, "*", S**0.5) if self.chance(0.7) else y, "*", self.argument((S, 1)))
+        y = self.combine(y, "+", self.argument(self.pick((S, 1), (1, S, 1)))) if self.chance(0.5) else y
+        return self.let(f"F.silu({y})") if self.chance(0.5) else y
 
     def modulated_norm(self):
         normed = self.rms_norm() if self.chance(0.3) else self.let(f"F.layer_norm({self.activation()}, ({D},))")
