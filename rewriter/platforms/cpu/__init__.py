@@ -9,7 +9,7 @@ from rewriter.engine.kernel import Kernel
 from rewriter.measure.timing import processor_name
 from rewriter.plan.precision import INT8
 from rewriter.platforms.backends import EAGER, INDUCTOR, Backend
-from rewriter.platforms.cpu import attention, fusions, int8, linear, recurrence, toolchain
+from rewriter.platforms.cpu import attention, convolution, fusions, int8, linear, recurrence, toolchain
 from rewriter.platforms.platform import Capability, Machine, Platform, Target
 
 
@@ -47,7 +47,7 @@ class CPU(Platform):
         toolchain.adopt(libraries)
 
     def kernels(self, target: Target) -> Sequence[Kernel]:
-        return [*fusions.KERNELS, *attention.KERNELS, *linear.KERNELS, *recurrence.KERNELS]
+        return [*fusions.KERNELS, *attention.KERNELS, *linear.KERNELS, *convolution.KERNELS, *recurrence.KERNELS]
 
     def multipliers(self, target: Target, precision: str) -> Sequence[Multiplier]:
         return [int8.CppInt8(precision), int8.OneDnnInt8(precision)] if precision == INT8 else []

@@ -1,0 +1,56 @@
+"""Convolutions in fp32, for a dtype that oneDNN lacks on this CPU. PyTorch's fallback is up to 200 times as slow."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from rewriter.engine.kernel import Challenger
+from rewriter.engine.nodes import aten, defaults, dtype_name, value
+from rewriter.engine.refusal import require
+from rewriter.ops.numerics import autocast_dtype
+from rewriter.ops.op import AtenOp
+from rewriter.ops.samples import Sample
+from rewriter.platforms.cpu.operands import require_cpu_floats
+from rewriter.torch_internals import OpOverload
+from rewriter.torch_internals.operators import onednn_takes
+
+NAME = "fp32_conv"
+_BY_RANK = {
+    1: (aten.conv1d.default, aten.conv1d.padding, aten.conv_transpose1d.default),
+    2: (aten.conv2d.default, aten.conv2d.padding, aten.conv_transpose2d.input),
+    3: (aten.conv3d.default, aten.conv3d.padding, aten.conv_transpose3d.input),
+}
+
+
+class _InHalfPrecision(Challenger):
+    def concerns(self, node: Node) -> bool:
+        return node.target == self.target and value(node).dtype in (torch.bfloat16, torch.float16)
+
+
+def _check(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> None:
+    require(autocast_dtype(x.device) is None, "autocast would narrow its operands again")
+    require_cpu_floats(x, weight, bias)
+
+
+def _may_gain(x: Tensor, *_: Any) -> None:
+    require(not onednn_takes(x.dtype), f"oneDNN has {dtype_name(x.dtype)} on this CPU, which takes less memory")
+
+
+def _kernel(target: OpOverload, rank: int) -> Challenger:
+    def plain(*args: Any) -> Tensor:
+        return target(*args)
+
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
+        wide = target(x.float(), weight.float(), None if bias is None else bias.float(), *geometry)
+        return wide.to(x.dtype, memory_format=torch.contiguous_format)  # oneDNN picks a layout by size
+
+    plain.__name__ = target.overloadpacket.__name__
+    op = AtenOp(target, plain)
+    op.parameters = list(defaults(target))
+    op.register_samples(lambda draw: [Sample((draw(draw.batch, 8, *[6] * rank), draw(8, 8, *[3] * rank), draw(8)))])
+    return _InHalfPrecision(NAME, op, run, _check, _may_gain)
+
+
+KERNELS = [_kernel(target, rank) for rank, targets in _BY_RANK.items() for target in targets]
