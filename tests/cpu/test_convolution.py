@@ -5,8 +5,6 @@ from helpers import rewrite
 
 import rewriter
 
-pytestmark = pytest.mark.fixed_sizes
-
 
 @pytest.fixture
 def without_onednn(monkeypatch, measured):
@@ -61,3 +59,20 @@ def test_where_onednn_has_the_dtype_it_has_to_be_asked_for(monkeypatch, without_
     (site,) = tuned(F.conv2d, *operands())
     assert (site.kernel, "oneDNN has bfloat16" in site.declined["fp32_conv"]) == ("plain", True)
     assert tuned(F.conv2d, *operands(), kernels={"conv2d": "fp32_conv"})[0].kernel == "fp32_conv"
+
+
+def test_a_graph_whose_sites_are_all_declined_is_not_timed(monkeypatch, tmp_path):
+    monkeypatch.setattr("rewriter.platforms.cpu.convolution.onednn_takes", lambda dtype: True)
+    monkeypatch.setattr("rewriter.measure.trials.LEAST_ELEMENTS", 0)
+    monkeypatch.setattr("rewriter.measure.trials.step_through", lambda *_: pytest.fail("the graph was timed"))
+    monkeypatch.setenv("REWRITER_CACHE_DIR", str(tmp_path))
+    (site,) = tuned(F.conv2d, *operands())
+    assert "oneDNN has bfloat16" in site.declined["fp32_conv"]
+
+
+def test_another_size_costs_no_compile(without_onednn):
+    model = rewriter.optimize(torch.nn.Conv2d(64, 2, 1).half(), backend="eager", strict=True)
+    for batch, side in (2, 4), (2, 32), (16, 4):  # on both sides of PyTorch's limits for an fp32 convolution
+        model(torch.randn(batch, 64, side, side + 1).half())
+    report = rewriter.report(model)
+    assert ([site.kernel for site in report.tuned], len(report.compiles)) == (["fp32_conv"], 1)

@@ -1,5 +1,7 @@
 """Convolutions in fp32, for a dtype that oneDNN lacks on this CPU. PyTorch's fallback is up to 200 times as slow."""
 
+import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,14 +9,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from rewriter.engine.kernel import Challenger
-from rewriter.engine.nodes import aten, defaults, dtype_name, value
+from rewriter.engine.nodes import aten, defaults, dtype_name, same_size, value
 from rewriter.engine.refusal import require
 from rewriter.ops.numerics import autocast_dtype
 from rewriter.ops.op import AtenOp
 from rewriter.ops.samples import Sample
 from rewriter.platforms.cpu.operands import require_cpu_floats
 from rewriter.torch_internals import OpOverload
-from rewriter.torch_internals.operators import onednn_takes
+from rewriter.torch_internals.operators import onednn_takes, schema
 
 NAME = "fp32_conv"
 _BY_RANK = {
@@ -38,19 +40,34 @@ def _may_gain(x: Tensor, *_: Any) -> None:
     require(not onednn_takes(x.dtype), f"oneDNN has {dtype_name(x.dtype)} on this CPU, which takes less memory")
 
 
+def _in_fp32(target: OpOverload, rank: int) -> Callable[..., Tensor]:
+    """An operator of its own, since tracing an fp32 convolution would tie the graph to a range of sizes."""
+    channels = -1 - rank
+
+    def empty(result: Tensor, dtype: torch.dtype, channels_last: bool) -> Tensor:
+        axis = -1 if channels_last else channels
+        return result.new_empty(result.movedim(channels, axis).shape, dtype=dtype).movedim(axis, channels)
+
+    def widened(channels_last: bool, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
+        wide = target(x.float(), weight.float(), None if bias is None else bias.float(), *geometry)
+        return empty(wide, x.dtype, channels_last).copy_(wide)
+
+    name = f"rewriter::cpu_{target.__name__.replace('.', '_')}"
+    rest = re.sub(r"^.*?\(|=(\[.*?\]|[^,)]*)", "", str(schema(target)))  # without its name and defaults
+    operator = torch.library.custom_op(name, widened, mutates_args=(), schema=f"(bool channels_last, {rest}")
+    operator.register_fake(lambda channels_last, x, *args: empty(target(x, *args), x.dtype, channels_last))
+    return lambda *args: operator(same_size(target(*args).stride(channels), 1), *args)
+
+
 def _kernel(target: OpOverload, rank: int) -> Challenger:
     def plain(*args: Any) -> Tensor:
         return target(*args)
-
-    def run(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
-        wide = target(x.float(), weight.float(), None if bias is None else bias.float(), *geometry)
-        return wide.to(x.dtype, memory_format=torch.contiguous_format)  # oneDNN picks a layout by size
 
     plain.__name__ = target.overloadpacket.__name__
     op = AtenOp(target, plain)
     op.parameters = list(defaults(target))
     op.register_samples(lambda draw: [Sample((draw(draw.batch, 8, *[6] * rank), draw(8, 8, *[3] * rank), draw(8)))])
-    return _InHalfPrecision(NAME, op, run, _check, _may_gain)
+    return _InHalfPrecision(NAME, op, _in_fp32(target, rank), _check, _may_gain)
 
 
 KERNELS = [_kernel(target, rank) for rank, targets in _BY_RANK.items() for target in targets]
