@@ -2,8 +2,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import rewrite
+from torch.utils.flop_counter import FlopCounterMode
 
 import rewriter
+from rewriter.engine.nodes import defaults
+from rewriter.platforms.cpu.convolution import KERNELS
 
 
 @pytest.fixture
@@ -76,3 +79,13 @@ def test_another_size_costs_no_compile(without_onednn):
         model(torch.randn(batch, 64, side, side + 1).half())
     report = rewriter.report(model)
     assert ([site.kernel for site in report.tuned], len(report.compiles)) == (["fp32_conv"], 1)
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: str(kernel.target))
+def test_the_cost_is_the_one_that_pytorch_counts(kernel):
+    rank = int(kernel.op_name[-2])
+    x, weight, _ = operands(rank, torch.float32)
+    arguments = {"input": x, "weight": weight, "stride": [2] * rank}
+    with FlopCounterMode(display=False) as counter:
+        kernel.target(**arguments)
+    assert kernel.op.flops(**defaults(kernel.target) | arguments) == counter.get_total_flops() > 0

@@ -63,9 +63,15 @@ def _kernel(target: OpOverload, rank: int) -> Challenger:
     def plain(*args: Any) -> Tensor:
         return target(*args)
 
+    def flops(**arguments: Any) -> int:
+        """Each weight is used once for each place in the result, or in the input of a transposed convolution."""
+        places: Tensor = arguments["input"] if "output_padding" in arguments else target(**arguments)
+        return 2 * int(arguments["weight"].numel()) * places.numel() // places.shape[-1 - rank]
+
     plain.__name__ = target.overloadpacket.__name__
     op = AtenOp(target, plain)
     op.parameters = list(defaults(target))
+    op.register_flops(flops)
     op.register_samples(lambda draw: [Sample((draw(draw.batch, 8, *[6] * rank), draw(8, 8, *[3] * rank), draw(8)))])
     return _InHalfPrecision(NAME, op, _in_fp32(target, rank), _check, _may_gain)
 
