@@ -120,10 +120,11 @@ class Trials:
             return {}
         try:
             self._explore(plain)
-            twice = 2 * len(self._durations)
-            while self._needs_another_run(twice):
-                self._time(self._variant({key: kind.contenders[:1] for key, kind in self._kinds.items()}))
-            self._compile_plain_forms(plain)
+            if self._durations:
+                twice = 2 * len(self._durations)
+                while self._needs_another_run(twice):
+                    self._time(self._variant({key: kind.contenders[:1] for key, kind in self._kinds.items()}))
+                self._compile_plain_forms(plain)
         finally:
             self._replay.rewind()
         return {key: {**kind.refusals, **kind.costs, **kind.banned} for key, kind in self._kinds.items()}
@@ -132,7 +133,7 @@ class Trials:
         """A first call may be slow for once, so each kernel has a second even past the budget."""
         runs = [kind.runs[kind.contenders[0]] for kind in self._kinds.values() if len(kind.contenders) > 1]
         fewest, done = min(runs, default=_ENOUGH_RUNS), len(self._durations)
-        has_time = sum(self._durations) < max(LEAST_BUDGET, BUDGET_IN_CALLS * min(self._durations, default=0))
+        has_time = sum(self._durations) < max(LEAST_BUDGET, BUDGET_IN_CALLS * min(self._durations))
         return (fewest < 2 and done < twice) or (fewest < _ENOUGH_RUNS and has_time and done < 3 * twice)
 
     def _explore(self, plain: _Variant) -> None:
@@ -232,9 +233,7 @@ class Trials:
     def _compile_plain_forms(self, plain: _Variant) -> None:
         """A backend calls the same matmuls, but may run a plain form of light operators several times as fast."""
         counts = Counter(key for key, _, _ in plain.sites)
-        for key, nodes in (
-            {key: nodes for key, _, nodes in plain.sites}.items() if self._fuse and self._durations else ()
-        ):
+        for key, nodes in {key: nodes for key, _, nodes in plain.sites}.items() if self._fuse else ():
             best = self._kinds[key].best
             is_at_stake = counts[key] * min(best.values()) >= _WORTH_A_COMPILE * min(self._durations)
             if is_at_stake and min(best.values()) < best[PLAIN] and not any(is_heavy(node.target) for node in nodes):
