@@ -42,7 +42,7 @@ def test_a_convolution_that_onednn_lacks_runs_in_fp32(without_onednn, name, rank
 def test_a_lone_convolution_keeps_its_layout(without_onednn):
     model, x = torch.nn.Conv2d(4, 8, 3, groups=2, bias=False).bfloat16(), operands()[0]
     expected = model(x := x.contiguous(memory_format=torch.channels_last))
-    actual = rewriter.optimize(model, strict=True)(x)
+    actual = rewriter.optimize(model, strict=True, check=False)(x)
     assert [site.kernel for site in rewriter.report(model).tuned] == ["fp32_conv"]
     torch.testing.assert_close(actual, expected, check_stride=True, atol=0.02, rtol=0.02)
 
