@@ -1,4 +1,4 @@
-"""Convolutions in fp32, for a dtype that oneDNN lacks on this CPU. PyTorch's fallback is up to 200 times as slow."""
+"""Convolutions in fp32, for a dtype that oneDNN lacks on this CPU. PyTorch's own fallback is far slower."""
 
 import re
 from collections.abc import Callable
