@@ -14,9 +14,9 @@ from torch import nn
 from rewriter.capture import saving
 from rewriter.capture.components import ALL, Choice, chosen, components_of, module_of
 from rewriter.capture.dry_run import copied, leaving_no_trace
-from rewriter.capture.hook_chain import stand_ins
+from rewriter.capture.hook_chain import SESSION, stand_ins
 from rewriter.capture.region import Region, running_as_written
-from rewriter.capture.session import SESSION, Session, watching
+from rewriter.capture.session import Session, watching
 from rewriter.capture.split import named_by
 from rewriter.capture.survey import survey
 from rewriter.capture.variants import PEERS, Variants
@@ -25,7 +25,7 @@ from rewriter.engine.kernel import Kernel
 from rewriter.engine.rule import Rule
 from rewriter.errors import RewriteError, RewriteWarning, unknown
 from rewriter.measure.accuracy import error, tensors_in
-from rewriter.measure.precision import HigherPrecision
+from rewriter.measure.precision import higher_precision
 from rewriter.measure.profile import Profiler
 from rewriter.measure.timing import device_of, hardware, interleave, matmul_rate
 from rewriter.measure.verdict import Verification
@@ -127,17 +127,21 @@ def load(model: _Model, path: str | PathLike[str], **options: Any) -> _Model:
     """Optimizes a model in place from a file of `save`'s, which needs no compiler. Load only files that you trust.
 
     It takes the options of `optimize`. Those that are not given are the model's, if it is optimized, or else the
-    file's. If the file was made for other code, options, versions or hardware, it raises RewriteError with the cause.
+    file's. If the file was made for other regions, options, libraries or hardware, it raises RewriteError with the
+    cause. Of another release's file, only the options and the choice of precision are used, with a warning.
     """
-    file, sessions = bundle.read(Path(path)), []
+    file, sessions, outdated = bundle.read(Path(path)), [], None
     for name, module, saved in _pairs(model, file, options.pop("components", None)):
         earlier = vars(module).get(SESSION)
         settings = replace(earlier.compiler.options, **options) if earlier else Options(**saved.options() | options)
         try:
-            saving.load(session := Session(module, settings), saved)
+            outdated = saving.load(session := Session(module, settings), saved) or outdated
         except RewriteError as error:
             raise RewriteError(f"{path} does not fit {name or 'this model'} as it is now: {error}") from None
         sessions.append(session)
+    if outdated:
+        message = f"rewriter: the code in {path} is compiled again, because {outdated}. Save it again"
+        warnings.warn(message, RewriteWarning, stacklevel=2)
     for session in sessions:
         _start(session)
     return model
@@ -265,7 +269,7 @@ def verify(
 
     with running_as_written():
         original = call()
-        with HigherPrecision(original):
+        with higher_precision(original):
             exact = call()
     with watching(module, settings) as session:
         with switched(Setting(None)):  # the policy is for the rewrites that keep the maths

@@ -29,7 +29,7 @@ from rewriter.platforms.backends import EAGER, Backend, CompileFunction, find_ba
 from rewriter.platforms.platform import Platform, Target
 from rewriter.platforms.plugins import installed
 from rewriter.platforms.registry import detect_platform, find_platform, platform_named, platforms
-from rewriter.platforms.selection import offered, ranked
+from rewriter.platforms.selection import added, ranked
 
 AUTO = "auto"
 _, HOST = _PLACES = ("device", "host")
@@ -54,7 +54,7 @@ class Options:
     originals: str = "device"
     preview: bool = False  # plan what would be done, and run the original code
     keep_graphs: bool = False  # keep a copy of each graph at each stage
-    intercept: Callable[..., Any] | None = None  # runs each compiled graph: (region, graph, inputs, step)
+    intercept: Callable[..., Any] | None = None  # runs each compiled graph: (region, graph, inputs)
 
     def __post_init__(self) -> None:
         disable = [self.disable] if isinstance(self.disable, str) else self.disable
@@ -146,8 +146,11 @@ class Options:
         return [kernel for platform, target in targets for kernel in self._offered(platform, target)]
 
     def _offered(self, platform: Platform, target: Target) -> list[Kernel]:
-        own = [kernel for kernel in self.kernels.values() if isinstance(kernel, Kernel)]
-        return [*own, *offered(platform, target, self.all_rules)]
+        return [*self.added_kernels(platform), *platform.kernels(target)]
+
+    def added_kernels(self, platform: Platform) -> list[Kernel]:
+        given = [kernel for kernel in self.kernels.values() if isinstance(kernel, Kernel)]
+        return [*given, *added(platform, self.all_rules)]
 
     @property
     def _ops(self) -> dict[str, Op]:

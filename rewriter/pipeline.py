@@ -3,7 +3,7 @@
 captured ─ normalize ─ recognize ─ fuse ─ tune ─ lower ─ backend ─ check ─ run
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
@@ -29,12 +29,12 @@ from rewriter.measure.effects import effects_of
 from rewriter.measure.pace import Pace
 from rewriter.measure.timing import device_of
 from rewriter.measure.tuner import Bench, Tuner
+from rewriter.ops.op import Op
 from rewriter.options import AUTO, Options
 from rewriter.plan.graph import SNAPSHOTS, Fallback, Plan
 from rewriter.platforms.backends import EAGER, INDUCTOR, Backend, Reporting
 from rewriter.platforms.platform import Platform
-from rewriter.torch_internals.tensors import fake_mode, retracing
-from rewriter.torch_internals.variables import hiding_floats
+from rewriter.torch_internals.tensors import fake_mode, hiding_floats, retracing
 
 
 def compile_graph(
@@ -44,11 +44,10 @@ def compile_graph(
     options: Options,
     platform: Platform,
     faults: Faults,
-    needs_a_match: bool,
 ) -> Compiled:
-    """`faults` is what earlier checks have caught. A graph that `needs_a_match` and has none is not compiled."""
+    """`faults` is what earlier checks have caught. Only a block is compiled if it has nothing to rewrite."""
     plan, captured = unit.plan, unit.copy()
-    compiled = Compiled(plan, original, effects_of(unit.module), unit.snapshots, captured.module)
+    compiled = Compiled(plan, original, effects_of(unit.module), unit.snapshots)
 
     before, after = _around_lowering(options, platform, faults)
     run_passes(unit, before, until=Stage.FUSE)
@@ -58,7 +57,7 @@ def compile_graph(
     run_passes(unit, [*before, *lower(bench.kernels, tuner.rank), *after], since=Stage.LOWER)
 
     plan.fallbacks += (left_out(*fault) for fault in faults.items())
-    if needs_a_match and not plan.changes_anything:
+    if not unit.is_block and not plan.changes_anything:
         return compiled
     if tuner.has_failed and any(tuner.why_untimed in why for site in plan.sites for why in site.declined.values()):
         plan.fallbacks.append(Fallback("tuning", f"kernels that must win a race are not used: {tuner.why_untimed}"))
@@ -67,7 +66,7 @@ def compile_graph(
         return compiled
 
     backend = EAGER
-    if plan.matches or not needs_a_match:  # a lone linear is not worth a compile
+    if plan.matches or unit.is_block:  # a lone linear is not worth a compile
         backend = options.backend_for(platform, faults)
         plan.backend = backend.name
     lowered, run = copy_of(unit.module), _hand_over(unit.module, example_inputs, backend)
@@ -83,6 +82,29 @@ def compile_graph(
 def count_matches(unit: Unit, options: Options, platform: Platform) -> int:
     run_passes(unit, _around_lowering(options, platform, {})[0], until=Stage.RECOGNIZE)
     return len(unit.plan.matches)
+
+
+def with_extensions(unit: Unit, options: Options, platform: Platform) -> Iterator[Unit]:
+    """Copies of the graph that show all that others' rules, passes, ops and kernels would make of it, at any size.
+
+    There are none if only our own code has a hand in it.
+    """
+    theirs = () if _is_ours(type(platform)) else platform.kernels(options.target)
+    foreign = [kernel for kernel in (*options.added_kernels(platform), *theirs) if kernel.name not in options.disable]
+    called = [op for node in unit.graph.nodes if (op := Op.of(node))]
+    if not foreign and all(map(_is_ours, [type(platform), *map(type, options.enabled_rules), *called])):
+        return
+    before, after = _around_lowering(options, platform, {})
+    run_passes(fused := unit.copy(), before, until=Stage.FUSE)
+    yield fused
+    for kernels in ([], *([kernel.chosen()] for kernel in foreign)):
+        passes = [*before, *_lowering(options, {}, kernels, lambda site, operands, kernels: list(kernels)), *after]
+        run_passes(copy := fused.copy(), passes, since=Stage.LOWER)
+        yield copy
+
+
+def _is_ours(thing: Any) -> bool:
+    return thing.__module__.partition(".")[0] in ("rewriter", "passes")
 
 
 def passes_for(
@@ -169,7 +191,7 @@ def _bisection(
 
     def without(culprits: Sequence[Culprit]) -> GraphModule:
         unit, all_faults = captured.copy(), {**faults, **dict.fromkeys(culprits, "it is under suspicion")}
-        with retracing(fake_mode(value(unit.graph.find_nodes(op="placeholder")))):
+        with retracing(fake_mode(value(unit.graph.find_nodes(op="placeholder")))), platform.while_tracing():
             run_passes(unit, passes_for(options, platform, all_faults, tuner))
         return unit.module
 

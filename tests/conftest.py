@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,15 +15,7 @@ from rewriter.measure.tuner import Tuner
 pytest.register_assert_rewrite("helpers")
 
 
-def pytest_addoption(parser):
-    parser.addoption(
-        "--symbolic", action="store_true", help="trace with symbolic sizes even in tests marked fixed_sizes"
-    )
-
-
 def pytest_configure(config):
-    cache = Path(config.rootpath, ".pytest_cache", "rewriter")
-    os.environ.setdefault("REWRITER_CACHE_DIR", str(cache))
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a pool would import torch again in each process
     gc.set_threshold(200_000, 50, 1000)  # importing and tracing make millions of objects that stay alive
 
@@ -39,18 +32,25 @@ def seeded_inference():
 
 
 @pytest.fixture(autouse=True)
-def own_graphs(monkeypatch):
-    """Tests replace parts of rewriter, which no key knows of. So none gets the graphs of another."""
-    monkeypatch.setenv("REWRITER_CACHE_GRAPHS", "0")
-    monkeypatch.setattr("rewriter.capture.sharing._everyones", WeakSet())
+def own_graphs(monkeypatch, tmp_path_factory, pytestconfig):
+    """The cache is on, as it is for users. Tests replace parts of rewriter, so none gets the graphs of another."""
+    folder = tmp_path_factory.mktemp("cache")
+    shared = Path(pytestconfig.rootpath, ".pytest_cache", "rewriter")
+    for build in shared.glob("cpu-*[!k]"):  # the C++ kernels take long to build
+        shutil.copy(build, folder)
+    monkeypatch.setenv("REWRITER_CACHE_DIR", str(folder))
+    monkeypatch.setattr("rewriter.store.cache._everyones", WeakSet())
+    yield
+    shared.mkdir(parents=True, exist_ok=True)
+    for build in folder.glob("cpu-*[!k]"):
+        if not (shared / build.name).exists():
+            shutil.copy(build, shared)
+    shutil.rmtree(folder)
 
 
 @pytest.fixture(autouse=True)
-def sizes(request, monkeypatch):
-    """Half of the suite's time would go to torch's arithmetic on symbolic sizes, which most tests are not about."""
-    if request.node.get_closest_marker("fixed_sizes") and not request.config.getoption("symbolic"):
-        monkeypatch.setattr("rewriter.capture.tracer._SYMBOLIC_SIZES", False)
-    elif request.path.parent.name in ("rules", "cpu") or request.path.stem == "test_models":
+def sizes(request):
+    if request.path.parent.name in ("rules", "cpu") or request.path.stem == "test_models":
         # With symbolic sizes and few repeats, filling this cache of torch's takes longer than it saves.
         request.addfinalizer((undo := ExitStack()).close)
         undo.enter_context(torch._dynamo.config.patch(fake_tensor_cache_enabled=False))

@@ -36,7 +36,6 @@ def one_warning(function, *args):
     return result, ours
 
 
-@pytest.mark.fixed_sizes
 def test_the_model_stays_what_it_was(model, x):
     keys, modules, signature, expected = (
         list(model.state_dict()),
@@ -79,7 +78,6 @@ def test_a_model_without_blocks_is_one_region(x):
     assert len(spy.graphs) == 1
 
 
-@pytest.mark.fixed_sizes
 def test_a_pipeline_has_its_transformer_optimized(model, x):
     pipeline = SimpleNamespace(transformer=model)
     assert rewriter.optimize(pipeline, backend="eager") is pipeline
@@ -90,7 +88,6 @@ def test_a_pipeline_has_its_transformer_optimized(model, x):
         rewriter.report(model)
 
 
-@pytest.mark.fixed_sizes
 def test_disable(model, x):
     rewriter.optimize(model, backend="eager", disable="rms_norm")(x)
     assert rewriter.report(model).counts == {"gelu_mlp": 3}
@@ -144,7 +141,6 @@ def fails_to_run(graph, example_inputs):
 
 
 @pytest.mark.parametrize("backend", [fails_to_compile, fails_to_run])
-@pytest.mark.fixed_sizes
 def test_a_failing_backend(model, x, backend):
     expected = model(x)
     out, warning = one_warning(rewriter.optimize(model, backend=backend), x)
@@ -189,7 +185,6 @@ def test_wrong_inputs_raise_the_models_own_error(model, x):
     assert (report.counts, report.fallbacks) == (COUNTS, [])
 
 
-@pytest.mark.fixed_sizes
 def test_endless_recompiling_stops_with_a_warning(x):
     model = rewriter.optimize(Function(lambda x, text: x * len(text)), backend="eager")
     with pytest.warns(RewriteWarning, match="its 16 compiles"):
@@ -197,7 +192,6 @@ def test_endless_recompiling_stops_with_a_warning(x):
             assert torch.equal(model(x, "." * step), x * step)
 
 
-@pytest.mark.fixed_sizes
 def test_a_hook_added_after_the_first_call(model, x):
     reference = copy.deepcopy(model)
     rewriter.optimize(model, backend="eager")(x)
@@ -214,7 +208,6 @@ def test_weights_are_never_stale(model, x):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-@pytest.mark.fixed_sizes
 def test_a_copy_is_optimized_and_independent(model, x, duplicate):
     expected = rewriter.optimize(model, backend="eager")(x)
     twin = duplicate(model)
@@ -238,7 +231,6 @@ def test_restore_frees_the_graphs(model, x):
     assert [graph() for graph in graphs] == [None, None]
 
 
-@pytest.mark.fixed_sizes
 def test_find_matches_leaves_no_trace(x):
     model = torch.nn.Sequential(torch.nn.BatchNorm1d(5), torch.nn.Dropout(), Stack()).train()
     state, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
@@ -248,7 +240,6 @@ def test_find_matches_leaves_no_trace(x):
     assert not any("forward" in vars(module) for module in model.modules())
 
 
-@pytest.mark.fixed_sizes
 def test_find_matches_on_an_optimized_model(model, x):
     rewriter.optimize(model, backend="eager", disable=["gelu_mlp"])
     assert rewriter.find_matches(model, kwargs={"x": x}).counts == COUNTS

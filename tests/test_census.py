@@ -35,7 +35,6 @@ class Twice(torch.nn.Module):
         return self.blocks[0](self.blocks[1](self.blocks[0](x)))
 
 
-@pytest.mark.fixed_sizes
 @pytest.mark.parametrize(
     ("disable", "expected"),
     [

@@ -14,7 +14,6 @@ from toys import COUNTS, Stack
 import rewriter
 from rewriter import RewriteError, RewriteWarning, ops
 from rewriter.extend import Kernel, Op, Operand, Pass, Platform, Rule, Stage, aten, call
-from rewriter.measure.precision import HigherPrecision
 from rewriter.platforms import registry
 
 
@@ -79,7 +78,6 @@ FAULTS = {
         ("rule Skewed for skewed", torch.bfloat16, torch.inference_mode),
     ],
 )
-@pytest.mark.fixed_sizes
 def test_the_culprit_alone_is_left_out_and_named(on, culprit, dtype, mode):
     model, x = rewriter.optimize(Function(block), **FAULTS[culprit](on)), torch.randn(64, 16).to(dtype)
     with mode():
@@ -91,7 +89,6 @@ def test_the_culprit_alone_is_left_out_and_named(on, culprit, dtype, mode):
     assert [culprit in note.reason for note in report.fallbacks] == [True]
 
 
-@pytest.mark.fixed_sizes
 def test_strict_raises_and_the_check_can_be_turned_off(monkeypatch):
     def run(**options):
         return rewriter.optimize(Function(block), rules=[Skewed], backend="eager", **options)(x)
@@ -122,7 +119,6 @@ def test_two_culprits_in_a_region_with_a_break(on):
     assert {note.kind for note in report.fallbacks} == {"graph break", "rule", "kernel"}
 
 
-@pytest.mark.fixed_sizes
 def test_an_approximation_that_was_named_is_allowed_for_and_hides_nothing(on):
     options = on(kernels=[Kernel("doubled", ops.rms_norm, doubled_norm, approximation="twice the norm")])
     options["kernels"], x = {"rms_norm": "doubled"}, torch.randn(4, 16)
@@ -174,7 +170,7 @@ note.register_fake(torch.empty_like)
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_it_costs_one_more_call_for_each_compile_and_no_wider_one(dtype, monkeypatch):
-    monkeypatch.setattr(HigherPrecision, "__init__", lambda *args: sys.exit("a wider run"))
+    monkeypatch.setattr("rewriter.measure.comparison.higher_precision", lambda *args: sys.exit("a wider run"))
     model = nn.Sequential(*(nn.Sequential(Function(lambda x: note(block(x)))) for _ in range(3)))
     rewriter.optimize(model, backend="eager", strict=True)
     noted.clear()
@@ -208,7 +204,6 @@ def test_a_collective_runs_once_and_is_reported(tmp_path):
     assert "Not checked" in repr(rewriter.report(model))
 
 
-@pytest.mark.fixed_sizes
 def test_a_kernel_that_fails_to_run_costs_its_own_sites(on):
     @torch.library.custom_op("test_check::refuse", mutates_args=())
     def refuse(x: torch.Tensor) -> torch.Tensor:

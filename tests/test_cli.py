@@ -17,7 +17,6 @@ from typer.testing import CliRunner
 from rewriter.cli import app
 
 TESTS = Path(__file__).parent
-pytestmark = pytest.mark.fixed_sizes
 COMMAND = [sys.executable, "-c", "from rewriter.cli import app; app()"]
 HEAD = "import torch\nfrom toys import Block, Norm, Stack\n"  # a test's own code starts on line 3
 OFFER = "model = Block()\nexample_inputs = (torch.ones(2, 16),)\n"

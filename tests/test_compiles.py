@@ -289,7 +289,6 @@ def flux():
     ).eval()
 
 
-@pytest.mark.fixed_sizes
 @pytest.mark.filterwarnings("ignore::rewriter.RewriteWarning")
 @pytest.mark.parametrize("name", ["PyramidAttentionBroadcastConfig", "FasterCacheConfig", "TaylorSeerCacheConfig"])
 def test_a_step_cache_inside_the_block_settles(name):

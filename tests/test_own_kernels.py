@@ -14,7 +14,6 @@ from rewriter.extend import Kernel, Op, Operand, Platform, Rule, aten, call, req
 from rewriter.platforms import plugins, registry
 from rewriter.platforms.cpu import fusions
 
-pytestmark = pytest.mark.fixed_sizes
 X = torch.linspace(-1, 1, 64).view(4, 16)
 QKV = torch.linspace(-1, 1, 768).sin().view(3, 1, 2, 8, 16)
 products = []

@@ -16,7 +16,6 @@ from toys import COUNTS, Block, Stack
 import rewriter
 
 X = torch.linspace(-1, 2, 96).view(2, 3, 16)
-pytestmark = pytest.mark.fixed_sizes
 
 
 def pipeline(*names):

@@ -17,8 +17,6 @@ from rewriter.extend import Kernel, Platform
 from rewriter.platforms import gpu, registry
 from rewriter.platforms.ascend import vendor
 
-pytestmark = pytest.mark.fixed_sizes
-
 without_vendor = pytest.mark.skipif(vendor.is_installed("torch_npu"), reason="needs a machine without torch_npu")
 
 

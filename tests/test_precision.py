@@ -20,7 +20,6 @@ from rewriter.cli import app
 from rewriter.eight_bit import budget, trial
 from rewriter.platforms.cpu import int8
 
-pytestmark = pytest.mark.fixed_sizes
 X = torch.randn(2, 24, 64, generator=torch.Generator().manual_seed(1))
 
 

@@ -14,7 +14,6 @@ from typer.testing import CliRunner
 import rewriter
 from rewriter.cli import app
 
-pytestmark = pytest.mark.fixed_sizes
 X = torch.linspace(-1, 1, 128).view(8, 16)
 
 

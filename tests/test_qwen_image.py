@@ -29,7 +29,6 @@ def pair(variant="base", dtype=torch.float32, backend="eager", **sizes):
         *(pytest.param(variant, torch.float32, marks=pytest.mark.slow) for variant in ("edit", "layered")),
     ],
 )
-@pytest.mark.fixed_sizes
 def test_padded_batches(variant, dtype):
     spy = Spy()
     model, reference = pair(variant, dtype, spy, heads=4, head_size=32)
@@ -68,7 +67,6 @@ def test_new_shapes_and_masks_compile_nothing():
     assert rewriter.report(model).counts == qwen.counts(5)
 
 
-@pytest.mark.fixed_sizes
 def test_samples_do_not_affect_each_other():
     model, reference = pair()
     inputs = qwen.inputs(valid=[3, 9])
@@ -81,7 +79,6 @@ def test_samples_do_not_affect_each_other():
         assert error(together[row], reference(**alone)[0][0]) < 1e-5
 
 
-@pytest.mark.fixed_sizes
 def test_large_fp16_activations_stay_finite():
     model, reference = pair(dtype=torch.float16)
     inputs = qwen.inputs(dtype=torch.float16)
@@ -90,7 +87,6 @@ def test_large_fp16_activations_stay_finite():
     check(model, reference, inputs)
 
 
-@pytest.mark.fixed_sizes
 @pytest.mark.slow
 def test_two_models_in_one_process():
     pairs = [pair(heads=2), pair(heads=3, head_size=32)]

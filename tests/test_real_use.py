@@ -32,7 +32,6 @@ def lora(seed):
     return peft.LoraConfig(r=2, target_modules=["to_q", "net.0.proj", "net.2"], init_lora_weights=False)
 
 
-@pytest.mark.fixed_sizes
 def test_lora_is_never_stale():
     spy, inputs = Spy(), qwen.inputs()
     models = twins(qwen.tiny(), spy)
@@ -62,7 +61,6 @@ def test_lora_is_never_stale():
     assert rewriter.report(models[0]).counts == qwen.counts()
 
 
-@pytest.mark.fixed_sizes
 def test_a_hot_swap_of_equal_rank_compiles_nothing(tmp_path):
     spy, inputs = Spy(), qwen.inputs()
     models, compiles = twins(qwen.tiny(blocks=1), spy), []
@@ -188,7 +186,6 @@ HOOKS = {
 @pytest.mark.filterwarnings("ignore::rewriter.RewriteWarning")
 @pytest.mark.parametrize("hook_first", [True, False])
 @pytest.mark.parametrize("name", HOOKS)
-@pytest.mark.fixed_sizes
 def test_offload_and_casting(name, hook_first):
     reference, x = Stack(), torch.randn(2, 5, 16)
     model = copy.deepcopy(reference)
@@ -219,7 +216,6 @@ def test_hooks_inside_qwen_images_blocks_cost_only_the_mlps(name):
     assert rewriter.report(model).counts == {op: count for op, count in qwen.counts().items() if op != "gelu_mlp"}
 
 
-@pytest.mark.fixed_sizes
 def test_a_step_cache_controlnet_residuals_and_another_attention_backend():
     models = twins(qwen.tiny(blocks=3))
     for model in models:
@@ -273,7 +269,6 @@ def test_a_default_device_breaks_no_graph():
         assert rewriter.optimize(Function(heads), backend="eager", strict=True)(torch.randn(3, 16)).is_meta
 
 
-@pytest.mark.fixed_sizes
 def test_many_models_do_not_use_up_the_recompile_limit():
     for width in range(2, 14):
         model = rewriter.optimize(Block(width), backend="eager", strict=True)

@@ -43,7 +43,6 @@ class Moody(Block):
 
 @pytest.mark.parametrize(("mood", "calls"), [("breaks", 1), ("loops", 1), ("grows", 4)])
 @pytest.mark.parametrize("moody", [0, 1])
-@pytest.mark.fixed_sizes
 def test_one_blocks_failure_is_its_own(mood, calls, moody):
     reference = Stack(block=Moody)
     reference.blocks[moody].mood = mood
@@ -88,7 +87,6 @@ def replace_its_forward(model):
 
 
 @pytest.mark.parametrize("change", [replace_the_block, replace_its_forward])
-@pytest.mark.fixed_sizes
 def test_a_block_that_was_replaced_is_no_longer_counted(change):
     model = rewriter.optimize(Stack(), backend="eager")
     model(X)
@@ -109,7 +107,6 @@ def test_a_wrapper_that_passes_the_call_on_changes_nothing():
     assert (rewriter.report(model).counts, rewriter.report(model).fallbacks) == (COUNTS, [])
 
 
-@pytest.mark.fixed_sizes
 def test_the_counts_follow_a_new_forward_of_the_class(monkeypatch):
     model = rewriter.optimize(Stack(), backend="eager")
     model(X)
@@ -133,7 +130,6 @@ class Looping(Block):
         return super().forward(x)
 
 
-@pytest.mark.fixed_sizes
 def test_a_failure_that_follows_from_a_private_setting_or_a_number():
     model = rewriter.optimize(Stack(block=Looping), backend="eager")
     model.blocks[0]._settings["steps"] = 2000
@@ -155,7 +151,6 @@ def test_deleting_the_model_frees_it(backend):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda block: pickle.loads(pickle.dumps(block))])
-@pytest.mark.fixed_sizes
 def test_a_copy_of_one_block_is_one_block(duplicate):
     model = rewriter.optimize(Stack(), backend="eager")
     model.cannot_be_copied = threading.Lock()

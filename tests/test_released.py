@@ -24,7 +24,6 @@ from rewriter.extend import Kernel
 from rewriter.plan import pickles
 
 STORED = Path(__file__).parent / "stored" / "fd75cf7"
-pytestmark = pytest.mark.fixed_sizes
 
 
 def stored(name):

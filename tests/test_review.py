@@ -3,7 +3,6 @@
 import copy
 import json
 
-import pytest
 import qwen
 import torch
 from toys import Block, Stack
@@ -13,7 +12,6 @@ import rewriter
 from rewriter.cli import app
 from rewriter.platforms.registry import platforms
 
-pytestmark = pytest.mark.fixed_sizes
 X = torch.ones(2, 16)
 
 

@@ -13,8 +13,6 @@ from toys import Block, Stack
 import rewriter
 from rewriter.torch_internals import pytree
 
-pytestmark = pytest.mark.fixed_sizes
-
 HEAD = "import sys\nimport torch\nfrom toys import Block, Norm, Stack\n"  # a test's own code starts on line 4
 ONE_BLOCK = {"gelu_mlp": 1, "rms_norm": 1}
 OFFER = "model = Block()\nexample_inputs = (torch.ones(2, 16),)\n"

@@ -6,14 +6,14 @@ import threading
 
 import pytest
 import torch
+from rewriter.engine.step import Step
 from torch import nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import FlopCounterMode
 
 import rewriter
 from rewriter import ops
-from rewriter.engine.prologue import once_per_step
-from rewriter.engine.step import Step
+from rewriter.engine.prologue import hoisted
 from rewriter.extend import Kernel, Platform
 from rewriter.platforms import registry
 
@@ -35,7 +35,7 @@ class Sharing(Platform):
 
     def kernels(self, target):
         def rope(x, cos, sin, interleaved):
-            return ops.rope.plain(x, once_per_step(noted(cos)), once_per_step(noted(sin)), interleaved)
+            return ops.rope.plain(x, hoisted(noted(cos)), hoisted(noted(sin)), interleaved)
 
         return [Kernel("shared", ops.rope, rope)]
 

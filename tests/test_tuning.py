@@ -22,7 +22,6 @@ from rewriter.options import Options
 from rewriter.platforms import registry
 from rewriter.platforms.cpu import CPU
 
-pytestmark = pytest.mark.fixed_sizes
 clock = SimpleNamespace(now=0.0, seconds={}, calls=[])
 LARGE, SMALL = torch.linspace(-1, 2, 1 << 17).view(512, 256), torch.linspace(-1, 2, 512).view(2, 256)
 

@@ -15,8 +15,6 @@ from rewriter.cli import app
 from rewriter.extend import Kernel, Op, Operand, Platform, Rule
 from rewriter.platforms import registry
 
-pytestmark = pytest.mark.fixed_sizes
-
 
 @Op
 def cube(x: Tensor) -> Tensor:

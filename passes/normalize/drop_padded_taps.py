@@ -36,6 +36,10 @@ def _flatten(conv: Node, pad: Node, memory: Memory) -> None:
 
     def in_2d(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         plane = weight[:, :, front]
+        others = [x for x in (weight[:, :, :front], weight[:, :, front + 1 :]) if x.size(2)]
+        for planes in others:  # zero times a weight that is not finite is NaN
+            nothing = (planes * 0).sum((1, 2, 3, 4), dtype=weight.dtype)
+            bias = nothing if bias is None else bias + nothing
         return F.conv2d(x.squeeze(2), plane, bias, stride[1:], [top, left], dilation[1:], given["groups"]).unsqueeze(2)
 
     replace(conv, in_2d, x, given["weight"], given["bias"])

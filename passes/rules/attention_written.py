@@ -37,7 +37,7 @@ logits = scaled(scores + bias + Exact("more_bias") | scores + bias, "on_logits")
 
 
 def with_fill(x: Pattern) -> Pattern:
-    drop, keep, fill = Exact("drop"), Exact("keep"), Number("fill")
+    x, drop, keep, fill = x.named("unmasked"), Exact("drop"), Exact("keep"), Number("fill")
     once = call(aten.masked_fill.Scalar, x, Exact("more_drop"), fill)
     filled = call(aten.masked_fill.Scalar, once | x, drop, fill) | call(aten.masked_fill.Tensor, x, drop, fill)
     kept = call(aten.where.ScalarOther, keep, x, fill) | call(aten.where.self, keep, x, fill)
@@ -84,15 +84,13 @@ class WrittenAttention(Rule):
         for mask in (m.bias, m.more_bias, m.late_bias, m.drop, m.more_drop, m.keep):
             require(mask is None or broadcasts_to(mask, scores), "a mask broadcasts the scores to a larger shape")
         biases = [x for x in (m.bias, m.more_bias, m.late_bias) if x is not None]
-        if biases and (rounded := autocast_dtype(m.query.device)):
+        if rounded := autocast_dtype(m.query.device):
             require(all(x.dtype == rounded for x in biases), "under autocast, SDPA would round the bias")
-            require(
-                "fill" not in m or not torch.finfo(rounded).min > m.fill > -math.inf, "autocast cannot hold the fill"
-            )
+            is_added = "fill" in m and (bool(biases) or not _is_lowest(m))
+            require(not (is_added and torch.finfo(rounded).min > m.fill > -math.inf), "autocast cannot hold the fill")
         if "fill" in m:
             require("late_bias" not in m or math.isinf(m.fill), "a bias is added to masked scores that are finite")
-            is_huge = m.fill * _scale(m, ("after_mask",)) <= max(-1e7, torch.finfo(m.query.dtype).min)
-            require(is_huge, f"masked scores are set to {m.fill}, which large scores could outweigh")
+            require(m.fill < 0 < _scale(m, ("after_mask",)), f"masked scores are set to {m.fill}, and are not removed")
 
     def result(self, m: Match) -> Tensor:
         dtype = reduce(torch.promote_types, (x.dtype for x in (m.query, m.key, m.value)))
@@ -102,41 +100,56 @@ class WrittenAttention(Rule):
             keep = m.keep if "keep" in m else ~m.drop
             keep = keep if "more_drop" not in m else keep & ~m.more_drop
             keep = keep[(None,) * (query.dim() - keep.dim())]
-            key, is_spoilt = _without_masked_nans(query, key, keep)
-            query, mask = _with_fill(query, keep, mask, m.fill * _scale(m, ("after_mask",)))
+            key, is_spoilt, is_zeroed = _without_masked_nans(query, key, keep)
+            query, mask = _with_fill(m, query, keep, mask, is_zeroed)
         mask = None if mask is None else mask[(None,) * (query.dim() - mask.dim())]
         out = ops.attention(query, key, value, mask, _scale(m, (*_FACTORS, "after_mask")), False, True)
+        if mask is not None and (any(name in m for name in ("bias", "more_bias", "late_bias")) or math.isinf(m.fill)):
+            is_empty = ~(mask if mask.dtype == torch.bool else mask != -math.inf).any(-1, keepdim=True)
+            is_spoilt = is_empty if is_spoilt is None else is_spoilt | is_empty  # SDPA would give zeros
         return m.second.result(out if is_spoilt is None else out.masked_fill(is_spoilt, math.nan))
 
 
-def _without_masked_nans(query: Tensor, key: Tensor, keep: Tensor) -> tuple[Tensor, Tensor | None]:
+def _is_lowest(m: Match) -> bool:
+    """Whether no score can lie below the fill without overflowing."""
+    dtype = torch.bfloat16 if m.unmasked.dtype == torch.float32 else m.unmasked.dtype  # their ranges are one
+    return m.fill <= torch.finfo(dtype).min
+
+
+def _without_masked_nans(query: Tensor, key: Tensor, keep: Tensor) -> tuple[Tensor, Tensor | None, bool]:
     """A fill replaces a score that is NaN or infinite, where SDPA's mask is added to it and leaves NaN.
 
     So keys that no query keeps become zero, and the others finite. Also returns the queries that keep a key with a NaN,
-    if there can be any.
+    if there can be any, and whether every masked score is now zero.
     """
     is_kept = (keep if same_size(keep.size(-2), 1) else keep.any(-2, keepdim=True)).mT
     if broadcasts_to(is_kept, key):
         key = key.masked_fill(~is_kept, 0)
         if same_size(keep.size(-2), 1):
-            return key, None
+            return key, None, True
     counts = key.isnan().any(-1, keepdim=True).to(key.dtype)
     if key.dim() > 2 and not broadcasts_to(key[..., :1, :1], query[..., :1, :1]):  # heads that are shared
         counts = counts.repeat_interleave(query.size(-3) // key.size(-3), -3)
     kept = keep.expand(*keep.shape[:-1], key.size(-2)).to(key.dtype)
     huge = min(torch.finfo(key.dtype).max, 1e25)  # its products must not overflow
-    return key.nan_to_num(0).clamp(-huge, huge), torch.einsum("...qk,...kn->...qn", kept, counts) > 0
+    return key.nan_to_num(0).clamp(-huge, huge), torch.einsum("...qk,...kn->...qn", kept, counts) > 0, False
 
 
-def _with_fill(query: Tensor, keep: Tensor, bias: Tensor | None, fill: float) -> tuple[Tensor, Tensor]:
-    """A finite fill replaces the score, where SDPA would add to it. That shows only in a row with no real keys."""
-    if math.isinf(fill):
+def _with_fill(m: Match, query: Tensor, keep: Tensor, bias: Tensor | None, is_zeroed: bool) -> tuple[Tensor, Tensor]:
+    """A finite fill replaces the score, where SDPA adds to it. That is the same if the score is zero, or is lost."""
+    fill = m.fill * _scale(m, ("after_mask",))
+    if math.isinf(m.fill):
         return query, keep if bias is None else torch.where(keep, bias, fill)
-    if bias is None:
+    if bias is None and _is_lowest(m):  # it shows only in a row with no real keys
         is_empty = ~keep.any(-1, keepdim=True)
         return query.masked_fill(is_empty, 0), keep | is_empty
-    bias = torch.where(keep, bias if fill >= torch.finfo(bias.dtype).min else bias.float(), fill)
-    return query.masked_fill((bias <= fill / 2).all(-1, keepdim=True), 0), bias
+    reason = f"masked scores are set to {m.fill}, which kept ones could lie below; -inf would match"
+    require(is_zeroed or (_is_lowest(m) and m.unmasked.dtype != torch.float16), reason)
+    if bias is None:
+        bias = torch.zeros_like(keep, dtype=query.dtype)
+    is_held = m.unmasked.dtype == bias.dtype and fill >= torch.finfo(bias.dtype).min
+    bias = torch.where(keep, bias if is_held else bias.to(torch.promote_types(bias.dtype, torch.float32)), fill)
+    return query if is_zeroed else query.masked_fill((bias <= fill / 2).all(-1, keepdim=True), 0), bias
 
 
 def _bias(m: Match, dtype: torch.dtype) -> Tensor | None:

@@ -1,6 +1,6 @@
-"""Our backend for Dynamo. It turns a captured graph into ATen's operators, and gives that to the pipeline."""
+"""Our backend for Dynamo. It turns a captured graph into ATen's operators, and looks that up or compiles it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -9,24 +9,25 @@ import torch
 from torch.fx import GraphModule, Node
 
 from rewriter import pipeline
-from rewriter.capture.call import Call, current_call
+from rewriter.capture.call import Call, at_the_limit, current_call
 from rewriter.capture.floats import fix, open_floats
 from rewriter.capture.progress import compiling
-from rewriter.capture.sharing import SharedGraphs, key_of
-from rewriter.capture.to_aten import InnerTensor, to_aten
+from rewriter.capture.running import runner
+from rewriter.capture.to_aten import Inputs, to_aten
+from rewriter.capture.varying import float_name
 from rewriter.engine.nodes import value
 from rewriter.engine.unit import Unit
 from rewriter.errors import RewriteError, summary
-from rewriter.measure.blame import Culprit, Faulty
 from rewriter.measure.check import Compiled
-from rewriter.measure.pace import Outgrown
-from rewriter.options import Options
-from rewriter.plan.graph import Fallback, Plan
+from rewriter.plan.graph import COMPILED, Fallback, Plan
 from rewriter.platforms.platform import Platform
+from rewriter.store.artifact import Artifact
+from rewriter.store.key import Key, Unstorable, key_of, names_of, text_of
+from rewriter.store.requirements import requirements
 from rewriter.torch_internals import dynamo, pytree
-from rewriter.torch_internals.dispatch import has_function_override, without_function_overrides
+from rewriter.torch_internals.dispatch import has_function_override
 from rewriter.torch_internals.limits import stop_counting
-from rewriter.torch_internals.tensors import adjust_fake_results, fake_mode
+from rewriter.torch_internals.tensors import adjust_fake_results, conditions_on, fake_mode
 
 NEEDS_GRADIENTS = Fallback(
     "gradients", "gradients are needed, so the original code runs; call the model under torch.no_grad()"
@@ -35,86 +36,149 @@ TRANSFORMED = Fallback("gradients", "forward-mode gradients or a transform such 
 _OWN_GRADIENTS = Fallback("gradients", "the code turns gradients on itself, so the original code runs")
 
 
+def backend(captured: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    call, mode = current_call.get(), fake_mode([])
+    assert call.tracing
+    call.tracing.captured.append(captured)
+    call.tracing.branches_on_sizes |= dynamo.has_branched_on_sizes(mode)
+    stop_counting(captured)
+    if any(dynamo.sets_data(node.target) for node in captured.graph.nodes):
+        raise RewriteError("it assigns to a tensor's `data`, which a graph cannot do for every tensor")
+    dynamo.guard_callable_objects_by_class()
+    if not call.in_pieces:
+        dynamo.drop_guards_on_bases(mode)
+    artifact, inputs = _Request(call, captured, example_inputs).serve()
+    return runner(artifact, inputs, call, any(map(has_function_override, example_inputs)))
+
+
 @dataclass
-class Workshop:
-    """What the compiles of one class of region, in one model, have in common."""
+class _Graph:
+    """The captured graph in ATen's operators, with some of its floats as constants."""
 
-    options: Options
-    shared: SharedGraphs
-    faults: dict[Culprit, str] = field(default_factory=dict)
-
-
-def dynamo_backend() -> Callable[..., Any]:
-    """A new one, whose graphs Dynamo keeps apart. It lives as long as the process, so it must not hold the model."""
-
-    def rewriter(captured: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        call, mode = current_call.get(), fake_mode([])
-        call.was_traced, plan = True, Plan(branches_on_sizes=dynamo.has_branched_on_sizes(mode))
-        stop_counting(captured)
-        if any(dynamo.sets_data(node.target) for node in captured.graph.nodes):
-            raise RewriteError("it assigns to a tensor's `data`, which a graph cannot do for every tensor")
-        dynamo.guard_callable_objects_by_class()
-        if not call.in_pieces:
-            dynamo.ignore_bases(mode)
-            dynamo.drop_guards_on_bases(mode)
-        call.made, inner = _compile(captured, example_inputs, call, plan)
-        run = partial(run_graph, call.made, inner, call.workshop.options)
-        if any(map(has_function_override, example_inputs)):
-            run = partial(_without_overrides, run)
-        return lambda *inputs: run(*inputs)
-
-    return rewriter
+    unit: Unit
+    inputs: Inputs
+    fixed: Collection[Node]
+    key: Key | None = None
+    why_no_key: str = ""
+    fakes: list[Any] = field(default_factory=list)
 
 
-def _compile(
-    captured: GraphModule, example_inputs: Sequence[Any], call: Call, plan: Plan
-) -> tuple[Compiled, Sequence[InnerTensor]]:
-    count, tensors = len(example_inputs), [x for x in example_inputs if isinstance(x, torch.Tensor)]
-    options, shared, faults = call.workshop.options, call.workshop.shared, call.workshop.faults
+class _Request:
+    """For the code of one captured graph."""
 
-    def forward(*inputs: Any) -> Any:
-        return captured.forward(*inputs[:count])
+    def __init__(self, call: Call, captured: GraphModule, example_inputs: Sequence[Any]) -> None:
+        assert call.tracing
+        self._call, self._tracing, self._workshop = call, call.tracing, call.workshop
+        self._captured, self._example_inputs = captured, example_inputs
+        self._tensors = [x for x in example_inputs if isinstance(x, torch.Tensor)]
+        self._options, self._cache = call.workshop.options, call.workshop.cache
+        self._graphs: dict[frozenset[Node], _Graph] = {}
 
-    original = _shapes_only(forward) if options.preview and tensors and all(x.is_meta for x in tensors) else forward
-    if not (obstacle := _need_for_gradients(captured, tensors)):
-        try:
-            platform = options.platform_for(tensors)
-            plan.platform = platform.name
-            adjust_fake_results(fake_mode([]), platform.fake_result)
-            fix(fixed := _floats_that_rules_need(captured, example_inputs, call, platform))
-            module, inner = to_aten(captured, example_inputs, names := call.names(), fixed)
-            is_repeated, snapshots = call.is_repeated and not call.in_pieces, dict[str, GraphModule]()
-            kept = snapshots if options.keep_graphs else None
-            unit = Unit(module, plan, names, call.source(), is_repeated, kept, call.is_block)
-            fakes = value(unit.graph.find_nodes(op="placeholder"))
-            role = is_repeated, call.needs_a_match, call.is_block and options.precision
-            key = key_of(unit, id(platform), faults, role, plan.branches_on_sizes)
-            if like := shared.find(key, fakes, call.size):
-                return like, inner
-            call.was_built, inputs = True, [*example_inputs, *(x.of(example_inputs) for x in inner)]
-            with compiling(call.title, options.is_for_real):
-                graph = pipeline.compile_graph(unit, inputs, original, options, platform, faults, call.needs_a_match)
-            shared.add(key, fakes, graph)
-            return graph, inner
-        except Exception as error:
-            obstacle = Fallback("compile", f"compiling failed: {summary(error)}")
-    call.was_built = True
-    plan.give_up(obstacle)
-    return Compiled(plan, original), ()
+    def serve(self) -> tuple[Artifact, Inputs]:
+        plan = Plan()
+        if not (obstacle := _need_for_gradients(self._captured, self._tensors)):
+            try:
+                platform = self._options.platform_for(self._tensors)
+                plan.platform = platform.name
+                adjust_fake_results(fake_mode([]), platform.fake_result)
+                if served := self._found_or_compiled(platform, plan):
+                    return served
+                obstacle = at_the_limit(self._options.max_compiles, self._tracing.cause)
+                self._tracing.was_refused = True
+            except Exception as error:
+                obstacle = Fallback("compile", f"compiling failed: {summary(error)}")
+        if obstacle.kind != "recompiles":
+            self._tracing.origins.append(COMPILED)
+        plan.give_up(obstacle)
+        return Artifact(Compiled(plan, self._original(Inputs()))), Inputs()
+
+    def _found_or_compiled(self, platform: Platform, plan: Plan) -> tuple[Artifact, Inputs] | None:
+        """A graph with fewer floats open serves too, so each choice that is known to have been made is looked for."""
+        floats = {x: float_name(self._tracing.function, dynamo.source_of_float(x)) for x in open_floats(self._captured)}
+
+        def all_but(names: Collection[str]) -> frozenset[Node]:
+            return frozenset(read for read, name in floats.items() if name not in names)
+
+        fixed = all_but(self._tracing.open_floats)
+        choices = dict.fromkeys([fixed, *map(all_but, reversed(self._tracing.earlier_floats)), all_but(())])
+        for choice in choices:
+            if served := self._found(self._graph(choice, platform), platform, self._call.size):
+                return served
+        fixed |= self._floats_that_rules_need(fixed, platform)
+        graph = self._graph(fixed, platform)
+        if fixed not in choices and (served := self._found(graph, platform, self._call.size)):
+            return served
+        if graph.key and self._cache.file is not None:
+            self._tracing.cause = self._cache.why_not_in_the_file(graph.key)
+        if self._tracing.may_compile:
+            return self._compiled(graph, platform, plan), graph.inputs
+        return self._found(graph, platform, 0)  # one that was tuned for smaller calls
+
+    def _graph(self, fixed: frozenset[Node], platform: Platform) -> _Graph:
+        if fixed not in self._graphs:
+            call, options = self._call, self._options
+            module, inputs = to_aten(self._captured, self._example_inputs, names := call.names(), fixed)
+            unit = Unit(module, Plan(), names, call.source(), {} if options.keep_graphs else None, call.is_block)
+            graph = self._graphs[fixed] = _Graph(unit, inputs, fixed)
+            graph.fakes = value(unit.graph.find_nodes(op="placeholder"))
+            try:
+                graph.key = self._key(unit, platform)
+            except Unstorable as error:
+                graph.why_no_key = str(error)
+        return self._graphs[fixed]
+
+    def _key(self, unit: Unit, platform: Platform) -> Key:
+        """Code that is not ours counts by what it makes of this graph, which no edit or setting can hide from."""
+        options = self._options
+        if not options.is_for_real:  # nothing is stored, and a listing holds the names
+            return key_of(unit, {}, platform.name, unit.is_block, names_of(unit))
+        own_backend = id(options.backend) if callable(options.backend) else None
+        key = key_of(unit, requirements(options, platform), unit.is_block, own_backend)
+        if key.digest not in (known := self._workshop.keys):
+            made = [(text_of(x.module), x.plan.outline()) for x in pipeline.with_extensions(unit, options, platform)]
+            known[key.digest] = key.including(made)
+        return key._replace(digest=known[key.digest])
+
+    def _found(self, graph: _Graph, platform: Platform, size: int) -> tuple[Artifact, Inputs] | None:
+        trace = names_of(graph.unit), self._original(graph.inputs), graph.fakes
+        if not (found := graph.key and self._cache.find(graph.key, platform.name, *trace, size, self._workshop.faults)):
+            return None
+        fix(graph.fixed)
+        self._tracing.origins.append(found[1])
+        return found[0], graph.inputs
+
+    def _compiled(self, graph: _Graph, platform: Platform, plan: Plan) -> Artifact:
+        fix(graph.fixed)
+        unit, options, faults, names = graph.unit, self._options, self._workshop.faults, names_of(graph.unit)
+        unit.log, inputs = plan, graph.inputs.of(self._example_inputs)
+        with compiling(self._call.title, options.is_for_real):
+            compiled = pipeline.compile_graph(unit, inputs, self._original(graph.inputs), options, platform, faults)
+        self._tracing.origins.append(COMPILED)
+        artifact = Artifact(compiled, graph.key, conditions_on(graph.fakes), names, frozenset(faults), graph.why_no_key)
+        self._call.to_store += (self._cache.add(artifact),)
+        return artifact
+
+    def _floats_that_rules_need(self, fixed: frozenset[Node], platform: Platform) -> frozenset[Node]:
+        """Those of the others that must be constants for a match, such as an epsilon."""
+
+        def matches(more: Collection[Node]) -> int:
+            module, _ = to_aten(self._captured, self._example_inputs, {}, {*fixed, *more}, is_for_good=False)
+            return pipeline.count_matches(Unit(module, Plan(), {}, ""), self._options, platform)
+
+        floats = [read for read in open_floats(self._captured) if read not in fixed]
+        if not floats or matches([]) >= (most := matches(floats)):
+            return frozenset()
+        return frozenset(read for read in floats if matches([x for x in floats if x is not read]) < most)
+
+    def _original(self, inputs: Inputs) -> Callable[..., Any]:
+        """Dynamo's graph, as a function of the inputs that the graph in ATen's operators takes."""
+        forward = partial(_as_captured, self._captured, inputs)
+        has_no_values = self._tensors and all(x.is_meta for x in self._tensors)
+        return _shapes_only(forward) if self._options.preview and has_no_values else forward
 
 
-def _floats_that_rules_need(
-    captured: GraphModule, example_inputs: Sequence[Any], call: Call, platform: Platform
-) -> list[Node]:
-    """Those that must be constants for a match, such as an epsilon."""
-
-    def matches(fixed: list[Node]) -> int:
-        module, _ = to_aten(captured, example_inputs, {}, fixed, is_for_good=False)
-        return pipeline.count_matches(Unit(module, Plan(), {}, ""), call.workshop.options, platform)
-
-    if not (floats := open_floats(captured)) or matches([]) >= (most := matches(floats)):
-        return []
-    return [read for read in floats if matches([x for x in floats if x is not read]) < most]
+def _as_captured(captured: GraphModule, inputs: Inputs, *given: Any) -> Any:
+    return captured.forward(*inputs.as_captured(given))
 
 
 def _need_for_gradients(captured: GraphModule, tensors: Sequence[torch.Tensor]) -> Fallback | None:
@@ -141,48 +205,3 @@ def _shapes_only(run: Callable[..., Any]) -> Callable[..., Any]:
         return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, known[key])
 
     return recalled
-
-
-def _without_overrides(run: Callable[..., Any], *inputs: Any) -> Any:
-    with without_function_overrides():
-        return run(*inputs)
-
-
-def run_graph(graph: Compiled, inner: Sequence[InnerTensor], owner: Options | None, *inputs: Any) -> Any:
-    call = current_call.get()
-    options, given = call.workshop.options, [*inputs, *(x.of(inputs) for x in inner)] if inner else inputs
-    if owner and owner is not options:  # once Dynamo may not compile, it takes another model's pieces too
-        return graph.captured(*inputs)
-    note_run(call, graph, given)
-    try:
-        if not (call.switchboard and graph.plan.precision):
-            return _run(call, graph, *given)
-        result, loss = call.switchboard.run(call.path, call.module, graph, given, partial(_run, call, graph))
-        call.fallbacks += filter(None, [loss])
-        return result
-    except Faulty as faulty:
-        call.workshop.faults[faulty.culprit] = faulty.fault
-        if not call.in_pieces:
-            raise
-    call.is_outdated = True  # the pieces before this one have run, so the call cannot start again
-    return graph.captured(*inputs)
-
-
-def _run(call: Call, graph: Compiled, *inputs: Any) -> Any:
-    if intercept := call.workshop.options.intercept:
-        return intercept(call.path, graph, inputs, call.step)
-    if call.step and call.step.recording and call.needs_a_match and not graph.plan.changes_anything:
-        with call.step.recorded():
-            return graph(inputs, None)
-    return graph(inputs, call.step)
-
-
-def note_run(call: Call, graph: Compiled, inputs: Sequence[Any]) -> None:
-    """Raises Outgrown if the call can start again with a graph that suits its size."""
-    call.graphs.append(graph)
-    if call.step and (graph.effects is None or graph.effects.written):
-        call.step.forget()
-    if graph.pace and call.may_grow and graph.pace.note(call.size, inputs):
-        call.has_grown = True
-        if not graph.suits(call.size) and not call.in_pieces:
-            raise Outgrown

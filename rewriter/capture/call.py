@@ -2,18 +2,65 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field, is_dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.fx import GraphModule
 
+from rewriter.capture.glue import Recording
 from rewriter.eight_bit.switchboard import Switchboard
-from rewriter.engine.step import Step
+from rewriter.measure.blame import Culprit
 from rewriter.measure.check import Compiled
+from rewriter.options import Options
+from rewriter.plan.cache import digest
 from rewriter.plan.graph import Compile, Fallback
-from rewriter.torch_internals import pytree
+from rewriter.store.artifact import Artifact
+from rewriter.store.cache import Cache, OpenFloats
+
+
+@dataclass
+class Workshop:
+    """What the compiles of one class of region, in one model, have in common."""
+
+    options: Options
+    cache: Cache
+    switchboard: Switchboard | None
+    faults: dict[Culprit, str] = field(default_factory=dict)
+    keys: dict[str, str] = field(default_factory=dict)  # with what others' code makes of a graph, by those without
+
+
+class Band(NamedTuple):
+    """Calls from some size on have traces of their own, and so can have graphs that were tuned for them."""
+
+    start: int = 0
+    serial: int = 0
+
+    def beyond(self, limit: int) -> "Band":
+        return Band(limit) if limit > self.start else Band(self.start, self.serial + 1)
+
+
+@dataclass
+class Tracing:
+    """From a call's first trace to its end."""
+
+    held: ExitStack
+    may_compile: bool
+    start: float
+    cause: str  # why no earlier graph fitted
+    # For the backend, about the frame that is being traced:
+    function: str = ""
+    open_floats: frozenset[str] = frozenset()
+    earlier_floats: OpenFloats = field(default_factory=list)
+    # From it:
+    captured: list[GraphModule] = field(default_factory=list)
+    origins: list[str] = field(default_factory=list)
+    branches_on_sizes: bool = False
+    was_refused: bool = False  # a graph was not there, and could not be compiled
+    has_traced: bool = False
 
 
 @dataclass
@@ -23,47 +70,39 @@ class Call:
     forward: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    needs_a_match: bool  # it is compiled only if there is something to rewrite
-    is_repeated: bool  # other blocks are likely to get some of the same arguments
-    traces: int  # how often its region has been traced before
+    is_block: bool
     size: int  # the activations among its arguments
-    trace: str  # the name of the trace that its region ran last, and then of its own
-    is_block: bool = False
-    switchboard: Switchboard | None = None
-    workshop: Any = None  # see backend.py
-    step: Step | None = None
+    tracer: Any  # see tracer.py
+    workshop: Workshop
+    # How this try runs:
     in_pieces: bool = False
-    may_grow: bool = True  # it may ask for a graph that suits its size
+    band: Band = Band()  # noqa: RUF009 (it is immutable)
+    may_trace: bool = True
+    has_run: bool = False  # its region has
+    has_waited: bool = False  # for other threads' traces
+    cause: str = ""  # of a trace, if it is known beforehand
+    recording: Recording | None = None
     # What has come of it:
     graphs: list[Compiled] = field(default_factory=list)  # those that ran, in order
-    made: Compiled | None = None  # by the backend
-    cause: str = ""  # of the trace of one of its pieces
-    not_stored: str = ""  # why its trace is not in the cache
-    cache_key: str | None = None
-    was_traced: bool = False
-    was_built: bool = False  # a graph was compiled, and not just found to be like an earlier one
-    has_grown: bool = False  # a graph is now known to suit a larger size
-    is_outdated: bool = False  # one of its pieces has to be compiled again
-    compiles: list[Compile] = field(default_factory=list)
-    fallbacks: list[Fallback] = field(default_factory=list)
+    tracing: Tracing | None = None
+    to_store: tuple[Artifact, ...] = ()
+    outgrown: int = 0  # the size from which a graph no longer suits
+    outdated: str = ""  # why the traces are to be made again
+    traces: int = 0  # that count against the limit
+    branches_on_sizes: bool = False  # other sizes may take the code another way
+    compiles: tuple[Compile, ...] = ()
+    failures: tuple[tuple[Hashable, Fallback], ...] = ()  # to capture
+    fallbacks: tuple[Fallback, ...] = ()
+    late: Fallback | None = None
 
     @property
     def title(self) -> str:
         return self.path or type(self.module).__name__
 
     @cached_property
-    def weights(self) -> Hashable:
-        """Blocks of one class are alike if these are."""
-        return tuple((name, tuple(x.shape), x.dtype) for name, x in self.module.named_parameters())
-
-    @cached_property
-    def trainable(self) -> Hashable:
-        """Guards tell this too, although under `no_grad` it seldom matters."""
-        return tuple(x.requires_grad for x in self.module.parameters())
-
-    def tensors(self) -> list[Tensor]:
-        leaves = pytree.tree_leaves((self.args, self.kwargs))
-        return [*(x for x in leaves if isinstance(x, Tensor)), *self.module.parameters()]
+    def kind(self) -> str:
+        """Blocks are alike if this is. It holds no adapter's name, and is the same in every process."""
+        return digest(type(self.module).__name__, [(tuple(x.shape), x.dtype) for x in self.module.parameters()])
 
     def parameters(self) -> tuple[str, ...]:
         code = getattr(self.forward, "__code__", None)
@@ -96,6 +135,12 @@ def size_of(values: Iterable[Any], depth: int = 4) -> int:
         elif is_dataclass(x):
             size += size_of(getattr(x, "__dict__", {}).values(), depth - 1)
     return size
+
+
+def at_the_limit(limit: int, cause: str) -> Fallback:
+    why = f"it has had its {limit} compiles" if limit else "compiling is forbidden"
+    reason = f"{why} (`max_compiles`), so a call that no graph fits runs as written"
+    return Fallback("recompiles", f"{reason}: {cause}" if cause else reason)
 
 
 current_call: ContextVar[Call] = ContextVar("current_call")

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from rewriter.store.facts import Difference
+from rewriter.capture import patches
 
 _SENTENCES = [
+    (f"({patches.CAUSE})", r"\1"),
     (r"___check_type_id\((.+), \d+\).*", r"\1 is of another class"),
     (r"___check_obj_id\((.+), \d+\).*", r"\1 is another object"),
     (r"GLOBAL_STATE changed: (.+)", r"a setting of torch's has changed: \1"),
@@ -29,21 +30,12 @@ def of_guard(failed: str, parameters: Sequence[str]) -> str:
     return "its earlier graph was dropped"
 
 
-def of_difference(difference: Difference, parameters: Sequence[str] = ("self",)) -> str:
-    return f"{_as_written(difference.source, parameters)} was {difference.then}, and is {difference.now} now"
-
-
 def _as_written(text: str, parameters: Sequence[str]) -> str:
     def parameter(match: re.Match[str]) -> str:
         return parameters[int(match[1])] if int(match[1]) < len(parameters) else f"args[{match[1]}]"
 
-    text = re.sub(r"""(?:L\['picked'\]|\bpicked)\["(.+?)"\]""", r"\1", text)
     text = re.sub(r"(?:L\['args'\]|\bargs)\[(\d+)\]", parameter, text)
     text = re.sub(r"(?:L\['kwargs'\]|\bkwargs|\bL)\['(\w+)'\]", r"\1", text)
     text = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", text)
     text = re.sub(r"G\['__import_(?:_rewriter_source_\d+|__main__)'\]\.", "", text)
     return re.sub(r"G\['__import_(\w+)'\]", lambda match: match[1].replace("_dot_", "."), text)
-
-
-def is_a_number(cause: str) -> bool:
-    return bool(re.search(r"^\S+ is no longer -?\d[\d.e+-]*$", cause))

@@ -2,18 +2,16 @@
 
 import warnings
 import weakref
-from collections.abc import Callable
 
 from torch import nn
 
-from rewriter.capture.backend import Workshop
-from rewriter.capture.sharing import SharedGraphs
-from rewriter.capture.stock import Stock
+from rewriter.capture.call import Workshop
 from rewriter.capture.tracer import Tracer
 from rewriter.eight_bit.switchboard import Switchboard
 from rewriter.errors import RewriteError, RewriteWarning
 from rewriter.options import HOST, Options
 from rewriter.plan.graph import Fallback
+from rewriter.store.cache import Cache
 
 # These say what the user's call or machine rules out, not that something has gone wrong.
 _RULED_OUT = ("gradients", "traced", "choice", "aliases", "late", "stale", "precision")
@@ -21,15 +19,14 @@ _NEVER_RAISED = (*_RULED_OUT, "slower", "tuning", "replay", "slower replay")  # 
 
 
 class Compiler:
-    def __init__(self, options: Options, has_steps: bool = False, prepare: Callable[[], None] | None = None) -> None:
+    def __init__(self, options: Options, is_lone: bool = False) -> None:
         self.options = options
-        self.has_steps = has_steps  # some module calls the blocks, and may give them the same arguments
-        self.prepare = prepare  # the session's, called before a trace; a block that was copied alone has none
-        self.stock = Stock(options)
+        self.is_lone = is_lone  # it is that of a block which was copied without its model
+        self.cache = Cache(options)
         self.switchboard = None
         if options.precision:
             has_budget = options.max_error is not None
-            hosts = options.originals == HOST and options.is_for_real and prepare is not None
+            hosts = options.originals == HOST and options.is_for_real and not is_lone
             self.switchboard = Switchboard(options.precision, has_budget, hosts, options.equipment)
         self.tracers: dict[type, Tracer] = {}
         self._warned: set[str] = set()
@@ -38,13 +35,12 @@ class Compiler:
 
     def tracer(self, module: nn.Module) -> Tracer:
         if (kind := type(module)) not in self.tracers:
-            if self.prepare:
-                self.prepare()
-            self.tracers.setdefault(kind, Tracer(Workshop(self.options, SharedGraphs(kind, self.options)), self.stock))
+            self.tracers.setdefault(kind, Tracer(Workshop(self.options, self.cache, self.switchboard)))
         return self.tracers[kind]
 
     def close(self) -> None:
         _close(self.tracers)
+        self.cache.close()
 
     def warn(self, where: str, fallback: Fallback) -> None:
         """Once for each kind: sixty blocks with one fault are one warning."""

@@ -43,7 +43,8 @@ def call_with_floats(node: Node, call: Callable[..., Any], args: Any, kwargs: An
     """A call that needs a float's value gets it. Unless this is only a trial, that costs a guard."""
     name, expected = getattr(node.target, "__name__", str(node.target)), node.meta.get("example_value")
     own = getattr(node.target, "__module__", None) in (None, "torch", "_operator")
-    name = name.removeprefix("i") if getattr(node.target, "__module__", "") == "_operator" else name.removesuffix("_")
+    plain = name.removeprefix("i") if getattr(node.target, "__module__", "") == "_operator" else name.removesuffix("_")
+    name, is_in_place = plain, plain != name
     if isinstance(expected, torch.SymFloat) and own and (name in _SUMS or (name == "pow" and args[1] in (2, 3))):
         if name == "truediv" and isinstance(args[1], OpenFloat) and is_for_good:
             with on_fakes_alone():
@@ -63,7 +64,12 @@ def call_with_floats(node: Node, call: Callable[..., Any], args: Any, kwargs: An
         wide = torch.promote_types(expected.dtype, torch.float32)  # as a kernel takes a Python float
         if isinstance(kwargs.get("alpha"), OpenFloat) and len(args) == 2 and isinstance(args[1], Tensor):
             args, kwargs = (args[0], args[1].to(wide) * kwargs["alpha"].tensor.to(wide)), {}
-        if "alpha" not in kwargs and all(x.device == expected.device or name in _SUMS for x in _tensors(args, kwargs)):
+        is_there = all(x.device == expected.device or name in _SUMS for x in _tensors(args, kwargs))
+        # Only as the second operand of arithmetic is a tensor of rank 0 not rounded to the other's dtype.
+        is_rounded = wide != expected.dtype and not (name in _SUMS and isinstance(args[0], Tensor))
+        if "alpha" not in kwargs and is_there and not (is_rounded and is_in_place):
+            if is_rounded:
+                args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.to(wide), (args, kwargs))
             args, kwargs = _as_tensors((args, kwargs), wide)
             result = call(*args, **kwargs)
             return result if result.dtype == expected.dtype else result.to(expected.dtype)

@@ -10,12 +10,18 @@ class History:
     runs: dict[tuple[Plan, ...], None] = field(default_factory=dict)  # distinct sequences of graphs, the latest last
     fallbacks: dict[Fallback, None] = field(default_factory=dict)
     compiles: list[Compile] = field(default_factory=list)
-    traces: dict[str, None] = field(default_factory=dict)  # the names of those that it has run
-    trace: str = ""  # the latest of them
     remark: str = ""
     ran_as_written: bool = False  # on its latest call
+    branches_on_sizes: bool = False  # in some trace
+    is_from_a_file: bool = False  # the runs are another process's
     build: object = None  # the `forward` and the kinds of submodules that the runs are of
     caller: object = None  # what stood in the module's `forward` on the latest call
+
+    def note(self, run: tuple[Plan, ...]) -> None:
+        if self.is_from_a_file:
+            self.runs, self.fallbacks, self.is_from_a_file = {}, {}, False
+        self.runs.pop(run, None)
+        self.runs[run] = None
 
     @property
     def current(self) -> list[tuple[Plan, ...]]:

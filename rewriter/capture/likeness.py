@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from rewriter.capture.hook_chain import StandIn
+from rewriter.capture.hook_chain import COPY_HOOKS, SESSION, StandIn
 from rewriter.torch_internals import pytree
 from rewriter.torch_internals.modules import hook_counts
 
-_BOOKKEEPING = {*vars(nn.Module()), "_rewriter_session"} - {"training"}
+_BOOKKEEPING = {*vars(nn.Module()), *COPY_HOOKS, SESSION} - {"training"}
 _MOST_ITEMS = 32
 
 
@@ -22,6 +22,14 @@ def likeness(module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dic
         type(x) if type(x) in (int, float) else _kind(x) for x in pytree.tree_leaves((args, kwargs))
     ]
     return _kind(forward), tuple(parts), tuple(arguments), tuple(kwargs)
+
+
+def tensors_of(*values: Any) -> list[torch.Tensor]:
+    return [x for x in pytree.tree_leaves(values) if isinstance(x, torch.Tensor)]
+
+
+def sizes_of(*values: Any) -> Hashable:
+    return tuple(x.shape for x in tensors_of(*values))
 
 
 def _state(thing: Any, depth: int = 2) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,13 +16,13 @@ import rewriter
 from rewriter.capture.call import size_of
 from rewriter.capture.compiler import Compiler
 from rewriter.capture.dry_run import copied, leaving_no_trace
+from rewriter.capture.glue import unrecorded
 from rewriter.capture.hook_chain import StandIn, stand_ins
 from rewriter.capture.progress import log
 from rewriter.capture.region import Region, is_running_as_written, running_as_written
 from rewriter.eight_bit import budget
 from rewriter.eight_bit.switchboard import Setting, is_switched, switched
 from rewriter.eight_bit.weights import fingerprint, writes_to
-from rewriter.engine.step import unwatched
 from rewriter.errors import RewriteError, summary
 from rewriter.measure.accuracy import error, tensors_in
 from rewriter.measure.comparison import Replay
@@ -70,6 +71,8 @@ class Overseer(StandIn):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return self.original(*args, **kwargs)
+        if of_a_copy := self.of_a_copy(sys._getframe(1)):
+            return of_a_copy(*args, **kwargs)
         forward = self.wrapped if isinstance(self.wrapped, Region) and self.wrapped in self._regions else self.original
         if not self._is_in_charge():
             return forward(*args, **kwargs)
@@ -152,7 +155,7 @@ class Overseer(StandIn):
         own_args, own_kwargs = copied((args, kwargs))
         random_state = Replay(pytree.tree_leaves((args, kwargs)), [], may_draw=True)
         try:
-            with unwatched(), leaving_no_trace(self.module):
+            with unrecorded(), leaving_no_trace(self.module):
                 return [x.clone() for x in tensors_in(forward(*own_args, **own_kwargs))]
         finally:
             random_state.rewind()

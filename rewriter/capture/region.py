@@ -1,9 +1,10 @@
 """What stands in for a region's `forward`: decides, call by call, what runs, and keeps its history."""
 
+import sys
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
+from enum import Enum, auto
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -11,45 +12,34 @@ import torch
 from torch import nn
 
 from rewriter.capture.backend import NEEDS_GRADIENTS, TRANSFORMED
-from rewriter.capture.call import Call, current_call, size_of
+from rewriter.capture.call import Band, Call, current_call, size_of
 from rewriter.capture.compiler import Compiler
+from rewriter.capture.failures import BREAK, Refused
+from rewriter.capture.glue import is_intercepted, unrecorded
 from rewriter.capture.history import History
 from rewriter.capture.hook_chain import StandIn
-from rewriter.capture.likeness import likeness
+from rewriter.capture.likeness import likeness, sizes_of, tensors_of
 from rewriter.capture.progress import log
-from rewriter.capture.tracer import AtTheLimit, Tracer, at_the_limit
+from rewriter.capture.tracer import TracedMeanwhile
 from rewriter.eight_bit.host import FetchingWeights
-from rewriter.engine.step import is_intercepted
-from rewriter.errors import summary
-from rewriter.measure.blame import Faulty, left_out
+from rewriter.measure.blame import CompileAgain
 from rewriter.measure.pace import Outgrown
 from rewriter.options import HOST
-from rewriter.plan.graph import Fallback
+from rewriter.plan.graph import COMPILED, Fallback, Plan
 from rewriter.plan.pickles import saved_as
-from rewriter.store.graph import Stale
-from rewriter.torch_internals import pytree
-from rewriter.torch_internals.dispatch import is_transforming
-from rewriter.torch_internals.dynamo import GRAPH_BREAKS, CaptureError, when_traced
-from rewriter.torch_internals.frames import is_forced_eager
-from rewriter.torch_internals.limits import GRAPH_TOO_LARGE, LOOP_TOO_LONG, MAX_LOOP_STEPS, MAX_NODES
+from rewriter.torch_internals.dispatch import count_dispatch_modes, is_transforming
+from rewriter.torch_internals.dynamo import when_traced
+from rewriter.torch_internals.frames import stance
 
+_MAX_TRIES = 24  # of one call. Each but the last finds a break, a culprit, stale code or a larger size.
+_LEAST_TRACES = 16  # that a region may have, however few compiles are allowed
 _MAX_FAILURES = 16  # to capture a region whole; after these it is not tried again
-_MAX_MATCHLESS = 4  # compiles of a region that has shown no match so far
-_LIMITS = {
-    LOOP_TOO_LONG: (
-        f"a loop runs more than {MAX_LOOP_STEPS} steps, too many to trace, so the region runs as written; "
-        "if the loop is gated linear attention, call rewriter.ops.gated_linear_attention instead"
-    ),
-    GRAPH_TOO_LARGE: f"it makes more than {MAX_NODES:,} calls, too many to rewrite, so the region runs as written",
-}
+_MAX_MATCHLESS = 4  # traces of a region that has shown no match so far
+_STANCES = ("default", "eager_on_recompile", "fail_on_recompile")  # those under which Dynamo asks us
 _OUTER_COMPILE = Fallback("traced", "torch.compile was applied on top, and compiles the original code instead")
-# Advice for breaks in libraries' code, by the function that holds them.
-_REMEDIES = {
-    "_maybe_modify_attn_mask_npu": (
-        "diffusers' _native_npu backend reads the mask's values, which also waits for the device in every block. Call "
-        'set_attention_backend("native") on the model: rewriter then makes the same vendor call, with no break'
-    )
-}
+_OTHER_TOOL = Fallback("traced", "another tool is recording the model, and gets the original code")
+_OTHER_STANCE = Fallback("traced", "torch.compiler.set_stance has chosen another compiler, so the original code runs")
+_RESTLESS = Fallback("compile", f"it still had no sound graph after {_MAX_TRIES} tries, so that call ran as written")
 _SAVED = ("module", "wrapped", "installed", "path")
 _regions: WeakValueDictionary[str, "Region"] = WeakValueDictionary()
 _as_written = ContextVar("as_written", default=False)
@@ -69,6 +59,14 @@ def is_running_as_written() -> bool:
     return _as_written.get()
 
 
+class State(Enum):
+    """A block is always REWRITING. Any other region stays so once a call has shown a match."""
+
+    UNSEEN = auto()
+    MATCHLESS = auto()  # a call that may take another branch is still traced
+    REWRITING = auto()
+
+
 class Region(StandIn):
     def __init__(self, compiler: Compiler, path: str, module: nn.Module, is_block: bool) -> None:
         super().__init__(module)
@@ -78,10 +76,10 @@ class Region(StandIn):
         self._start()
 
     def _start(self) -> None:
-        self.needs_a_match = not self.is_block  # it is compiled only once a call shows something to rewrite
-        self.matchless = False  # it has been called, and still needs one
+        self.state = State.REWRITING if self.is_block else State.UNSEEN
         self.history = History()
-        self.compiles = 0  # its traces, whether or not they led to a new graph
+        self._traces = 0  # but for those that stored code has served
+        self._bands: list[Band] = []
         self._failures: list[Fallback] = []
         # The likeness of each call with no match, and its sizes: at those, Dynamo's guards tell a change for free.
         self._unpromising: dict[Hashable, Hashable] = {}
@@ -94,16 +92,19 @@ class Region(StandIn):
         return saved_as("region", {**state, "is_block": self.is_block, "options": self.compiler.options})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: state[name] for name in _SAVED})
+        super().__setstate__({name: state[name] for name in _SAVED})
         self.is_block = state["is_block"] if "is_block" in state else not state["is_extra"]  # as format 1 has it
         if "options" in state and "compiler" not in vars(self):
-            self.compiler = Compiler(state["options"])
+            self.compiler = Compiler(state["options"], is_lone=True)
         self._start()
 
     @property
     def is_lone(self) -> bool:
-        """Whether it was copied without its model."""
-        return self.compiler.prepare is None
+        return self.compiler.is_lone
+
+    @property
+    def matchless(self) -> bool:
+        return self.state is State.MATCHLESS
 
     def fall_back(self, fallback: Fallback) -> None:
         self.history.fallbacks[fallback] = None
@@ -113,6 +114,8 @@ class Region(StandIn):
         if torch.compiler.is_dynamo_compiling():
             when_traced(_note_outer_compile, self.key)
             return self.original(*args, **kwargs)
+        if of_a_copy := self.of_a_copy(sys._getframe(1)):
+            return of_a_copy(*args, **kwargs)
         if not _may_be_hosted(self):
             return self._call(args, kwargs)
         with FetchingWeights():
@@ -120,51 +123,83 @@ class Region(StandIn):
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         forward = self.original
-        if not self.installed or _as_written.get() or is_forced_eager():
+        if not self.installed or _as_written.get() or (chosen := stance()) == "force_eager":
             return forward(*args, **kwargs)
-        compiler, history = self.compiler, self.history
-        tracer, history.caller = compiler.tracer(self.module), vars(self.module).get("forward")
-        if self.needs_a_match and self._is_not_worth_trying(forward, args, kwargs):
+        self.history.caller = vars(self.module).get("forward")
+        if self.state is not State.REWRITING and self._is_not_worth_trying(forward, args, kwargs):
             return forward(*args, **kwargs)
-        is_repeated, size = self.is_block and compiler.has_steps, size_of(args) + size_of(kwargs.values())
-        state = self.needs_a_match, is_repeated, self.compiles, size, history.trace
-        call = Call(self.path, self.module, forward, args, kwargs, *state, self.is_block, compiler.switchboard)
-        known = self._known_failure(tracer, call)
-        if obstacle := self._obstacle(args, kwargs) or (known if known and known.kind == "capture" else None):
-            return self._run_as_written(call, obstacle)
-        try:
-            result, failure = (tracer.run(call, in_pieces=True), known) if known else self._run(tracer, call)
-        except AtTheLimit as limit:
-            obstacle = next((x for x in history.fallbacks if x.kind == "recompiles"), None)
-            obstacle = obstacle or at_the_limit(compiler.options.max_compiles, str(limit))
-        except Faulty as faulty:
-            tracer.start_afresh(left_out(faulty.culprit, faulty.fault).reason)
-        except Stale as stale:
-            self.fall_back(Fallback("stale", f"its stored code is not used, because {stale}"))
-        except Outgrown:
-            pass
+        tracer, size = self.compiler.tracer(self.module), size_of(args) + (size_of(kwargs.values()) if kwargs else 0)
+        call = Call(self.path, self.module, forward, args, kwargs, self.is_block, size, tracer, tracer.workshop)
+        why = self._obstacle(args, kwargs) if chosen in _STANCES else _OTHER_STANCE
+        for _ in range(_MAX_TRIES):
+            if why and why.kind != BREAK:
+                break
+            try:
+                result = self._try(call, in_pieces=why is not None)
+            except Refused as refusal:
+                why = refusal.why
+            except (CompileAgain, Outgrown, TracedMeanwhile):
+                continue
+            else:
+                self._record(call, why)
+                return result
         else:
-            if call.is_outdated:
-                tracer.start_afresh("one of its pieces was at fault")
-            for fallback in self._record(call, failure):
-                self.fall_back(fallback)
-            return result
+            why = _RESTLESS
+        return self._run_as_written(call, why)
+
+    def _obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fallback | None:
+        if is_transforming():
+            return TRANSFORMED
+        if torch.is_grad_enabled():
+            tensors = (*tensors_of(args, kwargs), *self.module.parameters())
+            if any(x.requires_grad for x in tensors):
+                return NEEDS_GRADIENTS
+        if torch.compiler.is_exporting() or torch.jit.is_tracing() or (count_dispatch_modes() and is_intercepted()):
+            return _OTHER_TOOL
+        return self._failures[-1] if len(self._failures) >= _MAX_FAILURES else None
+
+    def _try(self, call: Call, in_pieces: bool) -> Any:
+        call.in_pieces, call.graphs, call.has_run = in_pieces, [], bool(self.history.runs)
+        call.may_trace = self._traces < max(self.compiler.options.max_compiles, _LEAST_TRACES)
+        if self._bands:
+            call.band = max((band for band in self._bands if band.start <= call.size), default=Band())
+        try:
+            if not count_dispatch_modes():
+                return call.tracer.run(call)
+            with unrecorded() as call.recording:
+                return call.tracer.run(call)
         finally:
-            if call.compiles:
-                self._note_compiles(call)
-        return self._run_as_written(call, obstacle) if obstacle else self._call(args, kwargs)
+            if call.outgrown:
+                self._bands.append(call.band.beyond(call.outgrown))
+                call.outgrown, call.cause = 0, "the call is much larger than those that the kernels were chosen for"
+            if call.traces or call.compiles:
+                self._note_traces(call)
+
+    def _note_traces(self, call: Call) -> None:
+        self._traces += call.traces
+        for made in call.compiles:
+            self.history.compiles.append(made)
+            log.info("%s: %s in %.1f s%s", call.title, made.origin, made.seconds, made.cause and f"; {made.cause}")
+            if made.origin == COMPILED and self.compiler.cache.file is not None:
+                call.late = Fallback("late", f"the file does not cover a call, so that was compiled: {made.cause}")
+        call.traces, call.compiles = 0, ()
 
     def _run_as_written(self, call: Call, why: Fallback) -> Any:
+        if why.kind == "recompiles":  # each call may have a cause of its own
+            why = next((x for x in self.history.fallbacks if x.kind == why.kind), why)
         self.history.ran_as_written = True
-        if not self.matchless:
+        if not call.failures and not self.matchless:
             self.fall_back(why)
-        return call.forward(*call.args, **call.kwargs)
+        result = call.forward(*call.args, **call.kwargs)
+        if call.failures:  # only now is it known that the arguments were not at fault
+            self._remember_failures(call)
+            self.fall_back(why)
+        return result
 
-    def _note_compiles(self, call: Call) -> None:
-        self.compiles += call.was_traced
-        for made in call.compiles:
-            self.history.compiles.append(replace(made, not_stored=call.not_stored))
-            log.info("%s: %s in %.1f s%s", call.title, made.origin, made.seconds, made.cause and f"; {made.cause}")
+    def _remember_failures(self, call: Call) -> None:
+        for key, why in call.failures:
+            call.tracer.failures.remember(key, why)
+        self._failures.append(call.failures[0][1])
 
     def drop_outdated_runs(self) -> None:
         """Those from before the class was given another `forward`, or the module other parts, cannot happen again."""
@@ -175,77 +210,46 @@ class Region(StandIn):
 
     def _is_not_worth_trying(self, forward: Any, args: Any, kwargs: Any) -> bool:
         """A call with no match does not settle it for the next, which may take another branch."""
-        if not _tensors(args, kwargs):  # it makes tables from sizes, which would compile again for each
-            self.matchless = True
+        if not tensors_of(args, kwargs):  # it makes tables from sizes, which would compile again for each
+            self.state = State.MATCHLESS
             return True
-        if self.matchless and self.compiles >= _MAX_MATCHLESS:
+        if self.matchless and self._traces >= _MAX_MATCHLESS:
             self.history.remark = f"it showed none in {_MAX_MATCHLESS} compiles, and is no longer searched"
             return True
         if not self._unpromising or (alike := likeness(self.module, forward, args, kwargs)) not in self._unpromising:
             return False
-        return self._unpromising[alike] != _sizes(args, kwargs)
+        return self._unpromising[alike] != sizes_of(args, kwargs)
 
-    def _known_failure(self, tracer: Tracer, call: Call) -> Fallback | None:
-        if len(self._failures) >= _MAX_FAILURES:
-            return self._failures[-1]
-        if not tracer.failures:
-            return None
-        alike = likeness(call.module, call.forward, call.args, call.kwargs)
-        return tracer.failures.get(alike) or tracer.failures.get((alike, _extent(call)))
-
-    def _obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fallback | None:
-        if is_transforming():
-            return TRANSFORMED
-        if torch.is_grad_enabled():
-            tensors = (*_tensors(args, kwargs), *self.module.parameters())
-            if any(x.requires_grad for x in tensors):
-                return NEEDS_GRADIENTS
-        if torch.compiler.is_exporting() or torch.jit.is_tracing() or is_intercepted():
-            return Fallback("traced", "another tool is recording the model, and gets the original code")
-        return None
-
-    def _run(self, tracer: Tracer, call: Call) -> tuple[Any, Fallback | None]:
-        try:
-            return tracer.run(call, in_pieces=False), None
-        except GRAPH_BREAKS as error:
-            failure = Fallback("graph break", f"{_describe(error)}; no rewrite spans the break{_remedy(error)}")
-        except CaptureError as error:
-            limits = (reason for sign, reason in _LIMITS.items() if sign in str(error))
-            failure = Fallback("capture", next(limits, f"{_describe(error)}; it runs as written"))
-        alike = likeness(call.module, call.forward, call.args, call.kwargs)
-        key = (alike, _extent(call)) if failure.reason in _LIMITS.values() else alike  # a shorter input may be within
-        # If the arguments are wrong, the second try raises the model's own error, and nothing is remembered.
-        if failure.kind == "capture":
-            result = call.forward(*call.args, **call.kwargs)
-        else:
-            result = tracer.run(call, in_pieces=True)
-        tracer.failures[key] = failure
-        self._failures.append(failure)
-        return result, failure
-
-    def _record(self, call: Call, failure: Fallback | None) -> list[Fallback]:
-        """Returns what the user is to be warned of."""
+    def _record(self, call: Call, graph_break: Fallback | None) -> None:
         history, plans = self.history, tuple([graph.plan for graph in call.graphs])
-        history.ran_as_written = failure is not None and (failure.kind == "capture" or not (plans or call.may_grow))
+        history.ran_as_written = not plans and bool(call.fallbacks)
         if plans not in history.runs:
             self.drop_outdated_runs()
-        history.runs.pop(plans, None)
-        history.runs[plans] = None
-        if not failure:
-            history.trace, history.traces[call.trace] = call.trace, None
-        fallbacks = [*call.fallbacks, *(fallback for plan in plans for fallback in plan.fallbacks)]
-        if self.needs_a_match and not fallbacks and not self.history.ran_as_written:
-            self.needs_a_match = self.matchless = not any(plan.changes_anything for plan in plans)
-            if self.matchless:
-                self.history.remark = failure.reason if failure else ""  # worth a line in the report, but no warning
-                if failure or not any(plan.branches_on_sizes for plan in plans):
-                    alike = likeness(call.module, call.forward, call.args, call.kwargs)
-                    self._unpromising[alike] = None if failure else _sizes(call.args, call.kwargs)
-                return []
-        if call.was_traced and self.compiler.stock.is_from_a_file:
-            cause = call.compiles[-1].cause
-            fallbacks.append(Fallback("late", f"the file does not cover a call, so that was compiled: {cause}"))
-        return [*fallbacks, failure] if failure else fallbacks
+        history.note(plans)
+        if call.failures:
+            self._remember_failures(call)
+        fallbacks = [*call.fallbacks, *[fallback for plan in plans for fallback in plan.fallbacks]]
+        if self.state is not State.REWRITING and self._stays_matchless(call, plans, fallbacks, graph_break):
+            return
+        for fallback in (*fallbacks, call.late, graph_break):
+            if fallback:
+                self.fall_back(fallback)
+
+    def _stays_matchless(
+        self, call: Call, plans: tuple[Plan, ...], fallbacks: list[Fallback], graph_break: Fallback | None
+    ) -> bool:
+        if any(plan.changes_anything for plan in plans):
+            self.state = State.REWRITING
+            return False
+        if fallbacks:  # it was not searched, which is worth a warning only if it may hold something
+            return self.matchless and all(x.kind == "recompiles" for x in fallbacks)
+        self.state = State.MATCHLESS
+        self.history.remark = graph_break.reason if graph_break else ""  # worth a line in the report, but no warning
+        self.history.branches_on_sizes |= call.branches_on_sizes
+        if graph_break or not self.history.branches_on_sizes:
+            alike = likeness(call.module, call.forward, call.args, call.kwargs)
+            self._unpromising[alike] = None if graph_break else sizes_of(call.args, call.kwargs)
+        return True
 
 
 def _may_be_hosted(stand_in: Any) -> bool:
@@ -255,32 +259,7 @@ def _may_be_hosted(stand_in: Any) -> bool:
     return isinstance(stand_in, StandIn) and stand_in.wrapped is not None and _may_be_hosted(stand_in.wrapped)
 
 
-def _extent(call: Call) -> Hashable:
-    """All that the length of a loop is likely to follow from."""
-    numbers = (x for x in pytree.tree_leaves((call.args, call.kwargs)) if isinstance(x, int))
-    return _sizes(call.args, call.kwargs), tuple(numbers)
-
-
-def _sizes(*values: Any) -> Hashable:
-    return tuple(x.shape for x in _tensors(*values))
-
-
 def _note_outer_compile(key: str) -> None:
     region = _regions[key]
     if region.installed and not region.matchless and current_call.get(None) is None and not _as_written.get():
         region.fall_back(_OUTER_COMPILE)
-
-
-def _tensors(*values: Any) -> list[torch.Tensor]:
-    return [x for x in pytree.tree_leaves(values) if isinstance(x, torch.Tensor)]
-
-
-def _describe(error: Exception) -> str:
-    frames = getattr(error, "real_stack", None)
-    where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return f"it cannot be captured as one graph{where} ({summary(error)})"
-
-
-def _remedy(error: Exception) -> str:
-    frames = getattr(error, "real_stack", None)
-    return f". {_REMEDIES[frames[-1].name]}" if frames and frames[-1].name in _REMEDIES else ""

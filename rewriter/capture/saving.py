@@ -6,33 +6,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rewriter.capture import causes
-from rewriter.capture.region import Region
+from rewriter.capture.region import Region, State
 from rewriter.capture.session import Session
-from rewriter.capture.stock import FILE
 from rewriter.errors import RewriteError
+from rewriter.plan.graph import Plan
 from rewriter.platforms.registry import platform_named
 from rewriter.store import bundle
-from rewriter.store.bundle import Contents, Saved, SavedRegion
-from rewriter.store.fingerprint import Fingerprints, Unstorable
-from rewriter.store.graph import name_of
-from rewriter.store.requirements import first_difference
-from rewriter.store.trace import StoredTrace, homes_of, is_about_code, is_about_the_model
-from rewriter.torch_internals.frames import scope_of
+from rewriter.store.bundle import Code, Saved, SavedRegion
+from rewriter.store.key import Unstorable
+from rewriter.store.requirements import RELEASE, first_difference, release, requirements
 
-OPTIONS = (
-    "platform",
-    "backend",
-    "disable",
-    "kernels",
-    "rules",
-    "chip",
-    "regions",
-    "precision",
-    "max_error",
-    "originals",
-)  # those that decide what is compiled
-_OF_THIS_PROCESS = ("late", "stale", "recompiles", "gradients", "traced", "graph break", "capture")
+# Those that decide what is compiled.
+_OPTIONS = "platform backend disable kernels rules chip regions precision max_error originals".split()  # noqa: SIM905
+_OF_THIS_PROCESS = ("late", "stale", "recompiles", "gradients", "traced")
 
 
 def save(sessions: Mapping[str, Session], path: Path) -> dict[str, str]:
@@ -48,95 +34,83 @@ def save(sessions: Mapping[str, Session], path: Path) -> dict[str, str]:
 
 
 def _packed(session: Session) -> tuple[Saved, dict[str, str]]:
-    compiler, stock = session.compiler, session.compiler.stock
-    if reason := stock.why_not_storable:
+    options, cache = session.compiler.options, session.compiler.cache
+    if reason := cache.why_not_storable:
         raise RewriteError(f"the compiled code cannot be saved: {reason}")
-    traces = {x.name: x for loaded in stock.loaded.values() for x in loaded}
-    entries = {entry.name: entry for tracer in compiler.tracers.values() for entry in tracer.entries}
-    unstorable, lacking = dict[str, str](), dict[str, str]()
-    for name, entry in entries.items():
+    pickled, unstorable, names = dict[str, bytes](), dict[Plan, str](), set[str]()
+    for artifact in cache.artifacts():
         try:
-            if entry.graph:
-                traces[name] = entry.as_stored()
+            pickled.setdefault(artifact.name, artifact.pickled())
+            names.add(artifact.graph.plan.platform)
         except Unstorable as error:
-            unstorable[name] = str(error)
-    for region in (region for region in session.regions if not region.matchless):
-        breaks = [x.reason for x in region.history.fallbacks if x.kind == "graph break"]
-        if reasons := [*(unstorable[name] for name in region.history.traces if name in unstorable), *breaks]:
-            lacking[region.path] = reasons[0]
-    platforms = [platform_named(name) for name in sorted({x.graph.platform for x in traces.values() if x.graph})]
-    regions = {region.path: _saved(region, traces) for region in session.regions}
-    glue = {path: recording.search(compiler.options) for path, recording in session.callers.items()}
-    libraries = {platform.name: platform.libraries() for platform in platforms}
-    contents = Contents(regions, traces, libraries, glue, session.overseer.state() if session.overseer else None)
-    needs = {platform.name: stock.needs(platform) for platform in platforms}
-    return Saved(needs, pickle.dumps(dict(_picklable(vars(compiler.options)))), pickle.dumps(contents)), lacking
+            unstorable[artifact.graph.plan] = str(error)
+    plans = ((x.path, plan) for x in session.regions if not x.matchless for run in x.history.runs for plan in run)
+    lacking = {path: unstorable[plan] for path, plan in plans if plan in unstorable}
+    platforms = list(map(platform_named, sorted(names)))
+    code = Code(
+        artifacts=list(pickled.values()),
+        libraries={platform.name: platform.libraries() for platform in platforms},
+        open_floats=dict(cache.open_floats),
+        regions={region.path: _saved(region) for region in session.regions},
+        glue={path: recording.search(options) for path, recording in session.callers.items()},
+    )
+    needs = {platform.name: requirements(options, platform) for platform in platforms}
+    precision = session.overseer.state() if session.overseer else None
+    return Saved(needs, pickle.dumps(dict(_picklable(vars(options)))), precision, pickle.dumps(code)), lacking
 
 
 def _picklable(options: Mapping[str, Any]) -> Iterator[tuple[str, bytes]]:
     """`load` has to be given the others again."""
-    for name in OPTIONS:
+    for name in _OPTIONS:
         with suppress(pickle.PicklingError, AttributeError, TypeError):
             yield name, pickle.dumps(options[name])
 
 
-def _saved(region: Region, traces: Mapping[str, StoredTrace]) -> SavedRegion:
+def _saved(region: Region) -> SavedRegion:
     history = region.history
-    names = [name for name in history.traces if name in traces]
-    runs = [name_of(plan) for run in history.runs if len(run) == 1 for plan in run]
+    runs = [run for run in history.runs if not any(x.kind in _OF_THIS_PROCESS for y in run for x in y.fallbacks)]
     fallbacks = [x for x in history.fallbacks if x.kind not in _OF_THIS_PROCESS]
-    return SavedRegion(type(region.module).__name__, names, runs, fallbacks, history.remark, region.matchless)
+    return SavedRegion(runs, fallbacks, history.remark, region.matchless)
 
 
-def load(session: Session, file: Saved) -> None:
-    """Raises RewriteError with the cause, if the file was made for anything else."""
-    stock, options = session.compiler.stock, session.compiler.options
-    if reason := stock.why_not_storable:
+def load(session: Session, file: Saved) -> str | None:
+    """Returns why the file's code is of no use, if another release wrote it. Any other misfit raises RewriteError."""
+    options, cache = session.compiler.options, session.compiler.cache
+    if reason := cache.why_not_storable:
         raise RewriteError(reason)
-    for name, needs in file.needs.items():
-        (platform := platform_named(name)).set_up(options.target)
-        if difference := first_difference(needs, stock.needs(platform)):
-            raise RewriteError(difference)
-    contents, describe = file.contents(), Fingerprints()
-    then = {f"the class of {path or 'the model'}": saved.kind for path, saved in contents.regions.items()}
-    now = {f"the class of {x.path or 'the model'}": type(x.module).__name__ for x in session.regions}
-    if difference := first_difference(then, now):
-        raise RewriteError(difference)
-    for region in session.regions:
-        traces = [contents.traces[name] for name in contents.regions[region.path].traces]
-        if cause := _misfit(region, traces, describe):
-            raise RewriteError(f"in {region.path or 'the model'}, {cause}")
-    for name, libraries in contents.libraries.items():
-        platform_named(name).adopt(libraries)
-    stock.is_from_a_file = True
+    for name in file.needs:
+        platform_named(name).set_up(options.target)
     if session.overseer:
-        session.overseer.take_up(contents.precision)
+        session.overseer.take_up(file.precision)
+    if other := next((x[RELEASE] for x in file.needs.values() if x[RELEASE] != release()), None):
+        return f"it was written by rewriter {other}, and this is {release()}"
+    if not file.needs:  # this component had not been called
+        cache.file = {}
+        return None
+    for name, needs in file.needs.items():
+        if difference := first_difference(needs, requirements(options, platform_named(name))):
+            raise RewriteError(difference)
+    code = file.code()
+    paths = code.regions, [region.path for region in session.regions]
+    if difference := first_difference(
+        *({f"the region {x or 'that is the model'}": "there" for x in of} for of in paths)
+    ):
+        raise RewriteError(difference)
+    for name, libraries in code.libraries.items():
+        platform_named(name).adopt(libraries)
+    cache.file = {artifact.name: artifact for artifact in map(pickle.loads, code.artifacts)}
+    cache.open_floats.update(code.open_floats)
     for path, recording in session.callers.items():
-        recording.has_begun, recording.found = True, contents.glue.get(path)
+        recording.found = code.glue.get(path)
     for region in session.regions:
-        _take_up(region, contents.regions[region.path], contents.traces)
+        _take_up(region, code.regions[region.path])
+    return None
 
 
-def _misfit(region: Region, traces: list[StoredTrace], describe: Fingerprints) -> str | None:
-    """All code must be the same. For the rest one trace is enough: others may be for an adapter that comes later."""
-    scope, homes, found = scope_of(region.original, (), {}), homes_of(region.module), []
-    for trace in traces:
-        namespace = trace.namespace(homes)
-        if difference := trace.difference(scope, namespace, describe, is_about_code):
-            return causes.of_difference(difference)
-        found.append(trace.difference(scope, namespace, describe, is_about_the_model))
-    return causes.of_difference(found[0]) if found and found[0] and all(found) else None
-
-
-def _take_up(region: Region, saved: SavedRegion, traces: Mapping[str, StoredTrace]) -> None:
-    stock, history = region.compiler.stock, region.history
-    own = [traces[name] for name in saved.traces]
-    shelf = stock.loaded.setdefault(type(region.module), [])
-    shelf += [trace for trace in own if not any(trace is known for known in shelf)]
-    shelf.sort(key=lambda trace: trace.graph.size if trace.graph else 0)
-    graphs = {trace.graph.name: stock.graph(trace.graph, FILE) for trace in own if trace.graph}
+def _take_up(region: Region, saved: SavedRegion) -> None:
+    history = region.history
     region.drop_outdated_runs()
-    history.runs = {(graphs[name].plan,): None for name in saved.runs if name in graphs}
-    history.traces, history.fallbacks = dict.fromkeys(saved.traces), dict.fromkeys(saved.fallbacks)
-    history.remark, region.matchless = saved.remark, saved.is_matchless
-    region.needs_a_match &= saved.is_matchless or not history.runs
+    history.runs, history.fallbacks = dict.fromkeys(saved.runs), dict.fromkeys(saved.fallbacks)
+    history.remark, history.is_from_a_file = saved.remark, True
+    if saved.is_matchless:
+        region.state = State.MATCHLESS

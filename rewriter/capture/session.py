@@ -5,21 +5,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from rewriter.capture.compiler import Compiler
-from rewriter.capture.glue import Recording
+from rewriter.capture.glue import Recording, Watcher
 from rewriter.capture.overseer import Overseer
 from rewriter.capture.region import Region
 from rewriter.capture.split import BLOCK, CALLER, OTHER, split
-from rewriter.capture.step_hooks import mark_steps
 from rewriter.capture.survey import survey
-from rewriter.engine.step import end_interrupted_step
 from rewriter.options import Options
 from rewriter.plan.model import ModelPlan
 from rewriter.plan.pickles import saved_as
-
-SESSION = "_rewriter_session"  # the attribute of an optimized model that holds it
 
 
 class Session:
@@ -27,24 +22,26 @@ class Session:
         parts = split(model, options.regions)
         self.model = model
         self.callers = {part.path: Recording() for part in parts if part.role == CALLER}
-        self._hooks: list[RemovableHandle] = []
-        self.compiler = Compiler(options, bool(self.callers), self._mark_steps)
+        self._watchers = [Watcher(part.module, self.callers[part.path]) for part in parts if part.role == CALLER]
+        self.compiler = Compiler(options)
         self.regions = [Region(self.compiler, *x[:2], x.role == BLOCK) for x in parts if x.role in (BLOCK, OTHER)]
         self.overseer = Overseer(model) if options.precision else None
         if self.overseer:
             self.overseer.start(self.compiler, self.regions)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {name: vars(self)[name] for name in ("model", "regions", "_hooks", "overseer")}
+        state = {name: vars(self)[name] for name in ("model", "regions", "overseer")}
         state["precision"] = self.overseer and self.overseer.state()
         state["hosted"] = list(board.hosted.homes.items()) if (board := self.compiler.switchboard) else []
         return saved_as("session", {**state, "callers": list(self.callers), "options": self.compiler.options})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Format 1 has another name for the callers, and no hooks; it gets those before its first trace.
-        self.model, self.regions, self._hooks = state["model"], state["regions"], state.get("_hooks", [])
+        self.model, self.regions, self._watchers = state["model"], state["regions"], []
+        # Format 1 has another name for the callers.
         self.callers = {path: Recording() for path in (state["callers"] if "callers" in state else state["glue"])}
-        self.compiler = Compiler(state["options"], bool(self.callers), self._mark_steps)  # a copy compiles for itself
+        for hook in state.get("_hooks", ()):
+            hook.remove()
+        self.compiler = Compiler(state["options"])  # a copy traces for itself
         for region in self.regions:
             region.compiler = self.compiler
         self.overseer = state.get("overseer")
@@ -54,7 +51,6 @@ class Session:
             board.hosted.homes = dict(state["hosted"])
 
     def plan(self) -> ModelPlan:
-        end_interrupted_step()
         return survey(self.model, self.compiler.options, self.regions, self.callers, self.overseer)
 
     def install(self) -> None:
@@ -62,14 +58,8 @@ class Session:
             region.install()
         if self.overseer:
             self.overseer.install()
-        self._mark_steps()
-
-    def _mark_steps(self) -> None:
-        if not self._hooks:
-            callers = (
-                (module, self.callers[path]) for path, module in self.model.named_modules() if path in self.callers
-            )
-            self._hooks = [hook for caller in callers for hook in mark_steps(*caller)]
+        for watcher in self._watchers:
+            watcher.install()
 
     def uninstall(self) -> None:
         self.step_aside()
@@ -79,11 +69,8 @@ class Session:
 
     def step_aside(self) -> None:
         """The model is as it was, but the graphs are kept for the next `install`."""
-        end_interrupted_step()
-        for stand_in in filter(None, [self.overseer, *self.regions]):
+        for stand_in in filter(None, [self.overseer, *self.regions, *self._watchers]):
             stand_in.uninstall()
-        while self._hooks:
-            self._hooks.pop().remove()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Turns the graph that Dynamo captured into one of ATen operators with fake values."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -10,12 +11,13 @@ from torch.fx import GraphModule, Interpreter, Node, traceback
 from rewriter.capture.autocast import Block, call_in
 from rewriter.capture.floats import OpenFloat, call_with_floats, open_floats
 from rewriter.engine.edit import IN_AUTOCAST, SDPA_CHOICE, trace
-from rewriter.engine.nodes import aten
+from rewriter.engine.effects import reads_by_offset
+from rewriter.engine.nodes import aten, is_tensor, value
 from rewriter.engine.sdpa_choice import Choice
 from rewriter.errors import RewriteError
 from rewriter.torch_internals.dynamo import GET_DATA, as_fakes
 from rewriter.torch_internals.operators import ENTER_AUTOCAST, EXIT_AUTOCAST, SET_SDPA_BACKENDS, sdpa_backends
-from rewriter.torch_internals.tensors import inner_tensor_paths, is_fake, size_hint
+from rewriter.torch_internals.tensors import inner_tensor_paths, is_fake, size_hint, symbols_of
 
 _KEPT = "custom"  # what a node has under this key in its `meta` passes to the nodes that are traced from it
 
@@ -30,14 +32,33 @@ class InnerTensor(NamedTuple):
         return attrgetter(self.path)(inputs[self.position])
 
 
+@dataclass(frozen=True)
+class Inputs:
+    """Maps the captured inputs to those of the graph in ATen's operators."""
+
+    unread: Mapping[int, Any] = field(default_factory=dict)  # numbers that the graph does without, by position
+    inner: Sequence[InnerTensor] = ()  # these come last
+
+    def of(self, captured: Sequence[Any]) -> Sequence[Any]:
+        if not self.unread and not self.inner:
+            return captured
+        return [*(x for i, x in enumerate(captured) if i not in self.unread), *(x.of(captured) for x in self.inner)]
+
+    def as_captured(self, given: Sequence[Any]) -> list[Any]:
+        captured = list(given[: len(given) - len(self.inner)])
+        for position, x in self.unread.items():
+            captured.insert(position, x)
+        return captured
+
+
 def to_aten(
     captured: GraphModule,
     example_inputs: Sequence[Any],
     names: Mapping[int, str],
     fixed_floats: Collection[Node] = (),
     is_for_good: bool = True,
-) -> tuple[GraphModule, list[InnerTensor]]:
-    """The graph takes the captured inputs, and then the inner tensors that it reads, which must not be baked in."""
+) -> tuple[GraphModule, Inputs]:
+    """The graph also takes the inner tensors that it reads, which must not be baked in."""
     if any(hasattr(x, "device_mesh") for x in example_inputs):
         raise RewriteError("it holds DTensors, as under tensor parallelism, and the rules cannot follow their sharding")
     _note_sdpa_choices(captured)
@@ -61,7 +82,24 @@ def to_aten(
     mark_autocast(module)
     for node in module.graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
         node.meta[SDPA_CHOICE] = node.meta.get(_KEPT, {}).get(SDPA_CHOICE)
-    return module, read
+    unread = _unread_numbers(captured, module)
+    for position in unread:
+        module.graph.erase_node(inputs[position])
+    module.recompile()
+    return module, Inputs({position: size_hint(example_inputs[position]) for position in unread}, read)
+
+
+def _unread_numbers(captured: GraphModule, module: GraphModule) -> list[int]:
+    """Floats that have become constants, and integers such as a view's offset. They would tell equal graphs apart."""
+    floats = {read.all_input_nodes[0] for read in open_floats(captured)}
+    pairs = list(zip(*(x.graph.find_nodes(op="placeholder") for x in (captured, module)), strict=False))
+    sizes = symbols_of([value(node) for node in module.graph.find_nodes(op="placeholder") if is_tensor(node)])
+
+    def is_needless(given: Node, node: Node) -> bool:
+        is_an_integer = isinstance(value(node), int | torch.SymInt) and not reads_by_offset(module.graph)
+        return given in floats or (is_an_integer and not symbols_of([value(node)]) & sizes)
+
+    return [position for position, (given, node) in enumerate(pairs) if not node.users and is_needless(given, node)]
 
 
 def _note_sdpa_choices(captured: GraphModule) -> None:

@@ -1,217 +1,228 @@
-"""The traces of one class of region in one model. It picks the one that fits a call, or restores or makes one."""
+"""Calls one class of region, in one model, through torch.compile, and oversees each trace that Dynamo makes."""
 
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
+from types import CodeType, MethodType
 from typing import Any
-from uuid import uuid4
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.profiler import record_function
 
-from rewriter.capture import causes
-from rewriter.capture.backend import Workshop, dynamo_backend
-from rewriter.capture.call import Call, current_call
-from rewriter.capture.pieces import Pieces
+from rewriter.capture import causes, patches
+from rewriter.capture.backend import backend
+from rewriter.capture.call import Call, Tracing, Workshop, at_the_limit, current_call
+from rewriter.capture.failures import Failures, Refused, as_fallback
 from rewriter.capture.progress import log
-from rewriter.capture.stock import Entry, Stock
-from rewriter.capture.varying import Open, Varying
-from rewriter.engine.step import unwatched
+from rewriter.capture.varying import Varying, float_name, function_of
 from rewriter.errors import RewriteError, summary
-from rewriter.plan.graph import FIRST_CALL, Compile, Fallback
+from rewriter.plan.graph import COMPILED, FIRST_CALL, ORIGINS, SHARED, Compile, Fallback
 from rewriter.platforms.registry import platforms
-from rewriter.store.fingerprint import Unstorable
-from rewriter.store.graph import Stale
-from rewriter.store.trace import Conditions
-from rewriter.torch_internals.dispatch import has_function_mode, is_profiling
-from rewriter.torch_internals.dynamo import CaptureError, capture_settings, end_trace, watching_the_trace
-from rewriter.torch_internals.frames import Scope, TracedFrame, scope_of
-from rewriter.torch_internals.limits import GRAPH_TOO_LARGE, LOOP_NEEDS_FIXED_SIZES, LOOP_TOO_LONG
-
-_SYMBOLIC_SIZES = True  # from the first call on, so that a new size costs no compile
+from rewriter.torch_internals import context_variables
+from rewriter.torch_internals.dispatch import has_function_mode, is_profiling, keeps_its_class
+from rewriter.torch_internals.dynamo import capture_settings, ignore_bases
+from rewriter.torch_internals.frames import CompiledFunction, Frame, Trace
+from rewriter.torch_internals.limits import Limit, count_steps
 
 
-class AtTheLimit(Exception):
-    """No trace fits the call, and no more may be made. It holds the cause. Nothing has run."""
+class TracedMeanwhile(Exception):
+    """Another thread has made a trace, which may fit. Nothing has run."""
+
+
+@dataclass
+class _Attempt:
+    """What one try at a trace leaves open, and what stopped it."""
+
+    floats: bool
+    integers: list[str]
+    limit: Limit | None = None
+
+
+@dataclass
+class _Made:
+    trace: Trace
+    code: CodeType
+    kind: str  # of the region that it was made for
+
+
+@dataclass
+class _Kind:
+    """What is known of like blocks."""
+
+    compiles: int = 0
+    varying: Varying = field(default_factory=Varying)
 
 
 class Tracer:
-    def __init__(self, workshop: Workshop, stock: Stock) -> None:
-        self.entries: list[Entry] = []
-        self.failures: dict[Hashable, Fallback] = {}  # to capture in one piece, by the `likeness` of the call
-        self._workshop, self._stock = workshop, stock
-        self._has_symbolic_sizes = _SYMBOLIC_SIZES
-        self._pieces = Pieces(_SYMBOLIC_SIZES)
-        self._lock = threading.RLock()
-        self._dropped = ""  # why there are no entries any more
-        # For like blocks, by their weights:
-        self._built: Counter[Hashable] = Counter()
-        self._varying: defaultdict[Hashable, Varying] = defaultdict(Varying)
+    def __init__(self, workshop: Workshop) -> None:
+        self.workshop, self.failures = workshop, Failures()
+        self._functions: dict[Hashable, CompiledFunction] = {}
+        self._made: list[_Made] = []
+        self._kinds: defaultdict[str, _Kind] = defaultdict(_Kind)
+        self._has_symbolic_sizes = True  # from the first call on, so that a new size costs no compile
+        self._context: context_variables.ContextVariables = {}
+        self._never_open: set[str] = set()
+        self._lock, self._turns = threading.RLock(), 0
+        self._dropped = FIRST_CALL  # why there are no traces
 
-    def run(self, call: Call, *, in_pieces: bool) -> Any:
-        """In one piece, a failure to capture raises before any of the region has run."""
-        if is_profiling() or has_function_mode():
-            with _observers(call):
-                return self._run(call, in_pieces)
-        return self._run(call, in_pieces)
-
-    def _run(self, call: Call, in_pieces: bool) -> Any:
-        scope = scope_of(call.forward, call.args, call.kwargs)
-        call.workshop, call.in_pieces, token = self._workshop, in_pieces, current_call.set(call)
+    def run(self, call: Call) -> Any:
+        """Unless the call is `in_pieces`, a failure to capture raises Refused before any of the region has run."""
+        if not (function := self._functions.get(key := (call.in_pieces, call.band))):
+            function = self._functions.setdefault(key, CompiledFunction(backend, _on_miss, not call.in_pieces))
+        forward, args = call.forward, call.args
+        if type(forward) is MethodType:  # with the module among the arguments, one trace serves every like block
+            args, forward = (forward.__self__, *args), forward.__func__
+        token = current_call.set(call)
         try:
-            with unwatched() as step:
-                if in_pieces:
-                    if step:  # the code between the pieces may write to anything
-                        step.forget()
-                    return self._run_in_pieces(call, scope)
-                call.step = step
-                entry = self._fitting(call, scope)
-                return self._run_entry(entry, call, scope) if entry else self._run_anew(call, scope)
+            if is_profiling() or has_function_mode():
+                with _observers(call):
+                    return function.run(forward, args, call.kwargs)
+            return function.run(forward, args, call.kwargs)
         finally:
             current_call.reset(token)
+            if call.tracing:
+                self._turns += 1
+                call.tracing.held.close()
+            if call.tracing or call.to_store or call.outdated:
+                self._end(call)
 
-    def _fitting(self, call: Call, scope: Scope) -> Entry | None:
-        for entry in self.entries:
-            if entry.frame.accepts(scope) and (not call.may_grow or not entry.graph or entry.graph.suits(call.size)):
-                return entry
-        return None
-
-    def _run_entry(self, entry: Entry, call: Call, scope: Scope) -> Any:
-        call.trace = entry.name
+    def on_miss(self, call: Call, frame: Frame) -> Trace | None:
+        """None lets the frame run as written."""
+        if known := self.failures.known(call, frame):
+            return self._refuse(call, known)
+        if not call.may_trace:
+            return self._refuse(call, at_the_limit(self.workshop.options.max_compiles, self._cause(call, frame)))
+        tracing = call.tracing or self._begin(call, frame)
+        tracing.cause = tracing.cause or self._cause(call, frame)
+        varying, tracing.function = self._kinds[call.kind].varying, function_of(frame)
+        floats, integers = ([x for x in varying.changed(frame, of) if x not in self._never_open] for of in (float, int))
+        attempt = _Attempt(self._choose_floats(call, tracing, floats), integers)
         try:
-            result = entry.frame.run(**scope)
-        except Stale:
-            self._stock.discard(call, entry)
-            self.entries = [x for x in self.entries if x.name != entry.name]
-            raise
-        if call.has_grown:
-            self._stock.keep(call, entry)
-        return result
-
-    def _run_anew(self, call: Call, scope: Scope) -> Any:
-        """Threads that come meanwhile wait, and then find what the first one has made."""
-        with self._lock:
-            reasons: list[str] = []
-            if entry := self._fitting(call, scope) or self._restored(call, scope, reasons):
-                return self._run_entry(entry, call, scope)
-            if self._may_compile(call):
-                return self._trace(call, scope, self._cause(call, scope, reasons))
-            call.may_grow = False
-            if entry := self._fitting(call, scope):
-                return self._run_entry(entry, call, scope)
-            raise AtTheLimit(self._cause(call, scope, reasons))
-
-    def _may_compile(self, call: Call) -> bool:
-        return max(self._built[call.weights], call.traces) < self._workshop.options.max_compiles
-
-    def _restored(self, call: Call, scope: Scope, reasons: list[str]) -> Entry | None:
-        start = time.perf_counter()
-        in_use = {x.name for x in self.entries if x.trainable == call.trainable}
-        for entry in self._stock.restore(call, scope, in_use, reasons):
-            self._varying[call.weights].note(entry.record, scope, entry.frame.namespace)
-            self.entries = [*self.entries, entry]
-            if entry is self._fitting(call, scope):
-                call.compiles.append(Compile(entry.origin, time.perf_counter() - start, ""))
-                return entry
-        return None
-
-    def _cause(self, call: Call, scope: Scope, reasons: list[str]) -> str:
-        """The trace that the region ran last is the likeliest to be nearly right."""
-        if any(entry.frame.accepts(scope) for entry in self.entries):
-            return "the call is much larger than those that the kernels were chosen for"
-        alike = [x for x in self.entries if x.weights == call.weights]
-        if nearest := [x for x in self.entries if x.name == call.trace] or alike[-1:]:
-            return causes.of_guard(nearest[0].frame.failed_guard(scope), call.parameters())
-        return reasons[-1] if reasons else self._dropped or FIRST_CALL
-
-    def _trace(self, call: Call, scope: Scope, cause: str) -> Any:
-        varying = self._varying[call.weights]
-        while True:
-            left_open = varying.in_call(scope)
-            try:
-                return self._trace_once(call, scope, cause, left_open)
-            except CaptureError as error:
-                if LOOP_NEEDS_FIXED_SIZES in str(error) and self._has_symbolic_sizes:
-                    self._has_symbolic_sizes = False  # an unrolled loop fixes its length anyway
-                elif left_open and LOOP_TOO_LONG not in str(error) and GRAPH_TOO_LARGE not in str(error):
-                    log.info("%s: values that change cannot be left open: %s", call.title, summary(error))
-                    varying.refuse(left_open)
-                else:
-                    raise
-
-    def _trace_once(self, call: Call, scope: Scope, cause: str, left_open: Open) -> Any:
-        varying = self._varying[call.weights]
-        frame = TracedFrame(varying.imports)
-        entry = Entry(frame, uuid4().hex[:20], call.weights, call.trainable)
-
-        def at_the_end(trace: Any) -> None:
-            frame.condition = left_open.apart(trace, scope, frame.namespace)
-            if not frame.meets_its_condition(scope):
-                frame.close()
-                raise RewriteError("a container that was left open is also read under another name")
-            varying.note(trace, scope, frame.namespace)
-            entry.conditions = self._conditions(trace, call, scope, frame)
-
-        settings = {"nopython": True, "dynamic": self._has_symbolic_sizes, "guard_export_fn": end_trace}
-        with self._recording(call, cause), capture_settings(in_pieces=False, floats_may_vary=left_open.has_floats):
-            try:
-                with watching_the_trace(partial(left_open.tell, scope), at_the_end):
-                    result = frame.compiled(dynamo_backend(), **settings)(**scope)
-            finally:
-                if frame.settle():
-                    entry.graph, call.trace, call.was_traced = call.made, entry.name, True
-                    self.entries = [*self.entries, entry]
-        self._stock.keep(call, entry)
-        return result
-
-    def _conditions(self, trace: Any, call: Call, scope: Scope, frame: TracedFrame) -> Conditions | str:
-        try:
-            return self._stock.why_not_storable or Conditions.of(trace, call.module, scope, frame.namespace)
+            if trace := self._trace(call, frame, attempt):
+                self._finish(call, frame, trace)
+            return trace
         except Exception as error:
-            return str(error) if isinstance(error, Unstorable) else f"its guards cannot be stored: {summary(error)}"
+            failure = as_fallback(error, attempt.limit, call.in_pieces)
+        call.failures += ((self.failures.key(call, frame, attempt.limit), failure),)
+        return self._refuse(call, failure)
 
-    def _run_in_pieces(self, call: Call, scope: Scope) -> Any:
-        call.may_grow = may_compile = self._may_compile(call)
-        if not may_compile:
-            call.fallbacks.append(at_the_limit(self._workshop.options.max_compiles, "its graph breaks"))
+    def _refuse(self, call: Call, why: Fallback) -> Trace | None:
+        if not call.in_pieces:
+            raise Refused(why)
+        call.fallbacks += (why,)
+        return None
+
+    def _begin(self, call: Call, frame: Frame) -> Tracing:
+        """Threads that come meanwhile wait until the call has ended, and then find what it has made."""
+        turns, has_waited, call.has_waited = self._turns, call.has_waited, True
         with ExitStack() as held:
-            if not self._pieces.has_run:
-                held.enter_context(self._lock)
-            with self._recording(call, ""):
-                return self._pieces.run(call, scope, may_compile)
+            held.enter_context(self._lock)
+            if self._turns != turns and frame.is_entry and not has_waited:
+                raise TracedMeanwhile
+            for platform in platforms():
+                held.enter_context(platform.while_tracing())
+            may_compile = self._kinds[call.kind].compiles < self.workshop.options.max_compiles
+            call.tracing = Tracing(held.pop_all(), may_compile, time.perf_counter(), call.cause)
+        return call.tracing
 
-    @contextmanager
-    def _recording(self, call: Call, cause: str) -> Iterator[None]:
-        """Around whatever may trace."""
-        start = time.perf_counter()
-        try:
-            with ExitStack() as tracing:
-                for platform in platforms():
-                    tracing.enter_context(platform.while_tracing())
-                yield
-        finally:
-            if call.was_traced:
-                self._built[call.weights] += call.was_built
-                origin = "compiled" if call.was_built else "shared"
-                call.compiles.append(Compile(origin, time.perf_counter() - start, cause or call.cause or FIRST_CALL))
+    def _choose_floats(self, call: Call, tracing: Tracing, changed: list[str]) -> bool:
+        """Returns whether Dynamo is to leave the floats open. The backend then fixes all but the chosen ones."""
+        cache = self.workshop.cache
+        known = cache.open_floats[call.kind]
+        names = frozenset(float_name(tracing.function, source) for source in changed).union(*known)
+        if names:
+            cache.note_open_floats(call.kind, names)
+        tracing.open_floats, tracing.earlier_floats = names, [*cache.stored_open_floats(call.kind), *known]
+        return any(name.startswith(f"{tracing.function}:") for some in tracing.earlier_floats for name in some)
+
+    def _trace(self, call: Call, frame: Frame, attempt: _Attempt) -> Trace | None:
+        """Each try that fails gives up something for the next, so there are only a few."""
+        opened = list(attempt.integers)
+        while True:
+            settings = capture_settings(
+                symbolic_sizes=self._has_symbolic_sizes, open_floats=attempt.floats, open_integers=attempt.integers
+            )
+            try:
+                with settings:
+                    trace = frame.trace(None if call.in_pieces else partial(self._prepare, attempt))
+            except Exception as error:
+                if not self._relax(call, attempt, error):
+                    raise
+            else:
+                self._never_open.update(set(opened) - set(attempt.integers))
+                return trace
+
+    def _prepare(self, attempt: _Attempt, record: Any) -> None:
+        count_steps(record, partial(setattr, attempt, "limit"))
+        ignore_bases(record.fake_mode)
+        for source, variable in self._context.items():
+            context_variables.make_readable(record, source, variable)
+
+    def _relax(self, call: Call, attempt: _Attempt, error: Exception) -> bool:
+        """Returns whether another try may fare better."""
+        if attempt.limit is Limit.SYMBOLIC_STEPS:  # an unrolled loop fixes its length anyway
+            self._has_symbolic_sizes, attempt.limit = False, None
+        elif attempt.limit:
+            return False
+        elif not call.in_pieces and (met := context_variables.behind(error)).keys() - self._context.keys():
+            self._context |= met
+        elif attempt.floats or attempt.integers:
+            log.info("%s: numbers that change cannot be left open: %s", call.title, summary(error))
+            attempt.floats, attempt.integers = attempt.floats and bool(attempt.integers), []
+        else:
+            return False
+        return True
+
+    def _finish(self, call: Call, frame: Frame, trace: Trace) -> None:
+        assert call.tracing
+        guarded = {}
+        for source in trace.sources():
+            with suppress(Exception):
+                guarded[source] = frame.value_at(source)
+        for kind in filter(keeps_its_class, {x if isinstance(x, type) else type(x) for x in guarded.values()}):
+            raise RewriteError(f"results on a {kind.__name__} keep its class, which they would lose in a graph")
+        trace.add_guard(patches.unpatched(guarded.values(), call.tracing.captured), patches.CAUSE)
+        call.tracing.captured.clear()
+        call.tracing.has_traced = True
+        self._kinds[call.kind].varying.note(frame, guarded)
+        self._made.append(_Made(trace, frame.code, call.kind))
+
+    def _cause(self, call: Call, frame: Frame) -> str:
+        """The latest trace for a like block is the likeliest to be nearly right."""
+        earlier = [x for x in self._made if x.code is frame.code]
+        if not (nearest := [x for x in earlier if x.kind == call.kind] or (earlier if call.has_run else [])):
+            return "" if call.in_pieces and self._dropped == FIRST_CALL else self._dropped
+        return causes.of_guard(nearest[-1].trace.failed_guard(frame), call.parameters())
+
+    def _end(self, call: Call) -> None:
+        not_stored = [self.workshop.cache.put(x) for x in dict.fromkeys(call.to_store) if x.has_passed]
+        if (tracing := call.tracing) and tracing.has_traced:
+            origin = min(tracing.origins, key=ORIGINS.index, default=SHARED)
+            self._kinds[call.kind].compiles += origin == COMPILED
+            call.traces += origin in (COMPILED, SHARED)
+            call.branches_on_sizes |= tracing.branches_on_sizes
+            if tracing.origins or not tracing.was_refused:
+                seconds, cause = time.perf_counter() - tracing.start, tracing.cause or FIRST_CALL
+                call.compiles += (Compile(origin, seconds, cause, next(filter(None, not_stored), "")),)
+        if call.outdated:
+            self.start_afresh(call.outdated)
+        call.tracing, call.to_store, call.outdated = None, (), ""
 
     def start_afresh(self, why: str) -> None:
-        """Its next call compiles."""
-        entries, pieces = self.entries, self._pieces
-        self.entries, self._pieces, self._dropped = [], Pieces(self._has_symbolic_sizes), why
-        self._workshop.shared.clear()
-        pieces.close()
-        for entry in entries:
-            entry.frame.close()
+        """Its next call traces."""
+        functions, self._functions, self._made, self._dropped = self._functions, {}, [], why
+        for function in functions.values():
+            function.close()
 
 
-def at_the_limit(limit: int, cause: str) -> Fallback:
-    why = f"it has had its {limit} compiles" if limit else "compiling is forbidden"
-    return Fallback("recompiles", f"{why} (`max_compiles`), so a call that no graph fits runs as written: {cause}")
+def _on_miss(frame: Frame) -> Trace | None:
+    call = current_call.get()
+    return call.tracer.on_miss(call, frame)
 
 
 @contextmanager

@@ -77,6 +77,11 @@ def reshapes_in_place(graph: Graph) -> bool:
     return any(torch.Tag.inplace_view in getattr(target, "tags", ()) for target in targets)
 
 
+def reads_by_offset(graph: Graph) -> bool:
+    """Whether it matters to a call where in its storage a tensor begins."""
+    return any(word in str(target) for target in called_targets(graph) for word in ("as_strided", "storage_offset"))
+
+
 def between(first: Node, last: Node) -> Iterator[Node]:
     node = first.next
     while first is not last and node is not last:

@@ -11,7 +11,7 @@ from torch.fx import Node
 from rewriter.engine.edit import KERNEL, SDPA_CHOICE, SITES, WITHIN, marking, origins, replace
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.nodes import arguments, source_of, value
-from rewriter.engine.prologue import HOIST, once_per_step
+from rewriter.engine.prologue import HOIST, hoisted
 from rewriter.engine.refusal import Missing, NoGain, Refusal
 from rewriter.engine.stages import Pass, Stage
 from rewriter.engine.unit import Unit
@@ -51,7 +51,7 @@ def _lower(offer: Offer, unit: Unit) -> None:
         seen.update(fresh)
         for node in fresh:
             op, candidates = Op.of(node), [kernel for kernel in offer.kernels if kernel.concerns(node)]
-            if not node.users or not (op or candidates) or op is once_per_step:
+            if not node.users or not (op or candidates) or op is hoisted:
                 continue
             name = op.name if op else candidates[0].op_name
             if node.meta.get(WITHIN):
@@ -63,7 +63,7 @@ def _lower(offer: Offer, unit: Unit) -> None:
             for part in sites[1:]:
                 if (choice := offer.chosen.get(part.op, PLAIN)) not in (PLAIN, part.kernel):
                     part.declined[choice] = f"the site is a part of a {name}; disable that op to run it alone"
-    for marker in unit.graph.find_nodes(op="call_function", target=once_per_step.target):
+    for marker in unit.graph.find_nodes(op="call_function", target=hoisted.target):
         source_of(marker).meta[HOIST] = True
         marker.replace_all_uses_with(source_of(marker))
         unit.graph.erase_node(marker)

@@ -1,8 +1,11 @@
-"""Moves work on a graph's inputs out of the graph: to keep it from the backend, and to do it once per step."""
+"""Moves work on a graph's inputs out of the graph: to keep it from the backend, and to do equal work only once.
+
+Nothing that is made from an input outlives the call, since no watch sees every write to a tensor.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import SymInt, Tensor
@@ -12,24 +15,36 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from rewriter.engine.edit import IN_AUTOCAST, erase_unused
 from rewriter.engine.effects import Memory, is_pure, storages
 from rewriter.engine.nodes import aten, is_tensor, value
-from rewriter.engine.step import Step, Work
 from rewriter.ops.op import Op
-from rewriter.torch_internals.tensors import SizeFunction, fake_mode, size_symbols
+from rewriter.torch_internals.tensors import SizeFunction, fake_mode, size_symbols, symbolically
 
 HOIST = "hoist"  # a pass sets this key in a node's `meta` to ask for the move
+Work = Callable[..., Sequence[Tensor]]
 
 
 @Op
-def once_per_step(x: Tensor) -> Tensor:
-    """Marks a kernel's table or mask. If it is made from the block's inputs alone, like blocks share it."""
+def hoisted(x: Tensor) -> Tensor:
+    """Marks a kernel's table or mask. If it is made from the graph's inputs alone, like sites share it."""
     return aten.alias(x)
 
 
-class _Part(NamedTuple):
-    """The work on one set of inputs. Each part is shared on its own, since one input may differ from block to block."""
+@dataclass
+class _Part:
+    """The work on one set of inputs."""
 
     work: Work
     reads: Sequence[int]
+    constants: Sequence[Tensor] | None = None  # its results, if it reads nothing
+
+    def __call__(self, captured: Sequence[Any]) -> Sequence[Tensor]:
+        if self.reads:
+            return self.work(*[captured[i] for i in self.reads])
+        if self.constants is None:
+            self.constants = self.work()
+        return self.constants
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Part, (self.work, self.reads)
 
 
 @dataclass
@@ -40,12 +55,14 @@ class Prologue:
     parts: Sequence[_Part]
     examples: Sequence[Tensor]
 
-    def inputs(self, captured: Sequence[Any], step: Step | None) -> list[Any]:
-        inputs = [captured[i] for i in self.kept]
-        for work, reads in self.parts:
-            read = [captured[i] for i in reads]
-            inputs += step.once(work, read) if step else work(*read)
-        return inputs
+    def inputs(self, captured: Sequence[Any]) -> list[Any]:
+        return [*(captured[i] for i in self.kept), *(x for part in self.parts for x in part(captured))]
+
+    def fake_inputs(self, fakes: Sequence[Any]) -> list[Any]:
+        """For one that was stored, and so has no examples."""
+        with symbolically(*fakes):
+            made = [x for part in self.parts for x in part.work(*[fakes[i] for i in part.reads])]
+        return [*(fakes[i] for i in self.kept), *map(_fresh, made)]
 
     def example_inputs(self, captured: Sequence[Any]) -> list[Any]:
         return [*(captured[i] for i in self.kept), *self.examples]
@@ -58,8 +75,8 @@ class Program:
     prologue: Prologue | None
     main: Callable[..., Any]
 
-    def __call__(self, inputs: Sequence[Any], step: Step | None) -> Any:
-        return self.main(*(self.prologue.inputs(inputs, step) if self.prologue else inputs))
+    def __call__(self, *inputs: Any) -> Any:
+        return self.main(*(self.prologue.inputs(inputs) if self.prologue else inputs))
 
 
 def split_prologue(module: GraphModule) -> Prologue | None:
@@ -119,7 +136,7 @@ class _Copier:
         self._by_text: dict[str, Node] = {}
 
     def reads(self, root: Node) -> frozenset[Node] | None:
-        """The input tensors that `root` is made from, or None if it has to stay in the graph."""
+        """The input tensors that `root` is made from, or else its sizes. None if it has to stay in the graph."""
         seen, pending = set(), [root]
         while pending:
             if (node := pending.pop()) not in seen:
@@ -129,7 +146,8 @@ class _Copier:
         is_an_input = root.op == "placeholder"
         if is_an_input or is_returned or not all(map(is_movable, seen)) or Memory(root.graph).writes_to(seen):
             return None
-        return frozenset(node for node in seen if node.op == "placeholder" and is_tensor(node))
+        inputs = frozenset(node for node in seen if node.op == "placeholder")
+        return frozenset(filter(is_tensor, inputs)) or inputs
 
     def copy(self, node: Node) -> Node:
         if node not in self._copies:

@@ -30,7 +30,6 @@ class Unit:
     log: Plan  # the released name of `plan`
     module_paths: Mapping[int, str]  # by `id` of the region's submodules
     default_source: str
-    is_repeated: bool = False  # it is a block's, and other blocks are likely to get some of the same inputs
     snapshots: dict[str, GraphModule] | None = None  # the graph after each stage, if those are kept
     is_block: bool = False
 

@@ -27,8 +27,12 @@ class Culprit(NamedTuple):
 Faults = Mapping[Culprit, str]  # each with what it did
 
 
-class Faulty(Exception):
-    """The graph has to be compiled again without the culprit. Its inputs are as they were before the call."""
+class CompileAgain(Exception):
+    """A graph has failed, and another is to take its place. Its inputs are as they were before the call."""
+
+
+class Faulty(CompileAgain):
+    """The next graph is to be without the culprit."""
 
     def __init__(self, culprit: Culprit, fault: str) -> None:
         super().__init__(culprit, fault)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rewriter.errors import summary
 from rewriter.measure.accuracy import ALLOWED_RATIO, FLOOR, error
-from rewriter.measure.precision import HigherPrecision
+from rewriter.measure.precision import higher_precision
 from rewriter.torch_internals import pytree
 
 _FLIPPED_ROWS = 0.05
-_ROUGHLY = 8  # roundings that two results may differ by, where nothing more exact can be had
 
 
 class Outcome(NamedTuple):
@@ -77,8 +77,11 @@ class Judgement(NamedTuple):
     is_right: bool
     error: float
     original_error: float
+    why_not_exact: str = ""  # if so, the error is against the original
 
     def __str__(self) -> str:
+        if self.why_not_exact:
+            return f"a difference of {self.error:.1e}, over the one rounding that is allowed as {self.why_not_exact}"
         return f"an error of {self.error:.1e}, where the original has {self.original_error:.1e}"
 
 
@@ -89,20 +92,21 @@ class Reference:
         self.outcome = replay.run(original)
 
     @cached_property
-    def _exact(self) -> list[Any] | None:
-        """None if it cannot be had: random numbers differ in a wider dtype, and some code does not run in one."""
+    def _exact(self) -> list[Any] | str:
+        """The original's results in higher precision, or why they cannot be had."""
         if self._replay.has_drawn(self.outcome):
-            return None
+            return "its random numbers would be others in higher precision"
 
         def widely(*inputs: Any) -> Any:
-            with HigherPrecision(self.outcome.seen):
+            with higher_precision(self.outcome.seen):
                 return self._original(*inputs)
 
         try:
             exact = self._replay.run(widely).seen
-        except Exception:
-            return None
-        return exact if all(map(_have_one_shape, exact, self.outcome.seen)) else None
+        except Exception as failure:
+            return f"the run in higher precision failed ({summary(failure)})"
+        has_its_shapes = all(map(_have_one_shape, exact, self.outcome.seen))
+        return exact if has_its_shapes else "its results have other shapes in higher precision"
 
     def accepts(self, outcome: Outcome) -> bool:
         """As `judge`, but it spares the wider run if the two differ by no more than one rounding."""
@@ -113,8 +117,8 @@ class Reference:
         originals = self.outcome.seen
         if not _are_alike(outcome.seen, originals):
             return Judgement(False, math.inf, 0.0)
-        if self._exact is None:
-            return Judgement(agree(outcome, self.outcome, _ROUGHLY), error(outcome.seen, originals), 0.0)
+        if isinstance(self._exact, str):
+            return Judgement(agree(outcome, self.outcome, 1), error(outcome.seen, originals), 0.0, self._exact)
         results = zip(outcome.seen, originals, self._exact, strict=True)
         tensors = [result for result in results if isinstance(result[1], Tensor)]
         judgements = [_judge(*(_without_worst_rows(*result) if self._decides else result)) for result in tensors]
@@ -124,7 +128,7 @@ class Reference:
         return agree(self._replay.run(self._original), self.outcome, 1)
 
 
-def agree(a: Outcome, b: Outcome, roundings: int = _ROUGHLY) -> bool:
+def agree(a: Outcome, b: Outcome, roundings: int) -> bool:
     if not _are_alike(a.seen, b.seen):
         return False
     pairs = ((x, y) for x, y in zip(a.seen, b.seen, strict=True) if isinstance(y, Tensor))

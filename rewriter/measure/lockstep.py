@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from rewriter.engine.edit import ORIGIN
 from rewriter.engine.effects import written_inputs
 from rewriter.measure.accuracy import error, is_within_policy
-from rewriter.measure.precision import HigherPrecision
+from rewriter.measure.precision import higher_precision
 from rewriter.plan.graph import Group, Plan, Site
 from rewriter.torch_internals import pytree
 
@@ -121,7 +121,7 @@ class _Walker(Interpreter):
         """The site's nodes once more, from its inputs."""
         live, self.env = self.env, dict(self.env)
         try:
-            with HigherPrecision(reference):
+            with higher_precision(reference):
                 for node in sorted({self._nodes[name] for name in site.nodes}):
                     self.env[node] = self.run_node(node)
             return list(self.values(results).values())

@@ -1,6 +1,7 @@
 """Runs any PyTorch code in higher precision, widening each weight only while it is used."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,41 +14,45 @@ from rewriter.torch_internals.operators import schema
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-class _Convolutions(TorchFunctionMode):
-    """They compare the dtypes of input and bias before a dispatch mode sees them."""
+@contextmanager
+def higher_precision(results: Any) -> Iterator[None]:
+    """Half precision becomes fp32; if there is none in `results`, fp32 becomes fp64 where the device has it."""
+    tensors = [x for x in pytree.tree_leaves(results) if isinstance(x, Tensor)]
+    wider = dict.fromkeys(_HALVES, torch.float32)
+    if all(x.dtype not in _HALVES and x.device.type in ("cpu", "cuda") for x in tensors):
+        wider = dict.fromkeys([*_HALVES, torch.float32], torch.float64) | {torch.complex64: torch.complex128}
+
+    def widen(x: Any) -> Any:
+        if isinstance(x, torch.dtype):
+            return wider.get(x, x)
+        return x.to(wider[x.dtype]) if isinstance(x, Tensor) and x.dtype in wider else x
+
+    with _Functions(widen), _Operators(widen):
+        yield
+
+
+class _Functions(TorchFunctionMode):
+    """Some, such as convolutions and SDPA, compare their operands' dtypes before a dispatch mode sees them."""
 
     def __init__(self, widen: Callable[[Any], Any]) -> None:
         super().__init__()
         self._widen = widen
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "").startswith(("conv1d", "conv2d", "conv3d", "conv_transpose")):
-            args, kwargs = pytree.tree_map(self._widen, (args, kwargs))
-        return func(*args, **(kwargs or {}))
+        try:
+            return func(*args, **(kwargs or {}))
+        except RuntimeError as error:
+            writes = getattr(func, "__name__", "_").partition(".")[0].endswith("_") or "out" in (kwargs or {})
+            if writes or isinstance(error, torch.OutOfMemoryError):
+                raise
+        args, kwargs = pytree.tree_map(self._widen, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
-class HigherPrecision(TorchDispatchMode):
-    """Half precision becomes fp32; if there is none in `results`, fp32 becomes fp64 where the device has it."""
-
-    def __init__(self, results: Any) -> None:
+class _Operators(TorchDispatchMode):
+    def __init__(self, widen: Callable[[Any], Any]) -> None:
         super().__init__()
-        tensors = [x for x in pytree.tree_leaves(results) if isinstance(x, Tensor)]
-        self._wider = dict.fromkeys(_HALVES, torch.float32)
-        if all(x.dtype not in _HALVES and x.device.type in ("cpu", "cuda") for x in tensors):
-            self._wider = dict.fromkeys([*_HALVES, torch.float32], torch.float64) | {torch.complex64: torch.complex128}
-
-    def __enter__(self) -> Any:
-        self._convolutions = _Convolutions(self._widen).__enter__()
-        return super().__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
-        self._convolutions.__exit__(*error)
-
-    def _widen(self, x: Any) -> Any:
-        if isinstance(x, torch.dtype):
-            return self._wider.get(x, x)
-        return x.to(self._wider[x.dtype]) if isinstance(x, Tensor) and x.dtype in self._wider else x
+        self._widen = widen
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Views and writes must reach the tensor itself, and a vendor's operator may not take a wider dtype.

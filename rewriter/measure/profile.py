@@ -18,7 +18,6 @@ from torch.fx import GraphModule, Node
 
 from rewriter import ops
 from rewriter.engine.edit import KERNEL, ORIGIN, SITES, WITHIN
-from rewriter.engine.step import Step
 from rewriter.measure.check import Compiled
 from rewriter.measure.comparison import Replay
 from rewriter.measure.stepping import Seconds, Watched, is_heavy, step_through
@@ -48,14 +47,14 @@ class Profiler:
     _calls: Counter[Hashable] = field(default_factory=Counter)
     _rows: dict[Hashable, Mapping[str, _Row]] = field(default_factory=dict)
 
-    def run_graph(self, region: str, graph: Compiled, inputs: Sequence[Any], step: Step | None) -> Any:
+    def run_graph(self, region: str, graph: Compiled, inputs: Sequence[Any]) -> Any:
         """Like blocks are measured once. A graph that must run exactly once, such as one with a collective, is not."""
         if self.is_recording and graph.snapshots and graph.effects and not graph.effects.unrepeatable:
             key = graph.plan, tuple(x.shape if isinstance(x, Tensor) else x for x in inputs)
             if key not in self._rows:
                 self._rows[key] = self._measure(graph, inputs)
             self._calls[key] += 1
-        return graph(inputs, step)
+        return graph(inputs)
 
     def op_times(self) -> list[OpTime]:
         """For one call of the model, the longest first."""

@@ -206,7 +206,7 @@ class Trials:
         # The others have the user's kernel.
         open_sites = [(key, site) for site, (key, offered) in ranked.items() if site.kernel in (PLAIN, *offered)]
         sites = [(key, site, list(_nodes_of(site, unit.module))) for key, site in open_sites]
-        prepare = partial(prologue.inputs, step=None) if prologue else list
+        prepare = partial(prologue.inputs) if prologue else list
         return self._variants.setdefault(known, _Variant(unit.module, prepare, sites))
 
     def _run(self, variant: _Variant) -> tuple[Outcome, Seconds]:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rewriter.engine.step import Step
 from rewriter.measure.accuracy import FLOOR, is_within_policy
 from rewriter.measure.blame import Culprit, approximations
 from rewriter.measure.check import Compiled
@@ -22,9 +21,9 @@ class Checker:
     graphs: list[GraphCheck] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
 
-    def run_graph(self, region: str, graph: Compiled, inputs: Sequence[Any], step: Step | None) -> Any:
+    def run_graph(self, region: str, graph: Compiled, inputs: Sequence[Any]) -> Any:
         if not self.is_checking or graph.rewrite is None:
-            return graph(inputs, step)
+            return graph(inputs)
         before = len(self.faults)
         self._check_sites(region, graph, inputs)
         return self._check_graph(region, graph, inputs, has_faulty_site=len(self.faults) > before)
@@ -42,7 +41,7 @@ class Checker:
                 self.faults.append(Fault(blame, name, *where, errors.original, errors.kernel, f'disable=["{name}"]'))
 
     def _check_graph(self, region: str, graph: Compiled, inputs: Sequence[Any], has_faulty_site: bool) -> Any:
-        assert graph.rewrite and graph.rewrite.bisection
+        assert graph.rewrite and graph.rewrite.bisection and graph.rewrite.lowered
         replay, search = graph.replay(inputs), graph.rewrite.bisection.first_at_fault
         reference = graph.reference(replay)
         forms: list[Callable[..., Any]] = [graph.rewrite.lowered, lambda *given: graph(given)]

@@ -1,6 +1,7 @@
 """The Plan of one graph. Each stage adds to it, and all that a user is shown is read from it."""
 
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 
 from rewriter.plan.precision import LinearPrecision
 
@@ -8,7 +9,9 @@ PLAIN = "plain"  # in a kernel's place: the op's own function
 NO_BACKEND = "eager"  # in a backend's place: the rewritten graph runs as it is
 BROKEN = "it failed"  # begins the reason of a kernel that raised instead of declining
 FIRST_CALL = "it was the first call"  # as the cause of a compile
+COMPILED, FILE, CACHE, SHARED = ORIGINS = ("compiled", "file", "cache", "shared")  # of a graph, the dearest first
 SNAPSHOTS = ("captured", "normalized", "recognized", "fused", "lowered")  # the graph as traced, and after each stage
+Names = tuple[tuple[str, str], ...]  # for each node of a captured graph: its module or its label, and its source line
 
 
 @dataclass(frozen=True)
@@ -65,8 +68,8 @@ class Fallback:
 class Compile:
     """One time that a region got a graph."""
 
-    origin: str  # "compiled"; "shared", if it was traced and a like graph was there; "cache"; or "file"
-    seconds: float  # with the first call and its check, unless it was stored
+    origin: str  # one of ORIGINS; SHARED if a like graph was in this process
+    seconds: float  # with the trace, the first call and its check
     cause: str  # why no earlier graph fitted
     not_stored: str = ""  # why it is not in the cache
 
@@ -111,7 +114,6 @@ class Plan:
     passes: list[PassTime] = field(default_factory=list)
     operators: dict[str, dict[str, int]] = field(default_factory=dict)  # counts, by snapshot
     listings: dict[str, list[Line]] = field(default_factory=dict)  # by snapshot, if an export asked for them
-    branches_on_sizes: bool = False  # other sizes may take the code another way
     has_given_up: bool = False  # the captured graph runs instead
 
     @property
@@ -121,6 +123,29 @@ class Plan:
     @property
     def changes_anything(self) -> bool:
         return bool(self.matches) or any(site.kernel != PLAIN for site in self.other_sites)
+
+    def outline(self) -> list[tuple[str, ...]]:
+        """What was matched, chosen and missed, without the places."""
+        sites = [(x.op, x.rule, x.kernel, x.approximation) for x in self.sites]
+        return [*sites, *((x.op, x.reason) for x in self.near_misses)]
+
+    def renamed(self, old: Names, new: Names) -> "Plan":
+        """A copy for an equal graph that came of other code, such as an adapter with another name."""
+        plan, modules, sources = deepcopy(self), dict[str, str](), dict[str, str]()
+        for (was, was_at), (module, source) in dict.fromkeys(zip(old, new, strict=True)):
+            sources[was_at], steps = source, (was.split("."), module.split("."))
+            for depth in range(1, min(map(len, steps))):
+                modules.setdefault(".".join(steps[0][:depth]), ".".join(steps[1][:depth]))
+            modules[was] = module
+
+        def moved(place: Place) -> Place:
+            return Place(modules.get(place.module, place.module), sources.get(place.source, place.source))
+
+        for site in plan.sites:
+            site.place, site.anchor = moved(site.place), site.anchor and moved(site.anchor)
+        plan.near_misses = [replace(x, place=moved(x.place)) for x in plan.near_misses]
+        plan.precision = [replace(x, module=modules.get(x.module, x.module)) for x in plan.precision]
+        return plan
 
     def withdraw(self) -> None:
         """Its sites no longer run."""

@@ -15,8 +15,7 @@ VERSION = 2
 _CLASSES = {
     "session": "rewriter.capture.session:Session",
     "region": "rewriter.capture.region:Region",
-    "begin step": "rewriter.capture.step_hooks:BeginStep",
-    "end step": "rewriter.capture.step_hooks:EndStep",
+    **dict.fromkeys(["begin step", "end step"], "rewriter.plan.pickles:_Hook"),
     "overseer": "rewriter.capture.overseer:Overseer",
     "options": "rewriter.options:Options",
     "kernel": "rewriter.engine.kernel:Kernel",
@@ -34,6 +33,16 @@ def _revive(version: int, kind: str) -> Any:
             f"this model was saved in format {version} by a newer rewriter; this one reads up to {VERSION}"
         )
     return object.__new__(resolve_name(_CLASSES[kind]))
+
+
+class _Hook:
+    """Format 2 may hold these, which now have nothing to do. Their session removes them."""
+
+    def __call__(self, *args: Any) -> None:
+        pass
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return saved_as("end step")
 
 
 _revive.__module__ = "rewriter"

@@ -10,8 +10,9 @@ from torch.fx import GraphModule
 from rewriter.engine.effects import is_view
 from rewriter.engine.nodes import aten, holds, is_cast, is_tensor, is_widening, tests_values, value
 from rewriter.errors import unknown
+from rewriter.plan.cache import digest
 from rewriter.plan.graph import NO_BACKEND, Fallback
-from rewriter.torch_internals.compilers import inductor, named_backend
+from rewriter.torch_internals.compilers import inductor, inductor_settings, named_backend
 
 CompileFunction = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 
@@ -41,11 +42,11 @@ def _inductor(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., An
     # Inductor drops roundings inside a fused loop. One that is coarser than the results' own is meant.
     results = {value(node).dtype for node in graph.graph.output_node().all_input_nodes if is_tensor(node)}
     roundings = {value(node).dtype for node in graph.graph.nodes if is_cast(node) and not is_widening(node)}
-    meant = any(result.is_floating_point and not holds(dtype, result) for dtype in roundings for result in results)
+    meant = {x for x in roundings if any(result.is_floating_point and not holds(x, result) for result in results)}
     is_guarded = _guards_against_overflow(graph)
-    if is_guarded and torch.__version__ < "2.13":
-        _force_float16_roundings(graph)
-    return inductor(graph, example_inputs, keep_roundings=meant or is_guarded)
+    if torch.__version__ < "2.13":
+        _force_roundings(graph, meant, is_guarded)
+    return inductor(graph, example_inputs, keep_roundings=bool(meant) or is_guarded)
 
 
 def _guards_against_overflow(graph: GraphModule) -> bool:
@@ -54,20 +55,25 @@ def _guards_against_overflow(graph: GraphModule) -> bool:
     return any(value(node).dtype == torch.float16 for node in tensors) and any(map(tests_values, tensors))
 
 
-def _force_float16_roundings(module: GraphModule) -> None:
-    """An older Inductor drops them from C++ even when told to keep them. It cannot if it has to show the bits."""
+def _force_roundings(module: GraphModule, casts_to: set[torch.dtype], all_in_float16: bool) -> None:
+    """An older Inductor drops roundings even when told to keep them. It cannot if it has to show the bits."""
     graph = module.graph
     for node in [node for node in graph.nodes if node.op == "call_function" and is_tensor(node)]:
-        is_fusible = is_cast(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())
-        if is_fusible and not is_view(node) and value(node).dtype == torch.float16 and value(node).is_cpu:
+        dtype, is_fusible = value(node).dtype, is_cast(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())
+        is_meant = (is_cast(node) and dtype in casts_to) or (all_in_float16 and is_fusible and dtype == torch.float16)
+        if is_meant and dtype.itemsize == 2 and not is_view(node):
             with graph.inserting_before(node.next):
                 bits = graph.call_function(aten.view.dtype, (node, torch.int16))
                 same_bits = graph.call_function(aten.bitwise_or.Scalar, (bits, 0))
-                rounded = graph.call_function(aten.view.dtype, (same_bits, torch.float16))
+                rounded = graph.call_function(aten.view.dtype, (same_bits, dtype))
             rounded.meta = dict(node.meta)
             node.replace_all_uses_with(rounded)
             bits.replace_input_with(rounded, node)
     module.recompile()
+
+
+def inductors_requirements() -> dict[str, str]:
+    return {"Inductor's configuration": digest(inductor_settings())}
 
 
 EAGER = Backend(NO_BACKEND, _as_it_is)

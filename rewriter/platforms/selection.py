@@ -11,11 +11,15 @@ from rewriter.platforms.platform import Platform, Target
 from rewriter.platforms.plugins import installed
 
 
-def offered(platform: Platform, target: Target, rules: Sequence[Rule] = ()) -> list[Kernel]:
-    """Those that come with a rule, then those that packages have installed, and then the platform's own."""
+def offered(platform: Platform, target: Target) -> list[Kernel]:
+    return [*added(platform), *platform.kernels(target)]
+
+
+def added(platform: Platform, rules: Sequence[Rule] = ()) -> list[Kernel]:
+    """Those that come with a rule, and then those that packages have installed. They go before the platform's own."""
     names = platform.name, *platform.aliases
     of_rules = [kernel for rule in rules for name in names for kernel in rule.kernels.get(name, ())]
-    return [*of_rules, *installed("rewriter.kernels", Kernel), *platform.kernels(target)]
+    return [*of_rules, *installed("rewriter.kernels", Kernel)]
 
 
 def ranked(

@@ -1,1 +1,1 @@
-"""Compiled regions outside the process that compiled them: what they depend on, and the files that hold them."""
+"""Compiled code by its graph: the key, what is kept under it, the cache and the saved file."""

@@ -1,10 +1,14 @@
-"""The file that `save` writes. It is a zip archive of a manifest in JSON, which any release can read, and pickles."""
+"""The file that `save` writes: a zip archive with a manifest in JSON, and three parts for each model.
 
+Every release can read the options and the choice of precision. The code is for the release that wrote it.
+"""
+
+import io
 import json
 import pickle
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,39 +16,41 @@ from typing import Any
 
 from rewriter.errors import RewriteError, summary
 from rewriter.plan.graph import Fallback, Plan
+from rewriter.store.cache import OpenFloats
 from rewriter.store.requirements import Requirements
-from rewriter.store.trace import StoredTrace
 
-VERSION = 1
-_FORMAT, _MANIFEST, _OPTIONS, _CONTENTS = "rewriter compiled model", "manifest.json", "options.pickle", "code.pickle"
+VERSION = 2
+_FORMAT, _MANIFEST = "rewriter compiled model", "manifest.json"
+_OPTIONS, _PRECISION, _CODE = "options.pickle", "precision.json", "code.pickle"
 
 
 @dataclass
 class SavedRegion:
-    kind: str  # its class
-    traces: list[str]  # by name; all that it has run
-    runs: list[str]  # the graphs that its report is about, by name
-    fallbacks: list[Fallback]
+    """What the report says of a region until it is called."""
+
+    runs: Sequence[tuple[Plan, ...]]
+    fallbacks: Sequence[Fallback]
     remark: str
     is_matchless: bool
 
 
 @dataclass
-class Contents:
-    regions: Mapping[str, SavedRegion]
-    traces: Mapping[str, StoredTrace]
+class Code:
+    artifacts: Sequence[bytes] = field(repr=False)
     libraries: Mapping[str, Mapping[str, bytes]] = field(repr=False)  # by platform
+    open_floats: Mapping[str, OpenFloats]
+    regions: Mapping[str, SavedRegion]
     glue: Mapping[str, Plan]  # the near misses between the blocks
-    precision: Mapping[str, Any] | None = None  # the choice for each linear, with a version of its own
 
 
 @dataclass
 class Saved:
-    """One model. Nothing in it is unpickled until it is asked for, so that another release's file is refused first."""
+    """One model. Nothing in it is unpickled until it is asked for."""
 
     needs: Mapping[str, Requirements]  # by platform
     pickled_options: bytes = field(repr=False)
-    pickled_contents: bytes = field(repr=False)
+    precision: Mapping[str, Any] | None  # the choice for each linear, with a version of its own
+    pickled_code: bytes = field(repr=False)
 
     def options(self) -> dict[str, Any]:
         """Without any that name what this process does not have, such as a rule of the user's."""
@@ -56,8 +62,8 @@ class Saved:
                 continue
         return found
 
-    def contents(self) -> Contents:
-        return pickle.loads(self.pickled_contents)
+    def code(self) -> Code:
+        return pickle.loads(self.pickled_code)
 
 
 def write(path: Path, components: Mapping[str, Saved]) -> None:
@@ -66,25 +72,44 @@ def write(path: Path, components: Mapping[str, Saved]) -> None:
         archive.writestr(_MANIFEST, json.dumps({"format": _FORMAT, "version": VERSION, "needs": needs}, indent=1))
         for index, saved in enumerate(components.values()):
             archive.writestr(f"{index}/{_OPTIONS}", saved.pickled_options)
-            archive.writestr(f"{index}/{_CONTENTS}", saved.pickled_contents)
+            archive.writestr(f"{index}/{_PRECISION}", json.dumps(saved.precision))
+            archive.writestr(f"{index}/{_CODE}", saved.pickled_code)
 
 
 def read(path: Path) -> dict[str, Saved]:
     with _as_a_bundle(path), zipfile.ZipFile(path) as archive:
-        manifest = json.loads(archive.read(_MANIFEST))
+        manifest, found = json.loads(archive.read(_MANIFEST)), {}
         if manifest["format"] != _FORMAT:
             raise KeyError(_FORMAT)
-        if manifest["version"] != VERSION:
-            raise RewriteError(f"{path} has format {manifest['version']}, and this rewriter reads {VERSION}")
-        return {
-            name: Saved(dict(needs), archive.read(f"{index}/{_OPTIONS}"), archive.read(f"{index}/{_CONTENTS}"))
-            for index, (name, needs) in enumerate(dict(manifest["needs"]).items())
-        }
+        if (version := manifest["version"]) not in range(1, VERSION + 1):
+            raise RewriteError(f"{path} has format {version}, and this rewriter reads up to {VERSION}")
+        for index, (name, needs) in enumerate(dict(manifest["needs"]).items()):
+            code = archive.read(f"{index}/{_CODE}")
+            precision = json.loads(archive.read(f"{index}/{_PRECISION}")) if version > 1 else _precision_in(code)
+            found[name] = Saved(dict(needs), archive.read(f"{index}/{_OPTIONS}"), precision, code)
+        return found
 
 
 @contextmanager
 def _as_a_bundle(path: Path) -> Iterator[None]:
     try:
         yield
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError, NotImplementedError) as error:
+    except (
+        *(zipfile.BadZipFile, zlib.error, pickle.UnpicklingError),
+        *(EOFError, KeyError, TypeError, ValueError, NotImplementedError),
+    ) as error:
         raise RewriteError(f"{path} is damaged, or was not written by rewriter.save ({summary(error)})") from error
+
+
+def _precision_in(code: bytes) -> Any:
+    """Format 1 has it as plain data, among objects whose classes are gone."""
+
+    class Anything:
+        def __init__(self, *args: Any) -> None:
+            pass
+
+    class WithoutClasses(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            return Anything
+
+    return vars(WithoutClasses(io.BytesIO(code)).load())["precision"]

@@ -1,11 +1,11 @@
-"""Pickles graphs, bytecode and what backends have built. It never takes a module or a weight along."""
+"""Pickles graphs and what backends have built. It never takes a module or a weight along."""
 
 import io
-import marshal
 import pickle
+from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import attrgetter
-from types import CodeType, MethodType
+from types import MethodType
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from rewriter.plan.cache import as_file
-from rewriter.store.fingerprint import Unstorable
+from rewriter.store.key import Unstorable
 from rewriter.torch_internals import OpOverload
-from rewriter.torch_internals.built import Built, InductorCode
+from rewriter.torch_internals.built import EXAMPLE_INPUTS, Built, InductorCode
 from rewriter.torch_internals.dispatch import has_kernel
 from rewriter.torch_internals.operators import HigherOrderOperator
 
@@ -25,7 +25,20 @@ def dumps(thing: Any) -> bytes:
     return buffer.getvalue()
 
 
+def loads(pickled: bytes, example_inputs: Callable[[], Sequence[Any]]) -> Any:
+    """Some code is set up by a backend, which needs the inputs that it will get."""
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, name: str) -> Any:
+            return example_inputs()
+
+    return Unpickler(io.BytesIO(pickled)).load()
+
+
 class _Pickler(pickle.Pickler):
+    def persistent_id(self, x: Any) -> str | None:
+        return "example inputs" if x is EXAMPLE_INPUTS else None
+
     def reducer_override(self, x: Any) -> Any:
         if isinstance(x, GraphModule):
             nodes, parts = list(x.graph.nodes), [node.target for node in x.graph.find_nodes(op="get_attr")]
@@ -39,10 +52,8 @@ class _Pickler(pickle.Pickler):
             return _operator, (str(x),)
         if isinstance(x, HigherOrderOperator):
             return _operator, (f"higher_order.{x.name()}",)
-        if isinstance(x, CodeType):  # Dynamo's constants may be such as marshal does not take
-            return _code, (marshal.dumps(x.replace(co_consts=())), x.co_consts)
         if isinstance(x, Built):
-            return _itself, (x.bare(),)
+            return _itself, (x.stored(),)
         if isinstance(x, InductorCode):
             return _inductors, (x.source, x.libraries, x.names)
         if isinstance(x, torch.nn.Module | torch.nn.Parameter):
@@ -71,10 +82,6 @@ def _graph(records: list[Any], parts: dict[str, Any]) -> GraphModule:
 
 def _operator(name: str) -> Any:
     return reduce(getattr, name.split("."), torch.ops)
-
-
-def _code(marshalled: bytes, constants: tuple[Any, ...]) -> CodeType:
-    return marshal.loads(marshalled).replace(co_consts=constants)
 
 
 def _itself(x: Any) -> Any:

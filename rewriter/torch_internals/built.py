@@ -4,7 +4,7 @@ import ast
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.machinery import ExtensionFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
@@ -17,18 +17,19 @@ from torch.fx import GraphModule
 
 from rewriter.torch_internals import pytree
 
+EXAMPLE_INPUTS = object()  # in a pickle, it stands for those of the trace that the code is loaded for
 _HELPERS = ("async_compile", "AsyncCompile", "__name__")  # a statement with one of these builds or benchmarks
 
 
 class Built:
-    """Runs as the backend's result does. `bare()` gives what can be stored of it, or raises with the reason."""
+    """Runs as the backend's result does. `stored()` gives what can be pickled of it, or raises with the reason."""
 
     def __init__(self, outer: GraphModule) -> None:
         self.run: Any = None
+        self.rebuilt: Any = None  # what can be pickled instead, where the code cannot do without torch's run time
         self._constants = [x for _, x in outer.named_buffers(remove_duplicate=False)]  # they become the first inputs
-        self._shape, self._why_not = _shape_of(outer, len(self._constants)), "the backend made no single graph"
-        self._inner: Any = None
-        self._written: list[int] = []
+        self._shape = _shape_of(outer, len(self._constants))
+        self._bare: Bare | None = None
 
     def __call__(self, *inputs: Any) -> Any:
         return self.run(*inputs)
@@ -37,18 +38,29 @@ class Built:
         """Called with the graph that AOTAutograd hands on, and what is made of it."""
         context = TracingContext.try_get()
         meta: Any = context and context.fw_metadata
-        is_bare = meta and not (meta.num_mutated_inp_runtime_indices or meta.num_outputs_aliased or meta.tokens)
-        metas = [*meta.subclass_inp_meta, *meta.subclass_fw_graph_out_meta] if is_bare else []
-        if not is_bare or _shape_of(graph) != self._shape or any(hasattr(x, "original_subclass") for x in metas):
-            self._why_not = "its graph returns a view of an input, or needs other help from torch's run time"
-        elif self._inner is None:
-            self._inner, self._written = made, list(meta.mutated_graph_handled_indices)
+        if not meta or self._bare or meta.num_mutated_inp_runtime_indices or meta.tokens:
+            return
+        written = list(meta.mutated_graph_handled_indices)
+        has_subclasses = any(hasattr(x, "original_subclass") for x in meta.subclass_inp_meta)
+        has_subclasses |= any(hasattr(x, "original_subclass") for x in meta.subclass_fw_graph_out_meta)
+        # Once an input is written to, a result that should be a view of it is one of a copy.
+        if _shape_of(graph) == self._shape and not has_subclasses and not (written and meta.num_outputs_aliased):
+            self._bare = Bare(made, written, self._constants)
 
-    def bare(self) -> "Bare":
-        if self._inner is None:
-            raise NotImplementedError(self._why_not)
-        is_a_graph = isinstance(self._inner, GraphModule)
-        return Bare(self._inner if is_a_graph else InductorCode.of(self._inner), self._written, self._constants)
+    def inductors_for_the_cpu(self) -> "Bare | None":
+        """Inductor's code without the wrappers, where it needs none."""
+        compiled: Any = self._bare and self._bare.run
+        if not self._bare or set(compiled.device_types) - {"cpu"} or compiled.torchbind_constants:
+            return None
+        return replace(self._bare, run=_unboxed(compiled.current_callable))
+
+    def stored(self) -> Any:
+        if self.rebuilt:
+            return self.rebuilt
+        if not self._bare:
+            raise NotImplementedError("its graph needs the help of torch's run time")
+        inner = self._bare.run
+        return self._bare if isinstance(inner, GraphModule) else replace(self._bare, run=InductorCode.of(inner))
 
 
 def _shape_of(module: GraphModule, constants: int = 0) -> tuple[int, int]:
@@ -72,6 +84,10 @@ class Bare:
             return self.run(*inputs)
 
 
+def _unboxed(call: Callable[[list[Any]], Any]) -> Callable[..., Any]:
+    return lambda *inputs: call(list(inputs))
+
+
 @dataclass
 class InductorCode:
     """Inductor's own cache needs the compiler even for a hit, and takes seconds to import."""
@@ -84,8 +100,6 @@ class InductorCode:
     def of(cls, compiled: Any) -> "InductorCode":
         from torch._inductor.codecache import PyCodeCache
 
-        if set(compiled.device_types) - {"cpu"} or compiled.torchbind_constants:
-            raise NotImplementedError("only Inductor's code for the CPU can be stored")
         loaded = vars(PyCodeCache.load_by_key_path(compiled.cache_key, compiled.write_to_disk()))
         body = ast.parse(compiled.source_code).body
         kernels = re.findall(r"^(\w+) = async_compile\.", compiled.source_code, re.MULTILINE)
@@ -101,8 +115,7 @@ class InductorCode:
     def loaded(self, as_file: Callable[[bytes], Path]) -> Callable[..., Any]:
         namespace = {**self.names, **{name: _kernel(as_file(data)) for name, data in self.libraries.items()}}
         exec(compile(self.source, "<inductor>", "exec"), namespace)
-        call = namespace["call"]
-        return lambda *inputs: call(list(inputs))
+        return _unboxed(namespace["call"])
 
 
 def _reads(statement: ast.stmt) -> set[str]:

@@ -1,18 +1,22 @@
 """Inductor, torch.compile's other backends and the ONNX exporter."""
 
+import copy
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch._dynamo
 import torch._functorch.config
 import torch._inductor.config
+from torch.compiler._cache import CacheArtifactManager
 from torch.fx import GraphModule
 
-from rewriter.torch_internals.built import Built
+from rewriter.torch_internals.built import EXAMPLE_INPUTS, Built
+from rewriter.torch_internals.tensors import fake_mode, hiding_floats
 
 
 def named_backend(name: str) -> Callable[..., Any]:
@@ -27,15 +31,44 @@ def inductor(graph: GraphModule, example_inputs: Sequence[Any], keep_roundings: 
         "fallback_random": True,  # the same random numbers as eager
         "emulate_precision_casts": keep_roundings,
     }
-    built = Built(graph)
+    built, given = Built(graph), GraphModule(graph, copy.deepcopy(graph.graph))
+    for node in given.graph.nodes:
+        node.meta.clear()
 
     def noting(inner: GraphModule, *args: Any, **kwargs: Any) -> Any:
         built.note(inner, made := compile_fx_inner(inner, *args, **kwargs))
         return made
 
-    with torch._functorch.config.patch(enable_autograd_cache=False):  # a hit there would pass `noting` by
+    # A hit in AOTAutograd's cache would pass `noting` by.
+    with torch._functorch.config.patch(enable_autograd_cache=False), _own_artifacts():
         built.run = compile_fx(graph, example_inputs, inner_compile=noting, config_patches=settings)
+        if bare := built.inductors_for_the_cpu():
+            built.run = bare
+        else:
+            built.rebuilt = _FromInductorsCache(given, keep_roundings, torch.compiler.save_cache_artifacts())
     return built
+
+
+_own_artifacts = getattr(CacheArtifactManager, "with_fresh_cache", nullcontext)  # torch 2.7 saves the whole process's
+
+
+@dataclass
+class _FromInductorsCache:
+    """Once unpickled, it is the code that Inductor finds for the graph among its own cache's artifacts."""
+
+    graph: GraphModule
+    keep_roundings: bool
+    artifacts: tuple[bytes, Any] | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_cache, (self.graph, EXAMPLE_INPUTS, self.keep_roundings, self.artifacts and self.artifacts[0])
+
+
+def _from_cache(graph: GraphModule, inputs: Sequence[Any], keep_roundings: bool, artifacts: bytes | None) -> Any:
+    if artifacts:
+        torch.compiler.load_cache_artifacts(artifacts)
+    with hiding_floats(fake_mode(inputs)):
+        return inductor(graph, inputs, keep_roundings)
 
 
 @contextmanager
@@ -47,10 +80,10 @@ def without_kept_workspaces() -> Iterator[None]:
         yield
 
 
-def inductor_settings() -> dict[str, str]:
+def inductor_settings() -> str:
     """Which compiler is used changes nothing that is computed."""
     settings = torch._inductor.config.save_config_portable()
-    return {name: repr(setting) for name, setting in settings.items() if name != "cpp.cxx"}
+    return repr(sorted((name, repr(setting)) for name, setting in settings.items() if name != "cpp.cxx"))
 
 
 @contextmanager

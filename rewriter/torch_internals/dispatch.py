@@ -10,14 +10,23 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
 
 # Entering a mode by `with` would also set flags that all threads share.
-push_dispatch_mode, pop_dispatch_mode = _push_mode, _pop_mode
+push_dispatch_mode = _push_mode
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_profiling = torch.autograd._profiler_enabled
 without_function_overrides = torch._C.DisableTorchFunctionSubclass
 
 
 def dispatch_modes() -> list[TorchDispatchMode]:
     """Those of this thread, such as a FLOP counter or a tracer, that want to see every operator."""
-    return [torch._C._get_dispatch_stack_at(depth) for depth in range(torch._C._len_torch_dispatch_stack())]
+    return [torch._C._get_dispatch_stack_at(depth) for depth in range(count_dispatch_modes())]
+
+
+def remove_dispatch_mode(mode: TorchDispatchMode) -> None:
+    """If it is on. Any that were entered after it stay."""
+    if mode in (modes := dispatch_modes()):
+        above = [_pop_mode() for _ in modes[modes.index(mode) :]][:-1]
+        for other in reversed(above):
+            _push_mode(other)
 
 
 def is_transforming() -> bool:
@@ -29,6 +38,14 @@ def has_function_override(x: Any) -> bool:
     """Whether a tensor's class has a `__torch_function__` that Dynamo traces into, so that it must not run again."""
     is_subclass = isinstance(x, torch.Tensor) and type(x) not in (torch.Tensor, torch.nn.Parameter)
     return is_subclass and type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def keeps_its_class(kind: type) -> bool:
+    """Whether results on tensors of this class are of it too. Dynamo makes plain tensors of some of those."""
+    is_subclass = issubclass(kind, torch.Tensor) and kind is not torch.Tensor
+    is_off = getattr(kind, "__torch_function__", None) is torch._C._disabled_torch_function_impl
+    has_no_dispatch = getattr(kind, "__torch_dispatch__", None) is torch.Tensor.__torch_dispatch__
+    return is_subclass and has_no_dispatch and not is_off and not issubclass(kind, torch.nn.Parameter)
 
 
 def has_function_mode() -> bool:

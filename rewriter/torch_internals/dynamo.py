@@ -1,90 +1,54 @@
 """Dynamo's settings, and adjustments to the guards that it makes."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from types import CodeType
 from typing import Any
 
 import torch
 import torch._dynamo
+import torch.compiler.config
 import torch.fx.experimental._config as shape_config
 from torch._dynamo.comptime import comptime
-from torch._dynamo.exc import TorchDynamoException, Unsupported, UserError
+from torch._dynamo.exc import Unsupported, UserError
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from rewriter.torch_internals.limits import count_steps
+from rewriter.torch_internals.frames import name_of
 
-CaptureError = TorchDynamoException
 GRAPH_BREAKS = (Unsupported, UserError)
 _NO_LIMIT = 1 << 20
 GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]  # Dynamo's `x.data`
 
 
 @contextmanager
-def capture_settings(*, in_pieces: bool, floats_may_vary: bool, integers_may_vary: bool = False) -> Iterator[None]:
+def capture_settings(*, symbolic_sizes: bool, open_floats: bool, open_integers: Collection[str]) -> Iterator[None]:
+    """For one trace. The integers are given by their sources."""
+    patterns = open_integers if torch.__version__ < "2.8" else [f"{re.escape(source)}$" for source in open_integers]
+    sources = [torch.compiler.config.dynamic_sources, *(x for x in patterns if not re.search("[, ]", x))]
     with (
         torch._dynamo.config.patch(
-            specialize_float=not floats_may_vary,  # keeps every epsilon a constant
-            allow_unspec_int_on_nn_module=integers_may_vary,
+            assume_static_by_default=not symbolic_sizes,
+            automatic_dynamic_shapes=False,  # a graph would depend on the calls before it, and so miss the cache
+            specialize_float=not open_floats,  # keeps every epsilon a constant
             skip_nnmodule_hook_guards=False,  # notices a hook that is added after the first call
             recompile_limit=_NO_LIMIT,  # regions keep their own count, and report reaching it
             accumulated_recompile_limit=_NO_LIMIT,
-            suppress_errors=in_pieces,  # once a piece has run, starting again could repeat a side effect
+            suppress_errors=False,
         ),
+        torch.compiler.config.patch(dynamic_sources=",".join(filter(None, sources))),  # type: ignore[attr-defined]
         # Sizes that are equal by chance stay independent.
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
     ):
         yield
 
 
-@dataclasses.dataclass
-class _Watchers:
-    at_the_start: Callable[[Any], None]
-    at_the_end: Callable[[Any], None]
-    trace: Any = None
-
-
-_watchers: ContextVar[_Watchers | None] = ContextVar("watchers", default=None)
-
-
-@contextmanager
-def watching_the_trace(at_the_start: Callable[[Any], None], at_the_end: Callable[[Any], None]) -> Iterator[None]:
-    """For a trace in one piece. Both get Dynamo's record of it, the second once it has guards and before it runs."""
-    token = _watchers.set(_Watchers(at_the_start, at_the_end))
-    try:
-        yield
-    finally:
-        _watchers.reset(token)
-
-
-def prepare_trace() -> None:
-    """Called first in traced code. It ends the trace at a loop of over MAX_LOOP_STEPS steps, or past MAX_NODES."""
-    comptime(_prepare_trace)
-
-
-def _prepare_trace(context: Any) -> None:
-    output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
-    count_steps(output)
-    if watchers := _watchers.get():
-        ignore_bases(output.fake_mode)
-        watchers.trace = output
-        watchers.at_the_start(output)
-
-
-def end_trace(guards: Any) -> None:
-    """Dynamo's `guard_export_fn`."""
-    if watchers := _watchers.get():
-        watchers.at_the_end(watchers.trace)
-
-
-def enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], picked: Any) -> Any:
-    """What Dynamo is given to trace. Only its guards and bytecode read `picked`."""
-    prepare_trace()
-    return forward(*args, **kwargs)
+def source_of_float(read: Any) -> str:
+    """Of one that a graph reads from its input."""
+    return name_of(read.args[0].meta["grapharg"].source)
 
 
 def when_traced(callback: Callable[[str], None], key: str) -> None:

@@ -1,114 +1,131 @@
-"""One trace of `enter`, which is Dynamo's guards and rewritten bytecode. It is called without Dynamo's hook."""
+"""A function under torch.compile that calls us where Dynamo would trace: for a frame that none of its traces fits.
 
-import builtins
+So a call that fits a trace pays for nothing of ours, and a trace gets our settings without the caller's seeing them.
+"""
+
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import lru_cache
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 import torch._dynamo
-from torch._dynamo import eval_frame
+from torch._dynamo import eval_frame, trace_rules
+from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import _get_closure_vars
+from torch._dynamo.types import ConvertFrameReturn
 
-from rewriter.torch_internals.dynamo import enter, prepare_trace
-
-Scope = dict[str, Any]  # a call's arguments, by name; guards call it L
-Namespace = dict[str, Any]  # the globals that Dynamo has made for a trace; guards call it G
-cache_entries = eval_frame._debug_get_cache_entry_list
-ENTERS_GLOBALS = {"__name__": enter.__module__, "__builtins__": vars(builtins), "prepare_trace": prepare_trace}
 _serial = itertools.count()
+_at_the_start: ContextVar[Callable[[Any], None] | None] = ContextVar("at_the_start", default=None)
+
+
+def _enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    comptime(_start)
+    return forward(*args, **kwargs)
+
+
+def _start(context: Any) -> None:
+    if callback := _at_the_start.get():
+        callback(context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output)
+
+
+class Trace:
+    """Dynamo's bytecode for one frame, with the guards under which it holds."""
+
+    def __init__(self, converted: Any) -> None:
+        self.converted, self._guards = converted, converted.guarded_code.guard_manager
+
+    def sources(self) -> Iterator[str]:
+        """Where the values that it has guards on come from, as expressions for `Frame.value_at`."""
+        managers = [self._guards.root]
+        for manager in managers:
+            managers += manager.get_child_managers()
+            if hasattr(manager, "get_key_value_managers"):
+                managers += (x for pair in manager.get_key_value_managers().values() for x in pair if x)
+            yield manager.get_source()
+
+    def add_guard(self, holds: Callable[[Any], bool], text: str) -> None:
+        root = self._guards.root
+        stack = [None] if "arg2" in root.add_epilogue_lambda_guard.__doc__ else []  # newer ones take the user's
+        root.add_epilogue_lambda_guard(holds, [text], *stack)
+
+    def failed_guard(self, frame: "Frame") -> str:
+        """In Dynamo's words, which are only for showing."""
+        failed = self._guards.check_verbose(frame.locals).verbose_code_parts
+        for text in failed:  # where one guard on sizes fails, Dynamo names them all
+            with suppress(Exception):
+                if not frame.value_at(text):
+                    return text
+        return failed[0] if failed else ""
 
 
 class Frame:
-    """`run` takes what the traced function takes, and may be called if the guards accept that."""
+    """One that is about to run."""
 
-    def __init__(self, namespace: Namespace, guards: Any = None, code: CodeType | None = None) -> None:
-        self.namespace, self._guards = namespace, guards
-        self.condition = ""  # an expression that must hold besides the guards
-        self.run: Any = code and FunctionType(code, namespace)
+    def __init__(self, frame: Any, is_entry: bool, convert: Callable[[], Any]) -> None:
+        self.code: CodeType = frame.f_code
+        self.locals: Mapping[str, Any] = frame.f_locals
+        self.is_entry = is_entry  # and not one of those that Dynamo goes on with after a break
+        self._globals, self._convert = frame.f_globals, convert
+        self.untraced = ConvertFrameReturn(apply_to_code=False)  # it runs as written, this once
 
-    def guards(self) -> Any:
-        return self._guards
+    def value_at(self, source: str) -> Any:
+        return eval(_compiled(source), {"L": self.locals, "G": self._globals}, _get_closure_vars())
 
-    def accepts(self, scope: Scope) -> bool:
-        return (guards := self.guards()) is not None and guards.root.check(scope) and self.meets_its_condition(scope)
-
-    def meets_its_condition(self, scope: Scope) -> bool:
-        return not self.condition or value_at(self.condition, scope, self.namespace)
-
-    def failed_guard(self, scope: Scope) -> str:
-        failed = guards.check_verbose(scope).verbose_code_parts if (guards := self.guards()) else []
-        for text in failed:  # where one guard on sizes fails, Dynamo names them all
-            with suppress(Exception):
-                if not value_at(text, scope, self.namespace):
-                    return text
-        return failed[0] if failed else self.condition
-
-    def close(self) -> None:
-        self._guards = None
+    def trace(self, at_the_start: Callable[[Any], None] | None) -> Trace | None:
+        """None if Dynamo passes over the frame. `at_the_start` gets its record of the entry's trace."""
+        token = _at_the_start.set(at_the_start)
+        try:
+            converted = self._convert()
+        finally:
+            _at_the_start.reset(token)
+        if converted.guarded_code:
+            return Trace(converted)
+        if not self.is_entry:
+            self.untraced = converted
+        return None
 
 
-class TracedFrame(Frame):
-    """Dynamo files what it learns under a code object, so a copy of `enter` makes it trace afresh."""
+class CompiledFunction:
+    """`run(forward, args, kwargs)` makes that call under Dynamo, with traces that no other such function shares."""
 
-    def __init__(self, imports: Namespace) -> None:
-        super().__init__({**ENTERS_GLOBALS, **imports})
-        self._code = enter.__code__.replace(co_name=f"region_{next(_serial)}")
+    def __init__(self, backend: Callable[..., Any], on_miss: Callable[[Frame], Trace | None], whole: bool) -> None:
+        """If it is `whole`, a graph break raises. Dynamo keeps both callbacks, so they must not hold a model."""
 
-    def compiled(self, backend: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
-        """The function under torch.compile, with hooks such as `guard_export_fn` among the settings."""
-        return torch._dynamo.optimize(backend, **settings)(FunctionType(self._code, self.namespace))
+        def rewriter(*args: Any) -> Any:  # Dynamo tells whose a trace is by its backend
+            return backend(*args)
 
-    def without_compiling(self) -> Callable[..., Any]:
-        return torch._dynamo.run(FunctionType(self._code, self.namespace))
+        def callback(given: Any, *rest: Any) -> Any:
+            frame = Frame(given, given.f_code is code, lambda: convert(given, *rest))
+            if not frame.is_entry and whole:  # such as a constructor that the traced code has left to be called
+                return frame.untraced
+            if not frame.is_entry and trace_rules.check(frame.code):  # torch's own, which Dynamo does not trace
+                return convert(given, *rest)
+            trace = on_miss(frame)
+            return trace.converted if trace else frame.untraced
 
-    def settle(self) -> bool:
-        """Takes the bytecode that Dynamo has made, if it has made any."""
-        for entry in cache_entries(self._code):
-            self.run = entry.code and FunctionType(entry.code, self.namespace)
-        return bool(self.run)
-
-    def guards(self) -> Any:
-        # Asked for each time, since Dynamo withdraws them on a reset, and when an object that they name is freed.
-        entries = cache_entries(self._code)
-        return entries[0].guard_manager if entries and entries[0].code else None
+        self._code = code = _enter.__code__.replace(co_name=f"region_{next(_serial)}")
+        function = FunctionType(code, dict(globals()))  # Dynamo keeps its graphs among the globals
+        convert: Any = getattr(torch._dynamo.optimize(rewriter, nopython=whole), "callback", None)
+        context: Any = torch._dynamo.optimize(rewriter)
+        context.callback = callback
+        self.run: Callable[..., Any] = context(function)
 
     def close(self) -> None:
         torch._dynamo.reset_code(self._code)
 
 
-def scope_of(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scope:
-    """What `enter` takes. With the module among the arguments, one trace serves every like block."""
-    if isinstance(forward, MethodType):
-        args, forward = (forward.__self__, *args), forward.__func__
-    scope = {"forward": forward, "args": args, "kwargs": kwargs}
-    return {**scope, "picked": Picked(scope)}
-
-
-class Picked:
-    """Gives the value of an expression in a call's arguments. Dynamo has no source for `table[key]` with any key."""
-
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
-
-    def __getitem__(self, expression: str) -> Any:
-        return value_at(expression, self._scope, {})
-
-
-def is_forced_eager() -> bool:
-    return eval_frame._stance.stance == "force_eager"
+def stance() -> str:
+    """As `torch.compiler.set_stance` has set it."""
+    return "force_backend" if eval_frame._stance.backend else eval_frame._stance.stance
 
 
 def name_of(source: Any) -> str:
     """A source is where a traced value came from. Its name is an expression in L and G."""
     return source.name() if callable(source.name) else source.name
-
-
-def value_at(name: str, scope: Mapping[str, Any], namespace: Namespace) -> Any:
-    return eval(_compiled(name), {"L": scope, "G": namespace}, _get_closure_vars())
 
 
 @lru_cache(maxsize=1 << 14)

@@ -2,6 +2,8 @@
 
 import operator
 from collections import Counter
+from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -11,20 +13,27 @@ from torch.fx import GraphModule
 
 MAX_LOOP_STEPS = 512
 MAX_NODES = 10_000
-GRAPH_TOO_LARGE = "the graph is too large to rewrite"
-LOOP_TOO_LONG = "the loop is too long to unroll"
-LOOP_NEEDS_FIXED_SIZES = "the loop is too long to unroll with symbolic sizes"
 _MAX_SYMBOLIC_STEPS = 16  # they make each step ten times as slow to trace
 
 
-def count_steps(output: Any) -> None:
+class Limit(Enum):
+    NODES = auto()
+    STEPS = auto()
+    SYMBOLIC_STEPS = auto()  # with fixed sizes the loop may still be unrolled
+
+
+def count_steps(output: Any, on_reaching: Callable[[Limit], None]) -> None:
     """The graph object that this changes lives for this one trace."""
-    can_restart = not (torch._dynamo.config.assume_static_by_default or torch._dynamo.config.suppress_errors)
+    has_symbolic_sizes = not torch._dynamo.config.assume_static_by_default
     create_node, steps, frames = output.graph.create_node, Counter[Any](), dict[int, Any]()
+
+    def stop(limit: Limit) -> None:
+        on_reaching(limit)  # the exception may reach the caller as another
+        raise TorchDynamoException(f"the trace has reached {limit}")
 
     def counting(kind: str, target: Any, *args: Any, **kwargs: Any) -> Any:
         if len(output.graph.nodes) > MAX_NODES:
-            raise TorchDynamoException(GRAPH_TOO_LARGE)
+            stop(Limit.NODES)
         if kind != "placeholder":
             frame = frames[id(output.current_tx)] = output.current_tx  # kept alive, so that its id stays its own
             instruction = frame.instruction_pointer, str(target)
@@ -32,9 +41,9 @@ def count_steps(output: Any) -> None:
             taken = steps[frame.f_code, instruction]
             is_item = target is operator.getitem  # one instruction may unpack many, as `zip(q, k, v, g)` does
             if taken > MAX_LOOP_STEPS * (4 if is_item else 1) or (taken == 2 and _steps_ahead(frame) > MAX_LOOP_STEPS):
-                raise TorchDynamoException(LOOP_TOO_LONG)
-            if steps[id(frame), instruction] > _MAX_SYMBOLIC_STEPS and can_restart and not is_item:
-                raise TorchDynamoException(LOOP_NEEDS_FIXED_SIZES)
+                stop(Limit.STEPS)
+            if steps[id(frame), instruction] > _MAX_SYMBOLIC_STEPS and has_symbolic_sizes and not is_item:
+                stop(Limit.SYMBOLIC_STEPS)
         return create_node(kind, target, *args, **kwargs)
 
     output.graph.create_node = counting

@@ -1,20 +1,31 @@
 """The calls and hooks of `nn.Module`."""
 
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
 import torch._dynamo
+
+_MODULES_GLOBALS = vars(torch.nn.modules.module)
+CALL_IMPL = "_call_impl"  # the method that runs a module's hooks and its `forward`
+REPLICATE = "_replicate_for_data_parallel"
 
 
 def hook_counts(module: torch.nn.Module) -> tuple[int, int]:
     return len(module._forward_pre_hooks), len(module._forward_hooks)
 
 
-def calling_frame(frame: Any) -> Any:
-    """The frame of the module's call that a hook with this frame runs in."""
-    while frame.f_back and frame.f_code is not torch.nn.Module._call_impl.__code__:
-        frame = frame.f_back
-    return frame
+def global_hooks() -> Callable[[], list[int]]:
+    """A function that lists the hooks which run for every module."""
+    home = torch.nn.modules.module
+    before, after = home._global_forward_pre_hooks, home._global_forward_hooks
+    return lambda: [*before, *after]
+
+
+def called_module(frame: FrameType) -> Any:
+    """The module that a frame of `nn.Module.__call__` is for. None for any other frame."""
+    return frame.f_locals.get("self") if frame.f_globals is _MODULES_GLOBALS else None
 
 
 def module_call(frame: Any) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]] | None:

@@ -1,6 +1,5 @@
 """Fake tensors, symbolic sizes and storages."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 Conditions = tuple[list[int], str]  # which of some inputs' sizes and strides are meant, and an expression in them
 _GENERATED = "<eval_with_key>"  # how the file of FX's code is called
@@ -33,9 +33,9 @@ def new_fake_mode() -> Iterator[FakeTensorMode]:
 
 
 @contextmanager
-def symbolically(fake: torch.Tensor) -> Iterator[None]:
+def symbolically(*fakes: Any) -> Iterator[None]:
     """For calls on fakes outside a trace. Without the Python dispatcher, some operators take only concrete sizes."""
-    with fake_mode([fake]), enable_python_dispatcher():
+    with fake_mode(fakes), enable_python_dispatcher():
         yield
 
 
@@ -45,6 +45,18 @@ def retracing(mode: FakeTensorMode) -> Iterator[None]:
     shapes = mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
     with shapes, torch.inference_mode(False), torch.no_grad():
         yield
+
+
+@contextmanager
+def hiding_floats(mode: FakeTensorMode) -> Iterator[None]:
+    """In a backend. AOTAutograd would fix each symbolic float that it has not itself turned into a tensor."""
+    shapes: Any = mode.shape_env
+    values = shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else getattr(shapes, "var_to_val", {})
+    hidden = {symbol: values.pop(symbol) for symbol in list(values) if symbol_is_type(symbol, SymT.FLOAT)}
+    try:
+        yield
+    finally:
+        values.update(hidden)
 
 
 def adjust_fake_results(mode: FakeTensorMode, adjust: Callable[[OpOverload, Any, Any], Any]) -> None:
@@ -119,14 +131,17 @@ class SizeFunction:
         return int(self._expression.subs(dict(zip(symbols, values, strict=True))))
 
 
-def _numbers_of(inputs: Sequence[Any]) -> Iterator[Any]:
+def numbers_of(inputs: Sequence[Any]) -> Iterator[Any]:
+    """The sizes and strides of the tensors among them, and the others as they are."""
     for x in inputs:
         is_strided = isinstance(x, torch.Tensor) and x.layout == torch.strided
-        yield from (*x.shape, *x.stride(), x.storage_offset()) if is_strided else [x]
+        yield from (*x.shape, *x.stride()) if is_strided else [x]
 
 
 def symbols_of(values: Sequence[Any]) -> set[str]:
-    return {name for x in _numbers_of(values) if isinstance(x, torch.SymInt) for name in size_symbols(x)}
+    """Without those that are read from a tensor's values, on which nothing can guard."""
+    sizes = (x for x in numbers_of(values) if isinstance(x, torch.SymInt))
+    return {name for x in sizes for name in size_symbols(x) if not name.startswith("u")}
 
 
 def formula(size: Any) -> str:
@@ -139,7 +154,7 @@ def branched_on(inputs: Sequence[Any]) -> dict[str, str]:
 
     PyTorch's own guards are mostly about strides, or are demands that another size would fail with an error.
     """
-    sizes, found = [x for x in _numbers_of(inputs) if isinstance(x, torch.SymInt)], dict[str, str]()
+    sizes, found = [x for x in numbers_of(inputs) if isinstance(x, torch.SymInt)], dict[str, str]()
     for guard in sizes[0].node.shape_env.guards if sizes else ():
         frame, condition = guard.sloc.framework_loc, sizes[0].node.shape_env.simplify(guard.expr)
         file = Path(getattr(frame, "filename", torch.__file__))
@@ -158,32 +173,19 @@ def _bakes(condition: Any) -> bool:
     return not all(condition.subs(dict.fromkeys(condition.free_symbols, size)) for size in (24, 53, 1000))
 
 
-def symbolic_layouts(inputs: Sequence[Any]) -> str:
-    """All that a compiler knows of some fakes. Symbols are numbered as they come, since their names differ by trace."""
-    order: dict[str, int] = {}
-    kinds = [
-        (x.dtype, x.device, x.dim(), x.requires_grad and torch.is_grad_enabled())
-        if isinstance(x, torch.Tensor)
-        else type(x)
-        for x in inputs
-    ]
-    numbers = " ".join(map(str, _numbers_of(inputs)))
-    return f"{kinds} " + re.sub(r"\bs\d+", lambda name: f"s{order.setdefault(name[0], len(order))}", numbers)
-
-
 def conditions_on(inputs: Sequence[Any]) -> Conditions:
     """The guards so far on the sizes of some fakes, for `meets`."""
-    if not (sizes := [x for x in _numbers_of(inputs) if isinstance(x, torch.SymInt)]):
+    if not (sizes := [x for x in numbers_of(inputs) if isinstance(x, torch.SymInt)]):
         return [], "True"
     shapes = sizes[0].node.shape_env
     symbols = {symbol for size in sizes for symbol in size.node.expr.free_symbols}
     guards = [guard for guard in shapes.guards if shapes.replace(guard.expr).free_symbols <= symbols]
-    places = [position for position, x in enumerate(_numbers_of(inputs)) if isinstance(x, torch.SymInt)]
+    places = [position for position, x in enumerate(numbers_of(inputs)) if isinstance(x, torch.SymInt)]
     return places, shapes.produce_guards_expression(sizes, guards=guards) or "True"
 
 
 def meets(inputs: Sequence[Any], conditions: Conditions) -> bool:
     """If they do, their own trace gets the conditions as guards."""
-    (places, expression), numbers = conditions, list(_numbers_of(inputs))
+    (places, expression), numbers = conditions, list(numbers_of(inputs))
     sizes, evaluate = [numbers[place] for place in places], ShapeEnv().evaluate_guards_expression
     return bool(evaluate(expression, list(map(size_hint, sizes))) and evaluate(expression, sizes))

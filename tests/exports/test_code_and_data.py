@@ -9,8 +9,6 @@ from toys import COUNTS, Block, Stack
 
 import rewriter
 
-pytestmark = pytest.mark.fixed_sizes
-
 
 def test_the_code_runs_and_is_the_same_each_time(tmp_path):
     model, x = Block(), torch.randn(2, 16)

@@ -26,7 +26,6 @@ from rewriter.reports.layout import lay_out
 from rewriter.reports.page import as_page, as_svg
 from rewriter.reports.sites import sites_of
 
-pytestmark = pytest.mark.fixed_sizes
 SVG = "{http://www.w3.org/2000/svg}"
 HOSTILE = '</script></title>"><img src=x onerror=alert(1)><script>alert(2)</script>]]>&amp;{{ 7*7 }}\x00\x1b\ud800模型é'
 VISIBLE = HOSTILE.replace("\x00\x1b\ud800", r"\x00\x1b\ud800")

@@ -116,7 +116,6 @@ def test_the_epilogue_is_called_with_the_right_operands():
     assert error(mlp.linear_gelu(x[None], weight, bias)[0], ops.gelu_mlp(x, weight, bias, None, None)) < 1e-3
 
 
-@pytest.mark.fixed_sizes
 def test_nothing_is_measured_without_a_gpu():
     report = rewriter.find_matches(qwen.tiny(blocks=1), kwargs=qwen.inputs(), platform="cuda")
     (site,) = [site for site in report.matches if site.op == "attention"]
@@ -135,7 +134,6 @@ def test_norm_and_rope_leave_no_opaque_call():
 
 
 @ON_THE_CPU
-@pytest.mark.fixed_sizes
 def test_qwen_image_edit_as_lowered_for_a_gpu(timings):
     spy, inputs = Spy(), qwen.inputs("edit", torch.bfloat16, valid=[3, 9])
     model = qwen.tiny("edit", torch.bfloat16)

@@ -59,7 +59,6 @@ def test_a_norm_that_is_also_used_before_silu_leaves_that_outside():
         (1, {"pad": (1, 1, 1, 1, 2, 0), "mode": "replicate"}, {}, False),
     ],
 )
-@pytest.mark.fixed_sizes
 def test_taps_that_meet_only_zeros_are_dropped(frames, padding, options, is_flat):
     given = torch.randn(2, 3, frames, 6, 7), torch.randn(4, 3, 3, 3, 3), torch.randn(4)
     rewrite(lambda x, w, b: F.conv3d(F.pad(x, **padding), w, b, **options), *given, backend=(spy := Spy()))

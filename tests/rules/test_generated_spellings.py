@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from seeded import seeded
 
-pytestmark = pytest.mark.fixed_sizes
 SPELLINGS = {
     "add": ["({0} + {1})", "({1} + {0})", "torch.add({0}, {1})", "{0}.add({1})", "{0}.clone().add_({1})"],
     "mul": ["({0} * {1})", "({1} * {0})", "torch.mul({0}, {1})", "{0}.multiply({1})", "({0}.float() * {1})"],

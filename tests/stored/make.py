@@ -1,9 +1,10 @@
 """Writes the files that the current rewriter stores for a user into a folder: python tests/stored/make.py FOLDER
 
-Each folder here was written by the release that it is named after, and is never written again. Its surface.json
-lists that release's public names, each with its parameters.
+Each folder here was written by the release that it is named after, and is never written again. It keeps the formats
+that were new in that release. A surface.json lists a release's public names, each with its parameters.
 """
 
+import copy
 import json
 import sys
 import types
@@ -27,5 +28,15 @@ with torch.no_grad():
     expected = rewriter.optimize(model, backend="eager", disable=["cpp_gemm"], kernels={"gelu_mlp": "onednn"})(x)
 (folder / "report.json").write_text(json.dumps(rewriter.report(model).to_dict(), indent=1) + "\n")
 torch.save({"model": model, "x": x, "expected": expected}, folder / "model.pt")
+
+plain, x = toys.Stack(width=32), torch.randn(40, 32)
+lossy = rewriter.optimize(
+    copy.deepcopy(plain), backend="eager", disable=["rms_norm"], precision="int8", max_error=0.002
+)
+with torch.no_grad():
+    expected = lossy(x)
+rewriter.save(lossy, folder / "int8.rw")
+dtypes = {linear.module: linear.dtype for linear in rewriter.report(lossy).precision}
+torch.save({"weights": plain.state_dict(), "x": x, "expected": expected, "dtypes": dtypes}, folder / "int8.pt")
 for file in folder.glob("*.json"):
     file.write_text(file.read_text().replace(f"{Path(torch.__file__).parent.parent}/", ""))

@@ -14,7 +14,7 @@ from rewriter import ops
 from rewriter.engine.edit import replace
 from rewriter.engine.kernel import Kernel, require_suited
 from rewriter.engine.nodes import arguments, dtype_name, same_size, value
-from rewriter.engine.prologue import once_per_step
+from rewriter.engine.prologue import hoisted
 from rewriter.engine.refusal import require
 from rewriter.platforms.ascend import vendor
 from rewriter.platforms.ascend.backends import ACL_GRAPHS
@@ -95,13 +95,13 @@ def _mask_options(call: AttentionCall) -> dict[str, Any]:
     """Here true means dropped, and only the batch and head axes broadcast."""
     if call.causal:
         square = torch.ones(_CAUSAL_MASK_SIZE, _CAUSAL_MASK_SIZE, dtype=torch.bool, device=call.query.device)
-        return {"atten_mask": once_per_step(square.triu(1)), "sparse_mode": _TOP_LEFT_CAUSAL}
+        return {"atten_mask": hoisted(square.triu(1)), "sparse_mode": _TOP_LEFT_CAUSAL}
     if call.mask is None:
         return {}
     dropped = (~call.mask)[(None,) * (4 - call.mask.dim())]
     batch = -1 if same_size(dropped.size(1), 1) else call.query.size(0)
     dropped = dropped.expand(batch, -1, call.tokens(call.query), call.tokens(call.key))
-    return {"atten_mask": once_per_step(dropped.contiguous()), "inner_precise": _ROWS_MAY_BE_EMPTY}
+    return {"atten_mask": hoisted(dropped.contiguous()), "inner_precise": _ROWS_MAY_BE_EMPTY}
 
 
 def _fusion(name: str, **args: Any) -> Tensor:

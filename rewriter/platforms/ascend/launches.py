@@ -87,9 +87,9 @@ def _drop_double_negations(unit: Unit) -> None:
                 erase_unused([node])
 
 
-def _share_between_blocks(unit: Unit) -> None:
-    """Marks what is made from a block's inputs alone, apart from those that one block hands to the next."""
-    if not unit.is_repeated:
+def _share_equal_work(unit: Unit) -> None:
+    """Marks what is made from a block's tables, masks and conditioning alone. The prologue makes equal values once."""
+    if not unit.is_block:
         return
     handed_on = [_sizes(node) for node in unit.graph.output_node().all_input_nodes if is_tensor(node)]
     shared: set[Node] = set()
@@ -112,5 +112,5 @@ def _sizes(node: Node) -> list[int]:
 PASSES = [
     Pass("undone_copies", Stage.LOWER, _drop_undone_copies),
     Pass("double_negations", Stage.LOWER, _drop_double_negations),
-    Pass("shared_work", Stage.LOWER, _share_between_blocks),
+    Pass("shared_work", Stage.LOWER, _share_equal_work),
 ]

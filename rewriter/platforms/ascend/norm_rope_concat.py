@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.nodes import same_shape, same_size
-from rewriter.engine.prologue import once_per_step
+from rewriter.engine.prologue import hoisted
 from rewriter.engine.refusal import require
 from rewriter.ops import fused
 from rewriter.platforms.ascend.chip import Chip
@@ -101,7 +101,7 @@ def _run(**args: Any) -> list[Tensor]:
         shapes = [(x.size(call.axis), x.size(-1)) for x in call.queries]
         rows = [call.tokens_first(table)[0, :, 0].expand(shape) for table, shape in zip(tables, shapes, strict=True)]
         table = torch.cat(rows) if len(rows) > 1 else rows[0]
-        return once_per_step(table.to(call.queries[0].dtype).contiguous())
+        return hoisted(table.to(call.queries[0].dtype).contiguous())
 
     streams = [[call.tokens_first(x).contiguous() for x in each] for each in (call.queries, call.keys, call.values)]
     weights = [[None if x is None else x.contiguous() for x in each] for each in (call.query_weights, call.key_weights)]

@@ -11,7 +11,7 @@ from rewriter.engine.edit import SITES, origins, replace_all
 from rewriter.engine.effects import Memory, between, is_opaque
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.nodes import aten, is_tensor, same_shape, source_of, value
-from rewriter.engine.prologue import once_per_step
+from rewriter.engine.prologue import hoisted
 from rewriter.engine.refusal import require
 from rewriter.platforms.ascend.chip import Chip
 from rewriter.platforms.ascend.vendor import torch_npu
@@ -28,7 +28,7 @@ def check(chip: Chip, x: Tensor, weight: Tensor | None, eps: float) -> None:
 
 def _gamma(x: Tensor, weight: Tensor | None) -> Tensor:
     if weight is None:
-        return once_per_step(torch.ones(int(x.size(-1)), dtype=x.dtype, device=x.device))
+        return hoisted(torch.ones(int(x.size(-1)), dtype=x.dtype, device=x.device))
     return weight if weight.dtype == x.dtype else weight.float()
 
 

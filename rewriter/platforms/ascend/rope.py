@@ -11,7 +11,7 @@ from torch import Tensor
 from rewriter import ops
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.nodes import same_size
-from rewriter.engine.prologue import once_per_step
+from rewriter.engine.prologue import hoisted
 from rewriter.engine.refusal import require
 from rewriter.ops import fused
 from rewriter.platforms.ascend.chip import Chip, widest
@@ -55,7 +55,7 @@ def _run(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     tables = [table.to(dtype).expand(shape) for table in (cos, sin)]
     if len(varying) > 1 and varying != [0, 2]:  # neighbouring axes, which become one long axis of tokens
         wide, *tables = (_as_tokens(y, varying) for y in (wide, *tables))
-    cos, sin = (once_per_step(table.contiguous()) for table in tables)
+    cos, sin = (hoisted(table.contiguous()) for table in tables)
     out = torch_npu().npu_rotary_mul(wide, cos, sin, "interleave" if interleaved else "half")
     return out.view(x.shape).to(x.dtype)
 

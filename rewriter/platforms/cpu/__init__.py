@@ -8,7 +8,7 @@ from rewriter.eight_bit.arithmetic import Multiplier
 from rewriter.engine.kernel import Kernel
 from rewriter.measure.timing import processor_name
 from rewriter.plan.precision import INT8
-from rewriter.platforms.backends import EAGER, INDUCTOR, Backend
+from rewriter.platforms.backends import EAGER, INDUCTOR, Backend, inductors_requirements
 from rewriter.platforms.cpu import attention, convolution, fusions, int8, linear, recurrence, toolchain
 from rewriter.platforms.platform import Capability, Machine, Platform, Target
 
@@ -38,6 +38,7 @@ class CPU(Platform):
             **toolchain.extensions(),
             "oneDNN's switch": str(torch.backends.mkldnn.enabled),
             "flash attention's switch": str(torch.backends.cuda.flash_sdp_enabled()),  # it holds on a CPU too
+            **inductors_requirements(),
         }
 
     def libraries(self) -> Mapping[str, bytes]:

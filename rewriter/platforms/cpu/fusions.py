@@ -9,7 +9,6 @@ from torch import Tensor
 
 from rewriter.engine.kernel import Kernel
 from rewriter.engine.nodes import broadcasts_to, same_shape, same_size
-from rewriter.engine.prologue import once_per_step
 from rewriter.engine.refusal import require
 from rewriter.ops import fused
 from rewriter.ops.op import Op
@@ -63,7 +62,7 @@ def _check_norm_rope(
 
 
 def _norm_rope(cosines: Any, sines: Any, **args: Any) -> Tensor:
-    cosines, sines = ([None if x is None else once_per_step(x.float()) for x in table] for table in (cosines, sines))
+    cosines, sines = ([None if x is None else x.float() for x in table] for table in (cosines, sines))
     return cpu_norm_rope(cosines=cosines, sines=sines, **args)
 
 

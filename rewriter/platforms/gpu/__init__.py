@@ -8,10 +8,11 @@ import torch
 from rewriter.eight_bit.arithmetic import Multiplier
 from rewriter.engine.kernel import Kernel
 from rewriter.measure.timing import processor_name
-from rewriter.platforms.backends import EAGER, INDUCTOR, Backend
+from rewriter.platforms.backends import EAGER, INDUCTOR, Backend, inductors_requirements
 from rewriter.platforms.gpu import attention, eight_bit, libraries, mlp, rope
 from rewriter.platforms.gpu.replay import CUDA_GRAPHS
 from rewriter.platforms.platform import Capability, Machine, Platform, Target
+from rewriter.platforms.plugins import versions
 
 
 class _TritonPlatform(Platform):
@@ -51,7 +52,7 @@ class _TritonPlatform(Platform):
         return Machine(hardware=processor_name(device) if device else "no GPU of this kind")
 
     def requirements(self, target: Target) -> Mapping[str, str]:
-        return {"the GPU": self.machine(target).hardware}
+        return {"the GPU": self.machine(target).hardware, **versions("triton"), **inductors_requirements()}
 
     def fingerprint(self, target: Target) -> object:
         return torch.backends.cudnn.version(), libraries.installed(), libraries.switches()

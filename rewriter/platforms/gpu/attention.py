@@ -9,7 +9,7 @@ from torch import Tensor
 from rewriter import ops
 from rewriter.engine.kernel import Challenger, Kernel, Planner
 from rewriter.engine.nodes import dtype_name, same_shape, same_size
-from rewriter.engine.prologue import once_per_step
+from rewriter.engine.prologue import hoisted
 from rewriter.engine.refusal import require
 from rewriter.platforms.attention_call import AttentionCall
 from rewriter.platforms.gpu import libraries
@@ -48,7 +48,7 @@ def _run(name: str, **args: Any) -> Tensor:
     query, key, value = map(call.swapped, call.operands)
     if call.mask is None:
         return call.swapped(libraries.gpu_attention(query, key, value, call.factor, call.causal, name))
-    kept = map(once_per_step, _kept_keys(call.kept_keys().expand(query.size(0), key.size(2))))
+    kept = map(hoisted, _kept_keys(call.kept_keys().expand(query.size(0), key.size(2))))
     return call.swapped(libraries.gpu_unpadded(query, key, value, *kept, call.factor, name))
 
 

@@ -76,6 +76,9 @@ class Replayer(Reporting):
         self._has_failed = False
         self._lock = threading.Lock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replayer, (self._run, self._weights)  # another process makes its own recordings
+
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         device = next(x.device for x in inputs if isinstance(x, Tensor))
         sizes = tuple((x.shape, x.stride()) if isinstance(x, Tensor) else x for x in inputs)

@@ -285,7 +285,6 @@ def test_norms_joins_and_rotations_are_one_call(options, operands):
         ({}, {"table": (2, 8)}),
     ],
 )
-@pytest.mark.fixed_sizes
 def test_look_alikes_of_that_call(options, operands):
     ran, _ = run(joint_attention(**options), *joint_operands(**operands))
     assert "norm_rope_concat" not in ran

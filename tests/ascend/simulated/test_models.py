@@ -130,7 +130,6 @@ def test_launches_for_each_block(variant, mode, disable, eager, most):
 
 
 @only_a2
-@pytest.mark.fixed_sizes
 def test_autocast_keeps_its_casts_of_the_weights_as_long_as_in_eager():
     reference = qwen.tiny().to("npu")
     model = rewriter.optimize(copy.deepcopy(reference), strict=True)
@@ -146,7 +145,6 @@ def test_autocast_keeps_its_casts_of_the_weights_as_long_as_in_eager():
 
 @only_a2
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
-@pytest.mark.fixed_sizes
 def test_each_site_meets_the_accuracy_policy(dtype):
     """norm_rope_concat above all, which takes its tables in the model's dtype."""
     model = qwen.tiny(dtype=dtype, blocks=2, head_size=128)
@@ -157,7 +155,6 @@ def test_each_site_meets_the_accuracy_policy(dtype):
 
 
 @only_a2
-@pytest.mark.fixed_sizes
 def test_tables_and_masks_are_prepared_outside_the_block_and_never_stale():
     spy = Spy()
     reference = qwen.tiny().to("npu")
@@ -179,7 +176,6 @@ def test_tables_and_masks_are_prepared_outside_the_block_and_never_stale():
 
 
 @only_a2
-@pytest.mark.fixed_sizes
 def test_diffusers_own_npu_attention():
     reference = qwen.tiny().to("npu")
     reference.set_attention_backend("_native_npu")

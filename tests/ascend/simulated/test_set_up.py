@@ -82,7 +82,6 @@ def breaks_first(x):
 
 
 @pytest.mark.parametrize("function", [block, writes_first, breaks_first])
-@pytest.mark.fixed_sizes
 def test_an_operator_that_fails_to_run_costs_its_own_sites(function):
     failing.add("aclnnAdaLayerNorm")
     model, x = rewriter.optimize(Function(function)), on_npu(torch.randn(2, 2, 4, 8))

@@ -1,0 +1,99 @@
+"""A guard against patches that come after a trace.
+
+Dynamo takes classes' methods, the functions that it puts in a graph and the global hooks never to change.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import repeat
+from operator import attrgetter
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from rewriter.torch_internals.modules import CALL_IMPL, global_hooks
+
+CAUSE = "a method, a function or a global hook has been patched"
+Attribute = tuple[Any, str]
+_METHODS = (FunctionType, property, staticmethod, classmethod)
+_OF_EVERY_MODULE = ("forward", "__call__", CALL_IMPL, "__getattr__", "__getattribute__")
+_NEVER_TRACED = ("__init_subclass__", "__setstate__", "__reduce_ex__", "__repr__")
+_IMMUTABLE = 1 << 8  # among a class's flags
+_code = attrgetter("__code__")
+
+
+def unpatched(guarded: Iterable[Any], graphs: Sequence[GraphModule]) -> Callable[[Any], bool]:
+    """A guard for a trace that has met these objects and made these graphs."""
+    classes = {x if isinstance(x, type) else type(x) for x in guarded}
+    attributes = {(id(x), name): (x, name) for x, name in (*_methods(classes), *_called_by(graphs))}
+    owners, names = [x for x, _ in attributes.values()], [name for _, name in attributes.values()]
+    hooks = global_hooks()
+
+    def members() -> list[Any]:
+        return list(map(getattr, owners, names, repeat(None)))
+
+    then, hooks_then = members(), hooks()
+    functions = [x for x in then if type(x) is FunctionType]
+    codes = list(map(_code, functions))  # a notebook's autoreload swaps these
+
+    def holds(arguments: Any) -> bool:
+        try:
+            return members() == then and list(map(_code, functions)) == codes and hooks() == hooks_then
+        except Exception:  # what has taken a member's place cannot be compared with it
+            return False
+
+    return holds
+
+
+def _methods(classes: Iterable[type]) -> Iterator[Attribute]:
+    for kind in (x for x in classes if not issubclass(x, Tensor | type)):
+        if issubclass(kind, nn.Module):
+            yield from ((kind, name) for name in _OF_EVERY_MODULE)
+        for base in (x for x in kind.__mro__ if x is not nn.Module and not x.__flags__ & _IMMUTABLE):
+            own = (name for name, x in list(vars(base).items()) if isinstance(x, _METHODS))
+            yield from ((kind, name) for name in own if name not in _NEVER_TRACED)
+
+
+def _called_by(graphs: Sequence[GraphModule]) -> Iterator[Attribute]:
+    parts = (part for graph in graphs for part in graph.modules() if isinstance(part, GraphModule))
+    targets = {node.target for part in parts for node in part.graph.nodes if node.op.startswith("call_")}
+    seen: set[FunctionType] = set()
+    for target in targets:
+        name = str(getattr(target, "__name__", target))
+        if isinstance(target, str):
+            yield Tensor, name
+            target = getattr(Tensor, name, None)
+        elif getattr(target, "__module__", None) == "_operator":
+            yield from ((Tensor, f"__{side}{name.rstrip('_')}__") for side in ("", "r"))
+        else:
+            yield from ((home, name) for home in (torch, nn.functional) if vars(home).get(name) is target)
+        if isinstance(target, FunctionType):
+            yield from _read_by(target, seen)
+
+
+def _read_by(function: FunctionType, seen: set[FunctionType]) -> Iterator[Attribute]:
+    """The functions and numbers that it finds in modules. It follows the user's functions, and not torch's."""
+    seen.add(function)
+    names = set(_names_in(function.__code__))
+    homes: list[Any] = [_Globals(function.__globals__)]
+    for home in homes:
+        for name in names.intersection(vars(home)):
+            if isinstance(x := vars(home)[name], ModuleType):
+                homes += [x] if x not in homes else []
+            elif callable(x) or type(x) in (int, float, bool, str):
+                yield home, name
+                with suppress(AttributeError):
+                    if type(x) is FunctionType and x not in seen and x.__module__.partition(".")[0] != "torch":
+                        yield from _read_by(x, seen)
+
+
+class _Globals:
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.__dict__ = namespace
+
+
+def _names_in(code: CodeType) -> list[str]:
+    return [*code.co_names, *(name for x in code.co_consts if isinstance(x, CodeType) for name in _names_in(x))]
