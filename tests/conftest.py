@@ -36,7 +36,7 @@ def own_graphs(monkeypatch, tmp_path_factory, pytestconfig):
     """The cache is on, as it is for users. Tests replace parts of rewriter, so none gets the graphs of another."""
     folder = tmp_path_factory.mktemp("cache")
     shared = Path(pytestconfig.rootpath, ".pytest_cache", "rewriter")
-    for build in shared.glob("cpu-*[!k]"):  # the C++ kernels take long to build
+    for build in shared.glob("cpu-*[!k]"):  # the C++ kernels, which take long to build, without their locks
         shutil.copy(build, folder)
     monkeypatch.setenv("REWRITER_CACHE_DIR", str(folder))
     monkeypatch.setattr("rewriter.store.cache._everyones", WeakSet())

@@ -179,6 +179,36 @@ def test_it_costs_one_more_call_for_each_compile_and_no_wider_one(dtype, monkeyp
     assert len(noted) == 2 * 3 + 1
 
 
+@pytest.mark.parametrize("wider_run", ["works", "fails"])
+def test_a_small_fault_is_caught_beside_an_additive_mask(on, monkeypatch, wider_run):
+    def function(x, mask):
+        return F.rms_norm(F.scaled_dot_product_attention(*[F.silu(x)] * 3, attn_mask=mask), [64])
+
+    def out_of_memory(results):
+        raise torch.OutOfMemoryError("full")
+
+    if wider_run == "fails":
+        monkeypatch.setattr("rewriter.measure.comparison.higher_precision", out_of_memory)
+    options = on(kernels=[Kernel("off", ops.rms_norm, lambda *args: 1.03 * ops.rms_norm.plain(*args))])
+    inputs = torch.randn(1, 2, 32, 64).bfloat16(), torch.randn(1, 1, 32, 32).bfloat16()
+    judgement = "where the original has" if wider_run == "works" else "higher precision failed"
+    with pytest.warns(RewriteWarning, match=f"kernel off is left out.*{judgement}"):
+        assert_close(rewriter.optimize(Function(function), **options)(*inputs), function(*inputs))
+
+
+def test_a_graph_that_failed_never_runs_again_even_if_the_search_raises(on, monkeypatch):
+    def out_of_memory(*args):
+        raise torch.OutOfMemoryError("during the search")
+
+    monkeypatch.setattr("rewriter.measure.blame.Bisection.first_at_fault", out_of_memory)
+    options, x = on(kernels=[Kernel("doubled", ops.rms_norm, doubled_norm)]), torch.randn(4, 16)
+    for _ in range(2):  # the second would find it in the cache
+        model = rewriter.optimize(Function(block), **options)
+        with pytest.warns(RewriteWarning, match="could not be shown to be right.*during the search"):
+            assert_close([model(x), model(x)], [block(x)] * 2)
+        assert [made.origin for made in rewriter.report(model).compiles] == ["compiled"]
+
+
 def test_a_result_that_is_better_than_the_originals_passes():
     def overflowing(x):
         return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)

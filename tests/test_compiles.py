@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Function, Spy
+from helpers import Function, Spy, assert_within_policy
 from torch import nn
 from torch.testing import assert_close
 from toys import COUNTS, Block, Stack
@@ -88,6 +88,27 @@ def test_code_that_needs_a_floats_value_gets_it(function):
         assert_close(model(X), plain(X))
 
 
+IN_HALVES = {
+    **{name: USES[name] for name in ("product", "alpha", "lerp", "clamp")},
+    "first": lambda y, x, s: s * x,
+    "taken from": lambda y, x, s: s - x.sigmoid(),
+    "divided": lambda y, x, s: s / x.exp(),
+    "exponent": lambda y, x, s: (x.abs() * 1000) ** s,
+    "base": lambda y, x, s: s ** (x * 100),
+    "nearly all": lambda y, x, s: torch.lerp(y, x / 100, s),
+    "nearly all, in place": lambda y, x, s: y.lerp_(x / 100, s),
+}
+
+
+@pytest.mark.parametrize("use", IN_HALVES)
+def test_an_open_float_is_as_precise_as_in_eager(use):
+    plain, x = Scaled(IN_HALVES[use]), torch.randn(64, 16).bfloat16()
+    model = rewriter.optimize(copy.deepcopy(plain), backend="eager", check=False, strict=True)
+    for plain.strength in (0.5, 0.75, 0.9985):
+        model.strength = plain.strength
+        assert_within_policy(model(x), plain(x), plain(x.float()))
+
+
 def test_an_open_float_is_not_rounded_to_the_tensors_dtype():
     plain, x = Scaled(lambda y, x, s: x * s), X.bfloat16()
     model = rewriter.optimize(copy.deepcopy(plain), backend="inductor", check=False)
@@ -159,28 +180,24 @@ def catching(block, tables):
         return 0
 
 
-READS = {
-    "by index": (lambda b, t: t["rows"][b.index], 2),
-    "by name": (lambda b, t: t["named"][b.name], 2),
-    "and written": (updating, 2),
-    "and at a fixed place": (lambda b, t: updating(b, t) + t["slots"][3].kept, 5),
-    "and at the one before": (lambda b, t: t["rows"][b.index] - t["rows"][b.index - 1], 5),
-    "and as a number": (lambda b, t: t["rows"][b.index] * (b.index + 1), 2),
-    "and in a branch": (lambda b, t: t["rows"][b.index] * (2 if b.index == 3 else 1), 3),
-    "and the name compared": (lambda b, t: t["named"][b.name] * (2 if b.name == "table 3" else 1), 5),
+READS = {  # each with the graphs that five blocks need
+    "by index": (lambda b, t: t["rows"][b.index], 1),
+    "by name": (lambda b, t: t["named"][b.name], 1),
+    "and written": (updating, 1),
+    "and at a fixed place": (lambda b, t: updating(b, t) + t["slots"][3].kept, 2),
+    "and at the one before": (lambda b, t: t["rows"][b.index] - t["rows"][b.index - 1], 1),
+    "as a number": (lambda b, t: t["rows"][0] * (b.index + 2), 3),
+    "and as a number": (lambda b, t: t["rows"][b.index] * (b.index + 1), 5),
+    "and in a branch": (lambda b, t: t["rows"][b.index] * (2 if b.index == 3 else 1), 2),
+    "and the name compared": (lambda b, t: t["named"][b.name] * (2 if b.name == "table 3" else 1), 2),
     "and the name taken apart": (lambda b, t: t["named"][b.name] * int(b.name[-1]), 5),
-    "and the name looked up": (lambda b, t: t["named"][b.name] * (b.name in ("table 2", "")), 5),
-    "and the name as a key": (lambda b, t: t["named"][b.name] * {"table 3": 2}.get(b.name, 1), 5),
-    "and the name in a set": (lambda b, t: t["named"][b.name] * (b.name in {"table 2", ""}), 5),
-    "and the name searched": (lambda b, t: t["named"][b.name] * ("3" in b.name), 5),
-    "and the name in a text": (lambda b, t: t["named"][b.name] * (f"{b.name}." == "table 3."), 5),
-    "and gone through": (catching, 5),
+    "and gone through": (catching, 1),
 }
 
 
 @pytest.mark.parametrize("name", READS)
-def test_blocks_that_differ_in_an_index_or_a_name_share_a_trace(name):
-    read, traces = READS[name]
+def test_blocks_that_differ_in_an_index_or_a_name_share_a_graph(name):
+    read, graphs = READS[name]
     plain = indexed_stack(read)
     model = rewriter.optimize(copy.deepcopy(plain), backend="eager", check=False, strict=True)
     for _ in range(2):
@@ -188,19 +205,11 @@ def test_blocks_that_differ_in_an_index_or_a_name_share_a_trace(name):
         for ours, theirs in zip(model.blocks, plain.blocks, strict=True):
             assert_close(ours(X, given), theirs(X, expected))
         assert_close([x.kept for x in given["slots"]], [x.kept for x in expected["slots"]])
-    assert len(origins(model)) == traces
+    assert origins(model).count("compiled") == graphs
 
 
 def by_its_last_letter(block, tables):
     return tables["rows"][int(block.name[-1])]
-
-
-def test_blocks_that_are_traced_apart_share_a_graph():
-    plain, spy, tables = indexed_stack(by_its_last_letter), Spy(), tables_like(X)
-    model = rewriter.optimize(copy.deepcopy(plain), backend=spy, check=False)
-    for ours, theirs in zip(model.blocks, plain.blocks, strict=True):
-        assert_close(ours(X, tables), theirs(X, tables))
-    assert (len(spy.graphs), origins(model)) == (1, ["compiled", *["shared"] * 4])
 
 
 def test_a_shared_graph_brings_its_guards():
@@ -235,16 +244,16 @@ class Counting(Block):
     def forward(self, x):
         self.step += 1
         y = self.norm(x)
-        self.maps.append(y.softmax(-1))
         return x + self.mlp(y) / self.step if self.step % 2 else x + self.mlp(y)
 
 
-class Reading(Counting):
+class Keeping(Counting):
     def forward(self, x):
-        return super().forward(x) + self.maps[len(self.maps) // 2]
+        self.maps.append(x.softmax(-1))
+        return super().forward(x)
 
 
-@pytest.mark.parametrize(("block", "settles"), [(Counting, True), (Reading, False)])
+@pytest.mark.parametrize(("block", "settles"), [(Counting, True), (Keeping, False)])
 def test_blocks_that_count_steps_and_keep_maps(block, settles):
     plain = Stack(2, block)
     model, traces = rewriter.optimize(copy.deepcopy(plain), backend="eager", strict=True, check=False), []
@@ -254,10 +263,11 @@ def test_blocks_that_count_steps_and_keep_maps(block, settles):
     for ours, theirs in zip(model.blocks, plain.blocks, strict=True):
         assert_close((ours.step, ours.maps), (theirs.step, theirs.maps))
     assert (traces[-1] == traces[3]) == settles
+    assert origins(model).count("compiled") == 4
     assert rewriter.report(model).counts == {"rms_norm": 3, "gelu_mlp": 2}
 
 
-def test_a_list_that_was_left_open_and_then_comes_as_an_argument():
+def test_a_list_that_is_appended_to_and_then_comes_as_another_argument_too():
     def function(x, log, seen):
         log.append(1)
         return F.rms_norm(x, [16]) * len(seen)

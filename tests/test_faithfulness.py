@@ -135,7 +135,7 @@ def test_a_fill_that_the_biass_dtype_cannot_hold():
     def function(q, k, v, bias, keep):
         return (q @ k.mT + bias).float().masked_fill(~keep, -1e9).softmax(-1).to(v.dtype) @ v
 
-    assert_matches("attention", function, *torch.randn(4, 12, 12).half(), KEEP[:, None] & KEEP)
+    assert_matches("attention", function, *torch.randn(4, 12, 12).half(), KEEP[None])
 
 
 @pytest.mark.parametrize("junk", [math.nan, math.inf, 1e38])

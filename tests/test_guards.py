@@ -92,6 +92,5 @@ def test_an_in_place_form_on_the_callers_tensor(x):
     assert not rewrite(lambda x: x.mul_(torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1)), x).counts
 
 
-@pytest.mark.xfail(torch.__version__ < "2.13", reason="older Inductor drops it, as under torch.compile")
 def test_a_rounding_on_purpose_survives_inductor(x):
     rewrite(lambda x: (x * 3).bfloat16().float() * 5, x, backend="auto")

@@ -235,24 +235,20 @@ def test_a_slower_precision_holds_with_a_warning(monkeypatch):
 
 
 def test_the_choice_is_cached_saved_and_copied(monkeypatch, tmp_path):
-    monkeypatch.setenv("REWRITER_CACHE_DIR", str(tmp_path))
-    monkeypatch.setenv("REWRITER_CACHE_GRAPHS", "1")
     result = (model := optimized(original := uneven(), max_error=0.012))(X)
     again = [optimized(original, max_error=0.012), copy.deepcopy(model)]
     torch.save(model, file := io.BytesIO())
     again.append(torch.load(io.BytesIO(file.getvalue()), weights_only=False))
-    if torch.__version__ >= "2.13":
-        rewriter.save(model, tmp_path / "saved")
-        again.append(rewriter.load(copy.deepcopy(original), tmp_path / "saved"))
-        assert dtypes(again[-1]) == dtypes(model)
+    rewriter.save(model, tmp_path / "saved")
+    again.append(rewriter.load(copy.deepcopy(original), tmp_path / "saved"))
+    assert dtypes(again[-1]) == dtypes(model)
     for other in again:
         assert torch.equal(other(X), result) and kept(other) == kept(model) != {}
         assert rewriter.report(other).budget[0].extra_passes == 2
         monkeypatch.setenv("REWRITER_CACHE_GRAPHS", "0")
 
 
-def test_under_inductor_and_autocast_at_new_sizes(monkeypatch):
-    monkeypatch.setattr("rewriter.capture.tracer._SYMBOLIC_SIZES", True)
+def test_under_inductor_and_autocast_at_new_sizes():
     model = optimized(original := Block(64), backend="auto", max_error=0.03, strict=True)
     with torch.autocast("cpu"):
         for x in (X, X[:, :5].clone(), X.repeat(2, 3, 1)):

@@ -105,6 +105,31 @@ def test_a_model_saved_now_names_only_public_and_stable_things(saved):
     assert "own" in {site.kernel for site in rewriter.report(model).matches}
 
 
+def test_a_model_in_format_2_opens_without_its_hooks():
+    saved = torch.load(STORED.with_name("4c9bf2d") / "model.pt", weights_only=False)
+    model = saved["model"]
+    assert_within_policy(model(saved["x"]), saved["expected"])
+    assert (rewriter.report(model).counts, model._forward_hooks, model._forward_pre_hooks) == (COUNTS, {}, {})
+
+
+def test_a_file_in_format_1_gives_its_options_and_its_choice_of_precision(tmp_path):
+    def choice():
+        return {linear.module: linear.dtype for linear in rewriter.report(model).precision}
+
+    folder, model = STORED.with_name("4c9bf2d"), Stack(width=32)
+    saved = torch.load(folder / "int8.pt")
+    model.load_state_dict(saved["weights"])
+    with pytest.warns(rewriter.RewriteWarning, match="is compiled again"):
+        rewriter.load(model, folder / "int8.rw", strict=True)
+    torch.testing.assert_close(model(saved["x"]), saved["expected"], atol=1e-3, rtol=1e-3)
+    report = rewriter.report(model)
+    assert (report.backend, report.counts, choice()) == ("eager", {"gelu_mlp": 3}, saved["dtypes"])
+    assert report.budget[0].extra_passes == 2  # which only confirm it
+    rewriter.save(model, tmp_path / "file")
+    rewriter.load(rewriter.restore(model), tmp_path / "file", max_compiles=0, strict=True)(saved["x"])
+    assert choice() == saved["dtypes"]
+
+
 def test_a_model_from_a_newer_release_says_so(monkeypatch):
     with monkeypatch.context() as newer:
         newer.setattr(pickles, "VERSION", pickles.VERSION + 1)

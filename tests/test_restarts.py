@@ -23,10 +23,9 @@ from typer.testing import CliRunner
 import rewriter
 from rewriter import RewriteError, RewriteWarning
 from rewriter.cli import app
+from rewriter.extend import require
 from rewriter.plan.cache import cache_contents, cached_file, digest
-from rewriter.torch_internals.guards import CAN_STORE
 
-pytestmark = pytest.mark.skipif(not CAN_STORE, reason="this torch is too old to store compiled code")
 X = torch.linspace(-1, 2, 96).view(2, 3, 16)
 SOURCE = """
 import torch, torch.nn.functional as F
@@ -76,7 +75,6 @@ _serial = itertools.count()
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch, own_graphs):
-    monkeypatch.delenv("REWRITER_CACHE_GRAPHS")
     monkeypatch.setenv("REWRITER_CACHE_DIR", str(tmp_path / "the cache"))
     return tmp_path / "the cache"
 
@@ -86,7 +84,7 @@ def restart(monkeypatch):
     """Runs the source as a module with a new name, and leaves a model nothing but the disk to draw on."""
 
     def run(old="", new=""):
-        monkeypatch.setattr("rewriter.capture.sharing._everyones", WeakSet())
+        monkeypatch.setattr("rewriter.store.cache._everyones", WeakSet())
         module = ModuleType(f"user_{next(_serial)}")
         monkeypatch.setitem(sys.modules, module.__name__, module)
         assert old in SOURCE
@@ -112,16 +110,16 @@ def without_compiles(report):
 
 
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
-def test_a_restart_neither_traces_nor_runs_a_pass(restart, monkeypatch, backend):
+def test_a_restart_runs_no_pass(restart, monkeypatch, backend):
     first = served(restart().Model(), backend=backend)
     second = restart().Model()
-    monkeypatch.setattr("rewriter.torch_internals.frames.TracedFrame.compiled", None)
+    monkeypatch.setattr("rewriter.pipeline.run_passes", None)
     served(second, torch.randn(5, 7, 16), backend=backend, check=True, strict=True)
     assert (origins(first), origins(second)) == (["compiled"], ["cache"])
     assert without_compiles(rewriter.report(second)) == without_compiles(rewriter.report(first))
 
 
-def test_a_restored_trace_keeps_its_guards(restart):
+def test_a_trace_with_stored_code_keeps_its_guards(restart):
     served(restart().Model())
     model = served((code := restart()).Model())
     plain = rewriter.restore(copy.deepcopy(model))
@@ -135,45 +133,81 @@ def patched_linear(self, x):
     return F.linear(x, self.weight) + 1
 
 
-CHANGES = {
-    "the model's source": ({"edit": ("x + y if", "x * y if")}, "forward"),
-    "a helper": ({"edit": ("* 3 +", "* 4 +")}, "helper"),
-    "a helper's default": ({"edit": ("shift=1.0", "shift=2.0")}, "helper"),
-    "a helper that Dynamo does not see": ({"edit": ("x - 7", "x - 8")}, "unseen"),
-    "a global": ({"edit": ("GAIN = 2.0", "GAIN = 3.0")}, "GAIN was 2.0, and is 3.0"),
-    "a patched function": ({"patch": (F, "silu", F.mish)}, "silu"),
-    "a patched operator": ({"patch": (F, "linear", lambda x, w, b: x @ w.T)}, "linear"),
-    "a patched method": ({"patch": (nn.Linear, "forward", patched_linear)}, "Linear"),
-    "a number in the config": ({"config": {"eps": 0.5}}, "self.norm.eps was 1e-06, and is 0.5"),
-    "a word in the config": ({"config": {"mode": "difference"}}, "self.mode"),
-    "the dtype": ({"dtype": torch.float64}, "float64"),
-    "an option": ({"options": {"disable": ["rms_norm"]}}, "the option disable"),
-    "a kernel's code": ({"edit": ("eps) + 0", "eps) * 1")}, "the option kernels"),
-    "torch's version": ({"patch": (torch, "__version__", type(torch.__version__)("2.13.9"))}, "2.13.9"),
-    "our version": ({"patch": (rewriter, "__version__", "9.9")}, "rewriter was"),
-    "the instruction set": ({"patch": (torch.backends.cpu, "get_cpu_capability", lambda: "SVE")}, "instruction set"),
-    "a setting of Inductor's": ({"inductor": {"unroll_reductions_threshold": 3}}, "Inductor"),
+EDITS = {
+    "the model's source": {"edit": ("x + y if", "x * y if")},
+    "a helper": {"edit": ("* 3 +", "* 4 +")},
+    "a helper's default": {"edit": ("shift=1.0", "shift=2.0")},
+    "a helper that Dynamo does not see": {"edit": ("x - 7", "x - 8")},
+    "a global": {"edit": ("GAIN = 2.0", "GAIN = 3.0")},
+    "a patched function": {"patch": (F, "silu", F.mish)},
+    "a patched operator": {"patch": (F, "linear", lambda x, w, b: x @ w.T)},
+    "a patched method": {"patch": (nn.Linear, "forward", patched_linear)},
+    "a number in the config": {"config": {"eps": 0.5}},
+    "a word in the config": {"config": {"mode": "difference"}},
+    "the dtype": {"dtype": torch.float64, "cause": r"was float32\[.*, and is float64"},
+    "the threads": {"patch": (torch, "get_num_threads", lambda: 77), "cause": "threads was .*, and is 77"},
+    "a kernel's code": {"edit": ("eps) + 0", "eps) * 1")},
+    "what a kernel reads": {"edit": ("eps) + 0", "eps) + (GAIN - 2) / 1e30")},
+}
+MISFITS = {
+    "an option": {"options": {"disable": ["rms_norm"]}, "cause": "the option disable"},
+    "torch's version": {"patch": (torch, "__version__", type(torch.__version__)(f"{torch.__version__}9"))},
+    "the instruction set": {"patch": (torch.backends.cpu, "get_cpu_capability", lambda: "SVE"), "cause": "SVE"},
+    "a setting of Inductor's": {"inductor": {"unroll_reductions_threshold": 3}, "cause": "Inductor"},
 }
 
 
-@pytest.mark.parametrize("name", CHANGES)
-def test_a_change_misses_the_cache_and_makes_load_refuse(restart, monkeypatch, request, tmp_path, name):
-    change, cause = CHANGES[name]
-    code = restart()
-    rewriter.save(served(code.Model(), kernels={"rms_norm": code.kernel}), tmp_path / "file")
-    code = restart(*change.get("edit", ()))
-    if "patch" in change:
-        monkeypatch.setattr(*change["patch"])
-    request.addfinalizer((undo := ExitStack()).close)
-    undo.enter_context(torch._inductor.config.patch(change.get("inductor", {})))
-    dtype = change.get("dtype", torch.float32)
-    model = code.Model(**change.get("config", {})).to(dtype)
-    options = {"kernels": {"rms_norm": code.kernel}, **change.get("options", {})}
-    with pytest.raises(RewriteError, match=f"does not fit.*{cause}"):
-        rewriter.load(model, tmp_path / "file", **options)
+@pytest.fixture
+def changed(restart, monkeypatch, request, tmp_path):
+    """Saves a file, makes a change, and gives a function that builds the model, with its input and options."""
+
+    def make(change):
+        code = restart()
+        rewriter.save(served(code.Model(), kernels={"rms_norm": code.kernel}), tmp_path / "file")
+        code, dtype = restart(*change.get("edit", ())), change.get("dtype", torch.float32)
+        if "patch" in change:
+            monkeypatch.setattr(*change["patch"])
+        request.addfinalizer((undo := ExitStack()).close)
+        undo.enter_context(torch._inductor.config.patch(change.get("inductor", {})))
+        options = {"kernels": {"rms_norm": code.kernel}, **change.get("options", {})}
+        return lambda: code.Model(**change.get("config", {})).to(dtype), X.to(dtype), options
+
+    return make
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_misses_the_cache_and_the_file(changed, tmp_path, name):
+    build, x, options = changed(EDITS[name])
+    expected = (model := build())(x)
+    with pytest.warns(RewriteWarning, match=f"does not cover.*{EDITS[name].get('cause', '')}"):
+        assert_close(rewriter.load(model, tmp_path / "file", check=False, **options)(x), expected)
+    assert origins(model) == ["compiled"]
+
+
+@pytest.mark.parametrize("name", MISFITS)
+def test_another_setting_misses_the_cache_and_makes_load_refuse(changed, tmp_path, name):
+    build, x, options = changed(MISFITS[name])
+    with pytest.raises(RewriteError, match=f"does not fit.*{MISFITS[name].get('cause', 'torch was')}"):
+        rewriter.load(model := build(), tmp_path / "file", **options)
     with pytest.raises(ValueError, match="not optimized"):
         rewriter.report(model)
-    assert origins(served(model, X.to(dtype), **options)) == ["compiled"]
+    assert origins(served(model, x, **options)) == ["compiled"]
+
+
+def test_another_releases_file_gives_its_options(changed, tmp_path):
+    build, x, options = changed({"patch": (rewriter, "__version__", "9.9")})
+    with pytest.warns(RewriteWarning, match="compiled again.*9.9"):
+        (model := rewriter.load(build(), tmp_path / "file", strict=True, **options))(x)
+    assert (origins(model), rewriter.report(model).backend) == (["compiled"], "eager")
+
+
+def test_code_that_has_moved_or_has_other_names_hits_and_is_reported_as_it_is_now(restart):
+    served(restart().Model())
+    code = restart(SOURCE, "\n" * 100 + SOURCE.replace("self.norm", "self.first"))
+    model = served(code.Model())
+    site, foreseen = rewriter.report(model).matches[0], rewriter.find_matches(model, (X,)).matches[0]
+    assert origins(model) == ["cache"] and site.module == "blocks.0.first"
+    assert site.source == foreseen.source and int(site.source.rpartition(":")[2]) > 100
 
 
 def test_with_no_change_those_are_used(restart, tmp_path):
@@ -193,22 +227,10 @@ def test_a_changed_rule(tmp_path, monkeypatch):
     assert rewriter.report(rewriter.load(make(), tmp_path / "file")).counts == rewriter.report(first).counts
     with pytest.raises(RewriteError, match="the option rules"):
         rewriter.load(make(), tmp_path / "file", rules=[])
-    monkeypatch.setattr(rules[0], "limit", 3, raising=False)
-    with pytest.raises(RewriteError, match="the code of the rules"):
-        rewriter.load(make(), tmp_path / "file")
-    (second := rewriter.optimize(make(), backend="eager", rules=rules))(*inputs)
-    assert "cache" not in origins(second)
-
-
-def test_another_librarys_version(tmp_path, monkeypatch):
-    import diffusers
-    from diffusers.models.attention import FeedForward
-
-    rewriter.save(served(FeedForward(16, activation_fn="gelu-approximate")), tmp_path / "file")
-    monkeypatch.setattr(diffusers, "__version__", "9.9")
-    with pytest.raises(RewriteError, match=r"diffusers 9\.9"):
-        rewriter.load(FeedForward(16, activation_fn="gelu-approximate"), tmp_path / "file")
-    assert "cache" not in origins(served(FeedForward(16, activation_fn="gelu-approximate")))
+    monkeypatch.setattr(rules[0], "check", lambda self, m: require(False, "it is off"))
+    with pytest.warns(RewriteWarning, match="does not cover"):
+        (second := rewriter.load(make(), tmp_path / "file"))(*inputs)
+    assert origins(second) == ["compiled"] and "soft_cap" not in rewriter.report(second).counts
 
 
 @pytest.fixture
@@ -217,7 +239,7 @@ def file(tmp_path, monkeypatch):
     model = served(Stack())
     model(X[:1])
     rewriter.save(model, path := tmp_path / "my model.rw")
-    monkeypatch.setattr("rewriter.capture.sharing._everyones", WeakSet())
+    monkeypatch.setattr("rewriter.store.cache._everyones", WeakSet())
     return path, rewriter.report(model)
 
 
@@ -242,7 +264,9 @@ def test_a_file_holds_no_weight(tmp_path):
 def test_a_call_that_the_file_does_not_cover_is_reported(file, limit, kind, counts):
     plain = Stack()
     model = rewriter.load(copy.deepcopy(plain), file[0], max_compiles=limit)
-    with pytest.warns(RewriteWarning, match="rank 3"):
+    with pytest.warns(
+        RewriteWarning, match=r"x was float32\[.*, .*, .*\] on cpu, and is float32\[\w+, \w+\] on cpu now"
+    ):
         assert_close(model(X[0]), plain(X[0]))
     report = rewriter.report(model)
     assert ({note.kind for note in report.fallbacks}, report.counts) == ({kind}, counts)
@@ -258,10 +282,9 @@ def test_a_loaded_model_is_saved_with_what_it_has_not_used_and_what_it_has_added
     assert set(origins(again)) == {"file"}
 
 
-@pytest.mark.parametrize(("model", "cause"), [(lambda: Stack(4), "blocks.3"), (lambda: Stack(width=8), r"\[8\]")])
-def test_another_structure_is_refused(file, model, cause):
-    with pytest.raises(RewriteError, match=cause):
-        rewriter.load(model(), file[0])
+def test_a_model_with_other_regions_is_refused(file):
+    with pytest.raises(RewriteError, match=r"blocks\.3"):
+        rewriter.load(Stack(4), file[0])
 
 
 def rezipped(path, **manifest):
@@ -284,8 +307,8 @@ def test_a_damaged_or_foreign_file(file):
     with pytest.raises(RewriteError, match="damaged, or was not written by"):
         rewriter.load(Stack(), path)
     path.write_bytes(whole)
-    rezipped(path, version=2)
-    with pytest.raises(RewriteError, match="has format 2"):
+    rezipped(path, version=3)
+    with pytest.raises(RewriteError, match="has format 3"):
         rewriter.load(Stack(), path)
 
 
@@ -304,39 +327,117 @@ def test_stored_code_that_gives_a_wrong_result_is_dropped(restart, monkeypatch):
         assert origins(served(restart().Model(), backend="inductor", check=True)) == ["cache", "compiled"]
 
 
-def test_state_and_writes_are_restored_too(monkeypatch):
+def test_state_and_writes_are_restored_too(restart):
     def function(x, log):
         log["last"] = x.add_(1).sum()
         return F.rms_norm(x, [16])
 
     for origin in ("compiled", "cache"):
+        restart()
         model, given, expected = rewriter.optimize(Function(function)), (X.clone(), {}), (X.clone(), {})
         assert_close((model(*given), given), (function(*expected), expected))
         assert origins(model) == [origin] and given[0]._version > 0
 
 
+def from_a_file(build, path, *calls, **options):
+    """Makes the calls on one model, and on another that has only the first one's file. Returns the second."""
+    first, plain = rewriter.optimize(build(), **{"backend": "eager", **options}), build()
+    for call in calls:
+        call(first)
+    rewriter.save(first, path)
+    second = rewriter.load(copy.deepcopy(plain), path, max_compiles=0)
+    for call in calls:
+        assert_close(call(second), call(plain))
+    report = rewriter.report(second)
+    assert "file" in origins(second) and not report.as_written and report.counts == rewriter.report(first).counts
+    return second
+
+
 def breaking(x):
     y = F.rms_norm(x, [16])
+    head = x[:1]
     torch._dynamo.graph_break()
-    return y + 1
+    return F.rms_norm(y + head, [16]), head
+
+
+def selecting(x):
+    return F.rms_norm(x[x[..., 0] > 0], [16]) * torch.tensor([2.0])
+
+
+def writing_and_viewing(x):
+    return F.rms_norm(x.add_(1), [16]), x[1:].T
+
+
+@pytest.mark.filterwarnings("ignore:.*no rewrite spans:rewriter.RewriteWarning")
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("function", [breaking, selecting, writing_and_viewing])
+def test_awkward_code_is_saved(function, backend, tmp_path):
+    from_a_file(lambda: Function(function), tmp_path / "file", lambda model: model(X[1].clone()), backend=backend)
+
+
+def test_code_that_needs_torchs_run_time_comes_from_inductors_own_artifacts(tmp_path):
+    from torch._dynamo.utils import counters
+    from torch._inductor import utils
+
+    fresh = getattr(utils, "fresh_cache", None) or utils.fresh_inductor_cache
+    (first := rewriter.optimize(Function(writing_and_viewing)))(X[0].clone())
+    rewriter.save(first, tmp_path / "file")
+    with fresh():
+        hits, x = counters["inductor"]["fxgraph_cache_hit"], X[0].clone()
+        _, view = rewriter.load(Function(writing_and_viewing), tmp_path / "file", max_compiles=0, strict=True)(x)
+    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1 and view.data_ptr() == x[1].data_ptr()
+
+
+def test_a_first_call_on_a_view_is_covered(file):
+    rewriter.load(Stack(), file[0], max_compiles=0, strict=True)(torch.randn(3, 3, 16)[1:])
+
+
+def adapted(name, strength):
+    import peft
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=2, target_modules=["mlp.0"], init_lora_weights=False)
+    return at_strength(peft.inject_adapter_in_model(config, Stack(2), name).eval(), strength)
+
+
+def at_strength(model, strength):
+    for block in model.blocks:
+        block.mlp[0].scaling = dict.fromkeys(block.mlp[0].scaling, strength)
+    return model
+
+
+@pytest.mark.parametrize("origin", ["file", "cache"])
+def test_an_adapter_with_another_name_and_strength_is_served(tmp_path, monkeypatch, origin):
+    first = served(adapted("ours", 1.0))
+    first(X[:1])
+    at_strength(first, 0.5)(X)
+    rewriter.save(first, tmp_path / "file")
+    monkeypatch.setattr("rewriter.store.cache._everyones", WeakSet())
+    plain, model, options = adapted("theirs", 0.7), adapted("theirs", 0.7), {"max_compiles": 0, "strict": True}
+    if origin == "file":
+        monkeypatch.setenv("REWRITER_CACHE_GRAPHS", "0")
+        rewriter.load(model, tmp_path / "file", **options)
+    else:
+        rewriter.optimize(model, backend="eager", **options)
+    for strength, x in [(0.7, X), (0.2, X), (1.0, X[:1])]:
+        assert_close(at_strength(model, strength)(x), at_strength(plain, strength)(x))
+    assert set(origins(model)) == {origin} and "ours" not in json.dumps(rewriter.report(model).to_dict())
 
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_save_says_what_the_file_lacks(tmp_path, strict):
     model = Stack()
-    model.head = Function(breaking)
-    with pytest.warns(RewriteWarning):
-        served(model)
-    vars(model._rewriter_session.compiler.options).update(strict=strict)
+    model.head = Function(lambda x: F.rms_norm(x.as_strided((2, 16), (1, 1)), [16]))
+    served(model, strict=strict)
     with pytest.raises(RewriteError, match="lacks code of head") if strict else pytest.warns(match="lacks code of"):
         rewriter.save(model, tmp_path / "file")
     assert (tmp_path / "file").exists() != strict
+    assert "where in its storage" in rewriter.report(model).compiles[-1].not_stored
 
 
-@pytest.mark.parametrize("why", ["not been called", "backend is a function", "torch 2.13"])
-def test_save_refuses_and_leaves_the_old_file(tmp_path, monkeypatch, cache, why):
+@pytest.mark.parametrize("why", ["not been called", "backend is a function"])
+def test_save_refuses_and_leaves_the_old_file(tmp_path, cache, why):
     (path := tmp_path / "file").write_text("old")
-    monkeypatch.setattr("rewriter.capture.stock.CAN_STORE", why != "torch 2.13")
     model = rewriter.optimize(Stack(), backend=Spy() if "backend" in why else "eager")
     if "called" not in why:
         model(X)
@@ -424,4 +525,4 @@ def test_frozen_weights_and_a_hook_do_not_keep_a_file_from_serving(tmp_path):
     model = rewriter.load(copy.deepcopy(plain), tmp_path / "file", max_compiles=0, strict=True)
     for is_trainable in (False, True, False):
         assert_close(model.requires_grad_(is_trainable)(X), plain(X))
-    assert origins(model) == ["file"] * 2
+    assert origins(model) == ["file", "shared"]

@@ -46,6 +46,7 @@ def backend(captured: GraphModule, example_inputs: Sequence[Any]) -> Callable[..
         raise RewriteError("it assigns to a tensor's `data`, which a graph cannot do for every tensor")
     dynamo.guard_callable_objects_by_class()
     if not call.in_pieces:
+        dynamo.ignore_bases(mode)
         dynamo.drop_guards_on_bases(mode)
     artifact, inputs = _Request(call, captured, example_inputs).serve()
     return runner(artifact, inputs, call, any(map(has_function_override, example_inputs)))

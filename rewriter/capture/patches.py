@@ -1,6 +1,6 @@
 """A guard against patches that come after a trace.
 
-Dynamo takes classes' methods, the functions that it puts in a graph and the global hooks never to change.
+Dynamo takes classes' methods, and the functions that it puts in a graph, never to change.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from rewriter.torch_internals.modules import CALL_IMPL, global_hooks
+from rewriter.torch_internals.modules import CALL_IMPL
 
-CAUSE = "a method, a function or a global hook has been patched"
+CAUSE = "a method or a function has been patched"
 Attribute = tuple[Any, str]
 _METHODS = (FunctionType, property, staticmethod, classmethod)
 _OF_EVERY_MODULE = ("forward", "__call__", CALL_IMPL, "__getattr__", "__getattribute__")
@@ -30,18 +30,17 @@ def unpatched(guarded: Iterable[Any], graphs: Sequence[GraphModule]) -> Callable
     classes = {x if isinstance(x, type) else type(x) for x in guarded}
     attributes = {(id(x), name): (x, name) for x, name in (*_methods(classes), *_called_by(graphs))}
     owners, names = [x for x, _ in attributes.values()], [name for _, name in attributes.values()]
-    hooks = global_hooks()
 
     def members() -> list[Any]:
         return list(map(getattr, owners, names, repeat(None)))
 
-    then, hooks_then = members(), hooks()
+    then = members()
     functions = [x for x in then if type(x) is FunctionType]
     codes = list(map(_code, functions))  # a notebook's autoreload swaps these
 
     def holds(arguments: Any) -> bool:
         try:
-            return members() == then and list(map(_code, functions)) == codes and hooks() == hooks_then
+            return members() == then and list(map(_code, functions)) == codes
         except Exception:  # what has taken a member's place cannot be compared with it
             return False
 

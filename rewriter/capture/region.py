@@ -30,6 +30,7 @@ from rewriter.plan.pickles import saved_as
 from rewriter.torch_internals.dispatch import count_dispatch_modes, is_transforming
 from rewriter.torch_internals.dynamo import when_traced
 from rewriter.torch_internals.frames import stance
+from rewriter.torch_internals.modules import has_global_hooks
 
 _MAX_TRIES = 24  # of one call. Each but the last finds a break, a culprit, stale code or a larger size.
 _LEAST_TRACES = 16  # that a region may have, however few compiles are allowed
@@ -39,6 +40,7 @@ _STANCES = ("default", "eager_on_recompile", "fail_on_recompile")  # those under
 _OUTER_COMPILE = Fallback("traced", "torch.compile was applied on top, and compiles the original code instead")
 _OTHER_TOOL = Fallback("traced", "another tool is recording the model, and gets the original code")
 _OTHER_STANCE = Fallback("traced", "torch.compiler.set_stance has chosen another compiler, so the original code runs")
+_GLOBAL_HOOK = Fallback("traced", "a hook for all modules would run on compiled graphs too, so the original code runs")
 _RESTLESS = Fallback("compile", f"it still had no sound graph after {_MAX_TRIES} tries, so that call ran as written")
 _SAVED = ("module", "wrapped", "installed", "path")
 _regions: WeakValueDictionary[str, "Region"] = WeakValueDictionary()
@@ -156,6 +158,8 @@ class Region(StandIn):
                 return NEEDS_GRADIENTS
         if torch.compiler.is_exporting() or torch.jit.is_tracing() or (count_dispatch_modes() and is_intercepted()):
             return _OTHER_TOOL
+        if has_global_hooks():
+            return _GLOBAL_HOOK
         return self._failures[-1] if len(self._failures) >= _MAX_FAILURES else None
 
     def _try(self, call: Call, in_pieces: bool) -> Any:
@@ -228,7 +232,7 @@ class Region(StandIn):
         history.note(plans)
         if call.failures:
             self._remember_failures(call)
-        fallbacks = [*call.fallbacks, *[fallback for plan in plans for fallback in plan.fallbacks]]
+        fallbacks = [*[fallback for plan in plans for fallback in plan.fallbacks], *call.fallbacks]
         if self.state is not State.REWRITING and self._stays_matchless(call, plans, fallbacks, graph_break):
             return
         for fallback in (*fallbacks, call.late, graph_break):

@@ -1,6 +1,5 @@
 """The calls and hooks of `nn.Module`."""
 
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -16,11 +15,8 @@ def hook_counts(module: torch.nn.Module) -> tuple[int, int]:
     return len(module._forward_pre_hooks), len(module._forward_hooks)
 
 
-def global_hooks() -> Callable[[], list[int]]:
-    """A function that lists the hooks which run for every module."""
-    home = torch.nn.modules.module
-    before, after = home._global_forward_pre_hooks, home._global_forward_hooks
-    return lambda: [*before, *after]
+def has_global_hooks() -> bool:
+    return bool(_MODULES_GLOBALS["_global_forward_pre_hooks"] or _MODULES_GLOBALS["_global_forward_hooks"])
 
 
 def called_module(frame: FrameType) -> Any:

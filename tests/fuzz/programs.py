@@ -168,8 +168,6 @@ class Writer:
             scores = self.widened(self.combine(scores, "+", self.let(f"{bias} * 0.3") if self.chance(0.2) else bias))
         if self.chance(0.6):
             fill = self.pick("-math.inf", "-1e9", f"torch.finfo({scores}.dtype).min")
-            if any(torch.is_tensor(x) and (x.double().abs() > 1e4).any() for x in self.makers):
-                fill = "-math.inf"  # a finite fill is taken to lie below every score that is kept
             scores = self.let(
                 self.pick(f"{scores}.masked_fill(~{keep}, {fill})", f"torch.where({keep}, {scores}, {fill})")
             )

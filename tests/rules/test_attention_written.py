@@ -3,7 +3,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_matches, assert_refuses, rewrite
+from helpers import Function, assert_matches, assert_refuses, rewrite
+
+import rewriter
 
 
 def operands(dtype=torch.float32):
@@ -25,7 +27,9 @@ def einsums(first, second):
     return lambda q, k, v, keep, bias: torch.einsum(second, (torch.einsum(first, q, k) * 0.3 + bias).softmax(-1), v)
 
 
+LOWEST = torch.finfo(torch.float32).min
 SPELLINGS = {
+    "padding with a finite fill": attend(lambda s, keep, bias: s.masked_fill(~keep[..., :1, :], -5)),
     "no scale": attend(lambda s, keep, bias: s),
     "divided": attend(lambda s, keep, bias: s / math.sqrt(8)),
     "tensor scale": attend(lambda s, keep, bias: s / torch.full([], 8**0.5)),
@@ -36,12 +40,12 @@ SPELLINGS = {
     "bias in place": attend(lambda s, keep, bias: s.mul_(0.3).add_(bias)),
     "masked": attend(lambda s, keep, bias: (s * 0.3 + bias).masked_fill(~keep, -math.inf)),
     "masked in place": attend(lambda s, keep, bias: s.masked_fill_(keep == 0, -math.inf) * 0.3),
-    "where": attend(lambda s, keep, bias: torch.where(keep, s * 0.3, -1e9)),
-    "empty rows": attend(lambda s, keep, bias: (s * 0.3 + bias).masked_fill(keep[..., 1:2] | ~keep, -1e30)),
+    "where": attend(lambda s, keep, bias: torch.where(keep, s * 0.3, LOWEST)),
+    "empty rows": attend(lambda s, keep, bias: (s * 0.3 + bias).masked_fill(keep[..., 1:2] | ~keep, LOWEST)),
     "fp32 softmax": attend(lambda s, keep, bias: s * 0.3, lambda s: s.softmax(-1, dtype=torch.float32).to(s.dtype)),
-    "two masks": attend(lambda s, keep, bias: s.masked_fill(~keep, -1e9).masked_fill(keep.mT, -1e9)),
+    "two masks": attend(lambda s, keep, bias: s.masked_fill(~keep, LOWEST).masked_fill(keep.mT, LOWEST)),
     "a bias that masks too": attend(
-        lambda s, keep, bias: (s + torch.full_like(bias, -math.inf).triu(1)).masked_fill(keep, -1e9)
+        lambda s, keep, bias: (s + torch.full_like(bias, -math.inf).triu(1)).masked_fill(keep, LOWEST)
     ),
     "shifted": attend(lambda s, keep, bias: s - s.amax(-1, keepdim=True).detach()),
     "grouped": grouped,
@@ -66,6 +70,7 @@ def test_bfloat16(name):
 LOOK_ALIKES = {
     "over the queries": ("over axis 2", attend(lambda s, keep, bias: s, lambda s: s.softmax(-2))),
     "small fill": ("set to -5", attend(lambda s, keep, bias: s.masked_fill(keep, -5))),
+    "finite fill": ("could lie below", attend(lambda s, keep, bias: s.masked_fill(keep, -1e9))),
     "soft cap": (None, attend(lambda s, keep, bias: s.tanh())),
     "scaled by a tensor": (None, attend(lambda s, keep, bias: s * bias)),
     "enlarging bias": ("larger shape", lambda q, k, v, keep, bias: (q[:1] @ k[:1].mT + keep).softmax(-1) @ v[:1]),
@@ -77,6 +82,32 @@ LOOK_ALIKES = {
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_look_alikes(name):
     assert_refuses("attention", *LOOK_ALIKES[name], *operands())
+
+
+KEEP = torch.arange(8) < 6
+MASKS = {"padding": KEEP[None], "no key": torch.zeros(1, 8).bool(), "causal": torch.ones(8, 8).tril(-1).bool()}
+
+
+@pytest.mark.parametrize("with_bias", [False, True])
+@pytest.mark.parametrize("fill", [-1e4, -1e9, LOWEST, -math.inf])
+@pytest.mark.parametrize("mask", MASKS)
+def test_scores_below_the_fill_and_rows_with_no_key(mask, fill, with_bias):
+    def function(q, k, v, keep, bias):
+        return (q @ k.mT + bias if with_bias else q @ k.mT).masked_fill(~keep, fill).softmax(-1) @ v
+
+    model = rewriter.optimize(Function(function), backend="eager", check=False, strict=True)
+    q, k, v, bias = torch.rand(1, 2, 8, 16), -torch.rand(1, 2, 8, 16), torch.randn(1, 2, 8, 16), torch.randn(8, 8)
+    for arguments in ((q * size, k * size, v, MASKS[mask], bias) for size in (1, 1e6)):
+        torch.testing.assert_close(model(*arguments), function(*arguments), equal_nan=True)
+    assert bool(rewriter.report(model).counts) == (mask != "causal" or fill <= LOWEST)
+
+
+def test_a_bias_that_leaves_a_row_no_key():
+    function, (q, k, v, keep, bias) = SPELLINGS["bias"], operands()
+    bias[..., 2, :] = -math.inf
+    model = rewriter.optimize(Function(function), backend="eager", check=False, strict=True)
+    torch.testing.assert_close(model(q, k, v, keep, bias), function(q, k, v, keep, bias), equal_nan=True)
+    assert rewriter.report(model).counts == {"attention": 1}
 
 
 def folded(q, k, v, mask, alibi=None, back=False):

@@ -3,7 +3,6 @@
 import copy
 import sys
 
-import pytest
 import torch
 from machine import BACKEND, in_a_new_process, only_a2
 from simulator import waits
@@ -34,7 +33,6 @@ rewriter.save(model, file)
 """
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="storing code needs torch 2.13")
 def test_a_new_process_serves_from_the_cache_and_from_a_file(tmp_path):
     places = {"path": sys.path, "cache": str(tmp_path / "cache"), "file": str(tmp_path / "file")}
     printed = "".join(in_a_new_process(tmp_path, SERVER.format(text=text, **places)) for text in (7, 9))
@@ -60,4 +58,4 @@ def test_a_strength_costs_one_further_compile_and_no_wait():
     waits.clear()
     model(x)
     compiles = sum(x.module.startswith("blocks") for x in rewriter.report(model).compiles)
-    assert not waits and compiles == (4 if torch.__version__ < "2.11" else 2)
+    assert not waits and compiles == 2
