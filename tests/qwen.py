@@ -1,5 +1,6 @@
 """A tiny Qwen-Image. Norm weights and modulation are random, since ones and zeros hide faults."""
 
+import diffusers
 import torch
 from diffusers import QwenImageTransformer2DModel
 
@@ -56,3 +57,46 @@ def inputs(variant="base", dtype=torch.float32, batch=2, grid=(4, 6), text=9, va
     if variant == "layered":
         given["additional_t_cond"] = torch.arange(batch) % 2
     return given
+
+
+def pipeline(edit=False):
+    torch.manual_seed(0)
+    vae = diffusers.AutoencoderKLQwenImage(
+        base_dim=8,
+        z_dim=4,
+        dim_mult=[1, 2],
+        num_res_blocks=1,
+        temperal_downsample=[False],
+        latents_mean=[0.0] * 4,
+        latents_std=[1.0] * 4,
+    )
+    parts = {
+        "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(),
+        "vae": vae.eval(),
+        "text_encoder": None,
+        "tokenizer": None,
+    }
+    if edit:
+        pipe = diffusers.QwenImageEditPipeline(transformer=tiny("edit"), processor=None, **parts)
+    else:
+        pipe = diffusers.QwenImagePipeline(transformer=tiny(), **parts)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def with_text_encoder(pipe):
+    import tokenizers
+    import transformers
+
+    text = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    rope = {"rope_type": "default", "mrope_section": [2, 3, 3]}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config={**text, "num_key_value_heads": 2, "rope_parameters": rope},
+        vision_config={"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32},
+    )
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    pipe.register_modules(
+        text_encoder=transformers.Qwen2_5_VLForConditionalGeneration(config).eval(),
+        tokenizer=transformers.Qwen2Tokenizer(vocab={letter: i for i, letter in enumerate(alphabet)}, merges=[]),
+    )
+    return pipe

@@ -149,9 +149,11 @@ def test_an_interrupt_at_any_point_of_the_recorded_call_leaves_no_mode_on():
     del reference.blocks[2]
     model = rewriter.optimize(copy.deepcopy(reference), "hoisting")
     model(x)
+    session = model._rewriter_session
     for point in itertools.count():
-        model._rewriter_session.callers[""].start_afresh()
-        model._rewriter_session._watchers[0].install()  # as before the first call, but with no trace left to make
+        session.step_aside()
+        session.callers[""].start_afresh()
+        session.install()  # as before the first call, but with no trace left to make
         was_interrupted = interrupted_at(point, lambda: model(x))
         assert dispatch_modes() == []
         if not was_interrupted:

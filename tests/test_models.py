@@ -31,7 +31,7 @@ def generates_the_same(model, inputs, **counts):
     assert torch.equal(model.generate(**inputs, max_new_tokens=8, do_sample=False, use_cache=True), expected)
     report = rewriter.report(model)
     assert report.counts == counts
-    assert not any(".layers.2" in made.module for made in report.compiles)
+    assert not any(".layers.2" in made.module for made in report.compiles if made.origin == "compiled")
 
 
 def test_generating_with_the_key_value_cache():

@@ -12,9 +12,7 @@ import diffusers
 import peft
 import pytest
 import qwen
-import tokenizers
 import torch
-import transformers
 from accelerate import cpu_offload
 from helpers import Function, Spy, assert_matches, assert_within_policy, error
 from PIL import Image
@@ -75,36 +73,11 @@ def test_a_hot_swap_of_equal_rank_compiles_nothing(tmp_path):
     assert compiles[0] == compiles[1]
 
 
-def pipeline(edit):
-    torch.manual_seed(0)
-    vae = diffusers.AutoencoderKLQwenImage(
-        base_dim=8,
-        z_dim=4,
-        dim_mult=[1, 2],
-        num_res_blocks=1,
-        temperal_downsample=[False],
-        latents_mean=[0.0] * 4,
-        latents_std=[1.0] * 4,
-    )
-    parts = {
-        "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(),
-        "vae": vae.eval(),
-        "text_encoder": None,
-        "tokenizer": None,
-    }
-    if edit:
-        pipe = diffusers.QwenImageEditPipeline(transformer=qwen.tiny("edit"), processor=None, **parts)
-    else:
-        pipe = diffusers.QwenImagePipeline(transformer=qwen.tiny(), **parts)
-    pipe.set_progress_bar_config(disable=True)
-    return pipe
-
-
 @pytest.mark.parametrize("edit", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_pipeline_makes_the_same_image(edit, monkeypatch):
     # The edit pipeline scales any picture to a megapixel, which would be 65,536 tokens with this small VAE.
     monkeypatch.setattr(f"{diffusers.QwenImageEditPipeline.__module__}.calculate_dimensions", lambda *_: (16, 16, None))
-    pipe = pipeline(edit)
+    pipe = qwen.pipeline(edit)
     prompts = {
         "prompt_embeds": torch.randn(2, 9, 32),
         "prompt_embeds_mask": (torch.arange(9) < torch.tensor([[4], [9]])).long(),
@@ -135,18 +108,7 @@ def test_a_pipeline_makes_the_same_image(edit, monkeypatch):
 
 @pytest.mark.slow
 def test_the_pipeline_example_on_a_saved_pipeline(tmp_path):
-    text = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    rope = {"rope_type": "default", "mrope_section": [2, 3, 3]}
-    config = transformers.Qwen2_5_VLConfig(
-        text_config={**text, "num_key_value_heads": 2, "rope_parameters": rope},
-        vision_config={"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32},
-    )
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    pipe = pipeline(edit=False)
-    pipe.register_modules(
-        text_encoder=transformers.Qwen2_5_VLForConditionalGeneration(config),
-        tokenizer=transformers.Qwen2Tokenizer(vocab={letter: i for i, letter in enumerate(alphabet)}, merges=[]),
-    )
+    pipe = qwen.with_text_encoder(qwen.pipeline())
     pipe.save_pretrained(tmp_path / "small pipeline")
     example = Path(__file__).parent.parent / "examples" / "qwen_image_pipeline.py"
     command = [
@@ -333,7 +295,7 @@ def test_quantized_linears():
 
 
 def test_the_vae_compiles_nothing_for_a_new_size_or_for_tiles():
-    plain = pipeline(edit=False).vae
+    plain = qwen.pipeline().vae
     vae, compiles = rewriter.optimize(copy.deepcopy(plain), backend="eager", strict=True), []
     for size, is_tiled in [((6, 6), False), ((4, 10), False), ((14, 11), True)]:
         for each in (plain, vae) if is_tiled else ():

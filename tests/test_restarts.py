@@ -215,6 +215,7 @@ def test_with_no_change_those_are_used(restart, tmp_path):
     rewriter.save(served(code.Model(), kernels={"rms_norm": code.kernel}), tmp_path / "file")
     options = {"kernels": {"rms_norm": (code := restart()).kernel}}
     (loaded := rewriter.load(code.Model(), tmp_path / "file", **options))(X)
+    options = {"kernels": {"rms_norm": (code := restart()).kernel}}
     assert (origins(loaded), origins(served(code.Model(), **options))) == (["file"], ["cache"])
 
 
@@ -323,7 +324,7 @@ def test_a_damaged_entry_in_the_cache_is_made_again(restart, cache):
 def test_stored_code_that_gives_a_wrong_result_is_dropped(restart, monkeypatch):
     served(restart().Model(), backend="inductor")
     with monkeypatch.context() as patch, pytest.warns(RewriteWarning, match="stored code is not used"):
-        patch.setattr("rewriter.torch_internals.built.Bare.__call__", lambda self, *x: [self.run(*x)[0] + 1])
+        patch.setattr("rewriter.torch_internals.built.InductorCode.loaded", lambda *_: lambda *inputs: [X + 1])
         assert origins(served(restart().Model(), backend="inductor", check=True)) == ["cache", "compiled"]
 
 

@@ -120,7 +120,6 @@ def test_the_times_are_cached_under_the_version_and_the_shapes(on, monkeypatch):
 
 
 def test_graphs_that_differ_only_in_a_size_have_their_own_times(on, monkeypatch):
-    monkeypatch.setattr("rewriter.capture.tracer._SYMBOLIC_SIZES", True)
     on(kernel("only", Challenger), only=0)
     for part in (lambda x: x[: len(x) - 7], lambda x: x[: len(x) - 9]):
         assert run(LARGE, function=lambda x, part=part: norm(part(x))).matches[0].kernel == "only"
@@ -141,7 +140,6 @@ def test_a_drifting_cpu_is_allowed_for_and_noise_takes_no_time_off(on, monkeypat
 
 
 def test_shards_of_one_tensor_share_their_times_as_ranks_do(on, monkeypatch):
-    monkeypatch.setattr("rewriter.capture.tracer._SYMBOLIC_SIZES", True)
     on(kernel("only"), only=9)
     was_timed = []
     for shard in torch.cat([LARGE, LARGE]).chunk(2):
@@ -255,7 +253,6 @@ def test_a_challenger_that_declines_keeps_its_reason(on):
 
 @pytest.mark.parametrize(("seconds", "kernel_then", "compiles"), [(0, "only", 2), (9, "plain", 1)])
 def test_a_warm_up_at_a_tiny_size_does_not_fix_the_choice(on, monkeypatch, seconds, kernel_then, compiles):
-    monkeypatch.setattr("rewriter.capture.tracer._SYMBOLIC_SIZES", True)
     on(kernel("only", Challenger), backend=(spy := Spy()), only=seconds)
     table = torch.zeros(4096, 256)  # it is no argument, so it does not hide the growth
     report = run(SMALL, LARGE, SMALL, LARGE * 2, function=lambda x: norm(x) + table[: len(x)], backend="auto")
@@ -271,7 +268,6 @@ def test_small_and_large_calls_by_turns_settle(on, monkeypatch, breaks):
             torch._dynamo.graph_break()
         return y * 2 if flag else y + 1
 
-    monkeypatch.setattr("rewriter.capture.tracer._SYMBOLIC_SIZES", True)
     on(kernel("only", Challenger), backend=(spy := Spy()), only=0)
     model, compiles = rewriter.optimize(Function(function), "timed"), []
     for _ in range(4):
@@ -311,7 +307,6 @@ def test_a_region_that_clearly_loses_gives_way_to_the_original(on, x, seconds, o
 
 
 def test_a_region_that_lost_gets_a_new_chance_at_a_larger_size(on, monkeypatch):
-    monkeypatch.setattr("rewriter.capture.tracer._SYMBOLIC_SIZES", True)
     on(backend=slow_backend)
     clock.seconds["backend"] = lambda x: 0.1 * (len(x) == len(LARGE))
     with pytest.warns(rewriter.RewriteWarning, match="ms a call"):

@@ -14,7 +14,7 @@ from rewriter.platforms.registry import platform_named
 from rewriter.store import bundle
 from rewriter.store.bundle import Code, Saved, SavedRegion
 from rewriter.store.key import Unstorable
-from rewriter.store.requirements import RELEASE, first_difference, release, requirements
+from rewriter.store.requirements import first_difference, release, requirements
 
 # Those that decide what is compiled.
 _OPTIONS = "platform backend disable kernels rules chip regions precision max_error originals".split()  # noqa: SIM905
@@ -56,7 +56,9 @@ def _packed(session: Session) -> tuple[Saved, dict[str, str]]:
     )
     needs = {platform.name: requirements(options, platform) for platform in platforms}
     precision = session.overseer.state() if session.overseer else None
-    return Saved(needs, pickle.dumps(dict(_picklable(vars(options)))), precision, pickle.dumps(code)), lacking
+    return Saved(
+        release(), needs, pickle.dumps(dict(_picklable(vars(options)))), precision, pickle.dumps(code)
+    ), lacking
 
 
 def _picklable(options: Mapping[str, Any]) -> Iterator[tuple[str, bytes]]:
@@ -82,11 +84,8 @@ def load(session: Session, file: Saved) -> str | None:
         platform_named(name).set_up(options.target)
     if session.overseer:
         session.overseer.take_up(file.precision)
-    if other := next((x[RELEASE] for x in file.needs.values() if x[RELEASE] != release()), None):
-        return f"it was written by rewriter {other}, and this is {release()}"
-    if not file.needs:  # this component had not been called
-        cache.file = {}
-        return None
+    if file.release != release():
+        return f"it was written by rewriter {file.release}, and this is {release()}"
     for name, needs in file.needs.items():
         if difference := first_difference(needs, requirements(options, platform_named(name))):
             raise RewriteError(difference)

@@ -17,7 +17,7 @@ from typing import Any
 from rewriter.errors import RewriteError, summary
 from rewriter.plan.graph import Fallback, Plan
 from rewriter.store.cache import OpenFloats
-from rewriter.store.requirements import Requirements
+from rewriter.store.requirements import Requirements, release
 
 VERSION = 2
 _FORMAT, _MANIFEST = "rewriter compiled model", "manifest.json"
@@ -47,6 +47,7 @@ class Code:
 class Saved:
     """One model. Nothing in it is unpickled until it is asked for."""
 
+    release: str  # of rewriter
     needs: Mapping[str, Requirements]  # by platform
     pickled_options: bytes = field(repr=False)
     precision: Mapping[str, Any] | None  # the choice for each linear, with a version of its own
@@ -68,8 +69,9 @@ class Saved:
 
 def write(path: Path, components: Mapping[str, Saved]) -> None:
     needs = {name: saved.needs for name, saved in components.items()}
+    manifest = {"format": _FORMAT, "version": VERSION, "release": release(), "needs": needs}
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr(_MANIFEST, json.dumps({"format": _FORMAT, "version": VERSION, "needs": needs}, indent=1))
+        archive.writestr(_MANIFEST, json.dumps(manifest, indent=1))
         for index, saved in enumerate(components.values()):
             archive.writestr(f"{index}/{_OPTIONS}", saved.pickled_options)
             archive.writestr(f"{index}/{_PRECISION}", json.dumps(saved.precision))
@@ -83,10 +85,11 @@ def read(path: Path) -> dict[str, Saved]:
             raise KeyError(_FORMAT)
         if (version := manifest["version"]) not in range(1, VERSION + 1):
             raise RewriteError(f"{path} has format {version}, and this rewriter reads up to {VERSION}")
+        writer = manifest["release"] if version > 1 else "of format 1"
         for index, (name, needs) in enumerate(dict(manifest["needs"]).items()):
             code = archive.read(f"{index}/{_CODE}")
             precision = json.loads(archive.read(f"{index}/{_PRECISION}")) if version > 1 else _precision_in(code)
-            found[name] = Saved(dict(needs), archive.read(f"{index}/{_OPTIONS}"), precision, code)
+            found[name] = Saved(writer, dict(needs), archive.read(f"{index}/{_OPTIONS}"), precision, code)
         return found
 
 

@@ -19,13 +19,12 @@ from rewriter.plan.cache import digest
 from rewriter.platforms.platform import Platform
 
 Requirements = Mapping[str, str]  # by what a message calls them
-RELEASE = "rewriter"
 
 
 def requirements(options: Options, platform: Platform) -> Requirements:
     is_named = isinstance(options.backend, str) and options.backend != "auto"
     return {
-        RELEASE: release(),
+        "rewriter": release(),
         "torch": f"{torch.__version__} ({(torch.version.git_version or '')[:8]})",
         "Python": f"{host.python_version_tuple()[0]}.{host.python_version_tuple()[1]} on {host.machine()}",
         "the platform": f"{platform.name}{_source_of(type(platform))}",

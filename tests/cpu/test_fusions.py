@@ -215,7 +215,7 @@ def test_qwen_image_edit_through_inductor_at_two_shapes():
     report = rewriter.report(model)
     assert report.counts == qwen.counts()
     assert groups(report) == sorted(["chosen_norm", "chosen_residual", *["norm_rope", "residual_norm"] * 2] * 2)
-    assert model.transformer_blocks[0].forward.compiles == 1
+    assert sum(made.module.startswith("transformer_blocks") for made in report.compiles) == 1
     assert "cpp_norm_rope" in str(report).partition("Fusions")[2]
 
 

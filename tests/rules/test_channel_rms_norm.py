@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Spy, assert_matches, assert_refuses, rewrite
+from helpers import Function, Spy, assert_matches, assert_refuses, rewrite
+
+import rewriter
 
 
 def operands(dtype=torch.float32, weight=(4, 1, 1)):
@@ -63,3 +65,14 @@ def test_taps_that_meet_only_zeros_are_dropped(frames, padding, options, is_flat
     given = torch.randn(2, 3, frames, 6, 7), torch.randn(4, 3, 3, 3, 3), torch.randn(4)
     rewrite(lambda x, w, b: F.conv3d(F.pad(x, **padding), w, b, **options), *given, backend=(spy := Spy()))
     assert ("aten.conv2d" in spy.operators, "aten.conv3d" in spy.operators) == (is_flat, not is_flat)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_dropped_tap_that_is_not_finite_still_spoils_its_channel(has_bias):
+    def function(x, weight, bias):
+        return F.conv3d(F.pad(x, (1, 1, 1, 1, 2, 0)), weight, bias if has_bias else None)
+
+    given = torch.randn(2, 3, 1, 6, 7), torch.randn(4, 3, 3, 3, 3), torch.randn(4)
+    given[1][2, 1, 0, 1, 1] = torch.inf
+    model = rewriter.optimize(Function(function), backend="eager", check=False)
+    torch.testing.assert_close(model(*given), function(*given), equal_nan=True)

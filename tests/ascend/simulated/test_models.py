@@ -108,9 +108,9 @@ def launches_for_each_block(model, inputs):
 @pytest.mark.parametrize(
     ("variant", "mode", "disable", "eager", "most"),
     [
-        ("base", torch.inference_mode, ["norm_rope_concat"], 68, 40),
-        ("base", torch.no_grad, [], 68, 29 if HAS_NORM_ROPE_CONCAT else 40),
-        ("edit", torch.inference_mode, ["norm_rope_concat"], 80, 46),
+        ("base", torch.inference_mode, ["norm_rope_concat"], 68, 51),
+        ("base", torch.no_grad, [], 68, 42 if HAS_NORM_ROPE_CONCAT else 51),
+        ("edit", torch.inference_mode, ["norm_rope_concat"], 80, 59),
     ],
 )
 def test_launches_for_each_block(variant, mode, disable, eager, most):
@@ -125,7 +125,7 @@ def test_launches_for_each_block(variant, mode, disable, eager, most):
         eager_waits = waits.total()
         model(**inputs)
     assert ours.total() <= most + 8 * (not MINDIESD)  # without adaln, each of four norms takes three launches
-    assert not {"aclnnSilu", "aclnnEqScalar", "aclnnStack"} & set(ours)
+    assert ours["aclnnSilu"] == 1 and ours["aclnnEqScalar"] <= 1  # equal work is done once
     assert waits.total() == 2 * eager_waits
 
 

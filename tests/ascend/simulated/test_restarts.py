@@ -16,9 +16,9 @@ SERVER = """
 import copy, os, sys, torch, torch_npu, rewriter
 sys.path[:] = {path!r}
 import qwen
-from machine import compiles, launched_by, on_npu
+from machine import launched_by, on_npu
 
-os.environ.update(REWRITER_CACHE_DIR={cache!r}, REWRITER_CACHE_GRAPHS="1")
+os.environ.update(REWRITER_CACHE_DIR={cache!r})
 plain = torch.nn.Module.to(qwen.tiny("base", torch.bfloat16, blocks=1), "npu")
 inputs, file = on_npu(qwen.inputs("base", torch.bfloat16, grid=(4, 6), text={text})), {file!r}
 starts = [lambda x: rewriter.optimize(x, strict=True), lambda x: rewriter.load(x, file, strict=True)]
@@ -28,7 +28,7 @@ for start in starts[: 1 + os.path.exists(file)]:
         torch.testing.assert_close(model(**inputs), plain(**inputs), atol=0.1, rtol=0.1)
         count = launched_by(model, **inputs).total()
     report = rewriter.report(model)
-    print("served:", *{{x.origin for x in report.compiles}}, report.backend, compiles() > 0, count)
+    print("served:", *{{x.origin for x in report.compiles}}, report.backend, count)
 rewriter.save(model, file)
 """
 
@@ -37,8 +37,8 @@ def test_a_new_process_serves_from_the_cache_and_from_a_file(tmp_path):
     places = {"path": sys.path, "cache": str(tmp_path / "cache"), "file": str(tmp_path / "file")}
     printed = "".join(in_a_new_process(tmp_path, SERVER.format(text=text, **places)) for text in (7, 9))
     first, *later = (line.split()[1:] for line in printed.splitlines() if line.startswith("served:"))
-    assert first[:3] == ["compiled", BACKEND, "True"]
-    assert later == [[origin, BACKEND, "False", first[3]] for origin in ("cache", "file")]
+    assert first[:2] == ["compiled", BACKEND]
+    assert later == [[origin, BACKEND, first[2]] for origin in ("cache", "file")]
 
 
 class Scaled(Block):
