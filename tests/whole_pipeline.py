@@ -11,7 +11,7 @@ import rewriter
 
 role, file = sys.argv[1:]
 pipe = qwen.with_text_encoder(qwen.pipeline())
-prompt, size = ("a cat", 32) if role == "build" else ("two dogs on a beach", 48)
+prompt, size = ("a cat", 32) if role == "build" else ("two dogs on a beach", 36)
 
 
 def picture():

@@ -21,6 +21,8 @@ from rewriter.plan.graph import Compile, Fallback
 from rewriter.store.artifact import Artifact
 from rewriter.store.cache import Cache, OpenFloats
 
+_LEAST_TRACES = 16  # that a region may have, however few compiles are allowed
+
 
 @dataclass
 class Workshop:
@@ -63,27 +65,17 @@ class Tracing:
     has_traced: bool = False
 
 
-@dataclass
 class Call:
-    path: str
-    module: nn.Module
-    forward: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    is_block: bool
-    size: int  # the activations among its arguments
-    tracer: Any  # see tracer.py
-    workshop: Workshop
+    """Most calls set none of these, and so pay for none."""
+
     # How this try runs:
     in_pieces: bool = False
-    band: Band = Band()  # noqa: RUF009 (it is immutable)
-    may_trace: bool = True
-    has_run: bool = False  # its region has
+    band: Band = Band()
     has_waited: bool = False  # for other threads' traces
     cause: str = ""  # of a trace, if it is known beforehand
     recording: Recording | None = None
     # What has come of it:
-    graphs: list[Compiled] = field(default_factory=list)  # those that ran, in order
+    graphs: tuple[Compiled, ...] = ()  # those that ran, in order
     tracing: Tracing | None = None
     to_store: tuple[Artifact, ...] = ()
     outgrown: int = 0  # the size from which a graph no longer suits
@@ -94,6 +86,24 @@ class Call:
     failures: tuple[tuple[Hashable, Fallback], ...] = ()  # to capture
     fallbacks: tuple[Fallback, ...] = ()
     late: Fallback | None = None
+
+    def __init__(self, region: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.region, self.module, self.forward, self.args, self.kwargs = region, region.module, forward, args, kwargs
+        self.tracer = region.compiler.tracer(self.module)
+        self.workshop: Workshop = self.tracer.workshop
+        self.size = size_of(args) + (size_of(kwargs.values()) if kwargs else 0)  # the activations among its arguments
+
+    @property
+    def path(self) -> str:
+        return self.region.path
+
+    @property
+    def is_block(self) -> bool:
+        return self.region.is_block
+
+    @property
+    def may_trace(self) -> bool:
+        return self.region.traces < max(self.workshop.options.max_compiles, _LEAST_TRACES)
 
     @property
     def title(self) -> str:

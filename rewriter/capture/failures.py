@@ -12,6 +12,7 @@ from rewriter.torch_internals.frames import Frame
 from rewriter.torch_internals.limits import MAX_LOOP_STEPS, MAX_NODES, Limit
 
 BREAK = "graph break"
+OTHER_TOOL = Fallback("traced", "another tool is recording the model, and gets the original code")
 _LIMITS = {
     Limit.STEPS: (
         f"a loop runs more than {MAX_LOOP_STEPS} steps, too many to trace, so the region runs as written; "

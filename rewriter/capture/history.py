@@ -8,6 +8,7 @@ from rewriter.plan.graph import Compile, Fallback, Plan
 @dataclass
 class History:
     runs: dict[tuple[Plan, ...], None] = field(default_factory=dict)  # distinct sequences of graphs, the latest last
+    latest: tuple[Plan, ...] | None = None  # of this process
     fallbacks: dict[Fallback, None] = field(default_factory=dict)
     compiles: list[Compile] = field(default_factory=list)
     remark: str = ""
@@ -21,7 +22,7 @@ class History:
         if self.is_from_a_file:
             self.runs, self.fallbacks, self.is_from_a_file = {}, {}, False
         self.runs.pop(run, None)
-        self.runs[run] = None
+        self.runs[run], self.latest = None, run
 
     @property
     def current(self) -> list[tuple[Plan, ...]]:

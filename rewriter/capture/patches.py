@@ -6,7 +6,6 @@ Dynamo takes classes' methods, and the functions that it puts in a graph, never 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import repeat
-from operator import attrgetter
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -20,9 +19,8 @@ CAUSE = "a method or a function has been patched"
 Attribute = tuple[Any, str]
 _METHODS = (FunctionType, property, staticmethod, classmethod)
 _OF_EVERY_MODULE = ("forward", "__call__", CALL_IMPL, "__getattr__", "__getattribute__")
-_NEVER_TRACED = ("__init_subclass__", "__setstate__", "__reduce_ex__", "__repr__")
+_NEVER_TRACED = ("__init_subclass__", "__setstate__", "__reduce_ex__", "__repr__", "__dir__", "extra_repr")
 _IMMUTABLE = 1 << 8  # among a class's flags
-_code = attrgetter("__code__")
 
 
 def unpatched(guarded: Iterable[Any], graphs: Sequence[GraphModule]) -> Callable[[Any], bool]:
@@ -31,16 +29,14 @@ def unpatched(guarded: Iterable[Any], graphs: Sequence[GraphModule]) -> Callable
     attributes = {(id(x), name): (x, name) for x, name in (*_methods(classes), *_called_by(graphs))}
     owners, names = [x for x, _ in attributes.values()], [name for _, name in attributes.values()]
 
-    def members() -> list[Any]:
-        return list(map(getattr, owners, names, repeat(None)))
-
-    then = members()
-    functions = [x for x in then if type(x) is FunctionType]
-    codes = list(map(_code, functions))  # a notebook's autoreload swaps these
+    then = list(map(getattr, owners, names, repeat(None)))
+    functions = [x for x in then if type(x) is FunctionType]  # a notebook's autoreload swaps their code
+    owners, names = [*owners, *functions], [*names, *["__code__"] * len(functions)]
+    then += [x.__code__ for x in functions]
 
     def holds(arguments: Any) -> bool:
         try:
-            return members() == then and list(map(_code, functions)) == codes
+            return list(map(getattr, owners, names, repeat(None))) == then
         except Exception:  # what has taken a member's place cannot be compared with it
             return False
 

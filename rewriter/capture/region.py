@@ -5,6 +5,9 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
+from functools import cached_property
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -12,9 +15,9 @@ import torch
 from torch import nn
 
 from rewriter.capture.backend import NEEDS_GRADIENTS, TRANSFORMED
-from rewriter.capture.call import Band, Call, current_call, size_of
+from rewriter.capture.call import Band, Call, current_call
 from rewriter.capture.compiler import Compiler
-from rewriter.capture.failures import BREAK, Refused
+from rewriter.capture.failures import BREAK, OTHER_TOOL, Refused
 from rewriter.capture.glue import is_intercepted, unrecorded
 from rewriter.capture.history import History
 from rewriter.capture.hook_chain import StandIn
@@ -27,21 +30,18 @@ from rewriter.measure.pace import Outgrown
 from rewriter.options import HOST
 from rewriter.plan.graph import COMPILED, Fallback, Plan
 from rewriter.plan.pickles import saved_as
-from rewriter.torch_internals.dispatch import count_dispatch_modes, is_transforming
+from rewriter.torch_internals.dispatch import count_dispatch_modes, is_being_traced, is_transforming
 from rewriter.torch_internals.dynamo import when_traced
-from rewriter.torch_internals.frames import stance
+from rewriter.torch_internals.frames import is_forced_eager
 from rewriter.torch_internals.modules import has_global_hooks
 
 _MAX_TRIES = 24  # of one call. Each but the last finds a break, a culprit, stale code or a larger size.
-_LEAST_TRACES = 16  # that a region may have, however few compiles are allowed
 _MAX_FAILURES = 16  # to capture a region whole; after these it is not tried again
 _MAX_MATCHLESS = 4  # traces of a region that has shown no match so far
-_STANCES = ("default", "eager_on_recompile", "fail_on_recompile")  # those under which Dynamo asks us
 _OUTER_COMPILE = Fallback("traced", "torch.compile was applied on top, and compiles the original code instead")
-_OTHER_TOOL = Fallback("traced", "another tool is recording the model, and gets the original code")
-_OTHER_STANCE = Fallback("traced", "torch.compiler.set_stance has chosen another compiler, so the original code runs")
 _GLOBAL_HOOK = Fallback("traced", "a hook for all modules would run on compiled graphs too, so the original code runs")
 _RESTLESS = Fallback("compile", f"it still had no sound graph after {_MAX_TRIES} tries, so that call ran as written")
+_plan_of, _fallbacks_of = attrgetter("plan"), attrgetter("fallbacks")
 _SAVED = ("module", "wrapped", "installed", "path")
 _regions: WeakValueDictionary[str, "Region"] = WeakValueDictionary()
 _as_written = ContextVar("as_written", default=False)
@@ -80,7 +80,7 @@ class Region(StandIn):
     def _start(self) -> None:
         self.state = State.REWRITING if self.is_block else State.UNSEEN
         self.history = History()
-        self._traces = 0  # but for those that stored code has served
+        self.traces = 0  # but for those that stored code has served
         self._bands: list[Band] = []
         self._failures: list[Fallback] = []
         # The likeness of each call with no match, and its sizes: at those, Dynamo's guards tell a change for free.
@@ -108,6 +108,14 @@ class Region(StandIn):
     def matchless(self) -> bool:
         return self.state is State.MATCHLESS
 
+    @cached_property
+    def _may_be_hosted(self) -> bool:
+        """Whether weights may be on the host, for this region's sake or for one that it has taken the place of."""
+        below = self.wrapped
+        while isinstance(below, StandIn) and not isinstance(below, Region):
+            below = below.wrapped
+        return self.compiler.options.originals == HOST or (isinstance(below, Region) and below._may_be_hosted)
+
     def fall_back(self, fallback: Fallback) -> None:
         self.history.fallbacks[fallback] = None
         self.compiler.warn(("" if self.is_lone else self.path) or type(self.module).__name__, fallback)
@@ -118,21 +126,19 @@ class Region(StandIn):
             return self.original(*args, **kwargs)
         if of_a_copy := self.of_a_copy(sys._getframe(1)):
             return of_a_copy(*args, **kwargs)
-        if not _may_be_hosted(self):
+        if not self._may_be_hosted:
             return self._call(args, kwargs)
         with FetchingWeights():
             return self._call(args, kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         forward = self.original
-        if not self.installed or _as_written.get() or (chosen := stance()) == "force_eager":
+        if not self.installed or _as_written.get() or is_forced_eager():
             return forward(*args, **kwargs)
         self.history.caller = vars(self.module).get("forward")
         if self.state is not State.REWRITING and self._is_not_worth_trying(forward, args, kwargs):
             return forward(*args, **kwargs)
-        tracer, size = self.compiler.tracer(self.module), size_of(args) + (size_of(kwargs.values()) if kwargs else 0)
-        call = Call(self.path, self.module, forward, args, kwargs, self.is_block, size, tracer, tracer.workshop)
-        why = self._obstacle(args, kwargs) if chosen in _STANCES else _OTHER_STANCE
+        call, why = Call(self, forward, args, kwargs), self._obstacle(args, kwargs)
         for _ in range(_MAX_TRIES):
             if why and why.kind != BREAK:
                 break
@@ -156,15 +162,14 @@ class Region(StandIn):
             tensors = (*tensors_of(args, kwargs), *self.module.parameters())
             if any(x.requires_grad for x in tensors):
                 return NEEDS_GRADIENTS
-        if torch.compiler.is_exporting() or torch.jit.is_tracing() or (count_dispatch_modes() and is_intercepted()):
-            return _OTHER_TOOL
+        if is_being_traced() or (count_dispatch_modes() and is_intercepted()):
+            return OTHER_TOOL
         if has_global_hooks():
             return _GLOBAL_HOOK
         return self._failures[-1] if len(self._failures) >= _MAX_FAILURES else None
 
     def _try(self, call: Call, in_pieces: bool) -> Any:
-        call.in_pieces, call.graphs, call.has_run = in_pieces, [], bool(self.history.runs)
-        call.may_trace = self._traces < max(self.compiler.options.max_compiles, _LEAST_TRACES)
+        call.in_pieces, call.graphs = in_pieces, ()
         if self._bands:
             call.band = max((band for band in self._bands if band.start <= call.size), default=Band())
         try:
@@ -180,7 +185,7 @@ class Region(StandIn):
                 self._note_traces(call)
 
     def _note_traces(self, call: Call) -> None:
-        self._traces += call.traces
+        self.traces += call.traces
         for made in call.compiles:
             self.history.compiles.append(made)
             log.info("%s: %s in %.1f s%s", call.title, made.origin, made.seconds, made.cause and f"; {made.cause}")
@@ -209,7 +214,7 @@ class Region(StandIn):
         """Those from before the class was given another `forward`, or the module other parts, cannot happen again."""
         build = getattr(self.original, "__code__", None), [type(part) for part in self.module.modules()]
         if build != self.history.build:
-            self.history.runs.clear()
+            self.history.runs, self.history.latest = {}, None
         self.history.build = build
 
     def _is_not_worth_trying(self, forward: Any, args: Any, kwargs: Any) -> bool:
@@ -217,7 +222,7 @@ class Region(StandIn):
         if not tensors_of(args, kwargs):  # it makes tables from sizes, which would compile again for each
             self.state = State.MATCHLESS
             return True
-        if self.matchless and self._traces >= _MAX_MATCHLESS:
+        if self.matchless and self.traces >= _MAX_MATCHLESS:
             self.history.remark = f"it showed none in {_MAX_MATCHLESS} compiles, and is no longer searched"
             return True
         if not self._unpromising or (alike := likeness(self.module, forward, args, kwargs)) not in self._unpromising:
@@ -225,18 +230,19 @@ class Region(StandIn):
         return self._unpromising[alike] != sizes_of(args, kwargs)
 
     def _record(self, call: Call, graph_break: Fallback | None) -> None:
-        history, plans = self.history, tuple([graph.plan for graph in call.graphs])
+        history, plans = self.history, tuple(map(_plan_of, call.graphs))
         history.ran_as_written = not plans and bool(call.fallbacks)
-        if plans not in history.runs:
-            self.drop_outdated_runs()
-        history.note(plans)
+        if plans != history.latest:
+            if plans not in history.runs:
+                self.drop_outdated_runs()
+            history.note(plans)
         if call.failures:
             self._remember_failures(call)
-        fallbacks = [*[fallback for plan in plans for fallback in plan.fallbacks], *call.fallbacks]
+        fallbacks = [*chain.from_iterable(map(_fallbacks_of, plans)), *call.fallbacks]
         if self.state is not State.REWRITING and self._stays_matchless(call, plans, fallbacks, graph_break):
             return
-        for fallback in (*fallbacks, call.late, graph_break):
-            if fallback:
+        if fallbacks or call.late or graph_break:
+            for fallback in filter(None, (*fallbacks, call.late, graph_break)):
                 self.fall_back(fallback)
 
     def _stays_matchless(
@@ -254,13 +260,6 @@ class Region(StandIn):
             alike = likeness(call.module, call.forward, call.args, call.kwargs)
             self._unpromising[alike] = None if graph_break else sizes_of(call.args, call.kwargs)
         return True
-
-
-def _may_be_hosted(stand_in: Any) -> bool:
-    """Whether weights may be on the host, for this region's sake or for one that it has taken the place of."""
-    if isinstance(stand_in, Region) and stand_in.compiler.options.originals == HOST:
-        return True
-    return isinstance(stand_in, StandIn) and stand_in.wrapped is not None and _may_be_hosted(stand_in.wrapped)
 
 
 def _note_outer_compile(key: str) -> None:

@@ -24,7 +24,7 @@ def runner(artifact: Artifact, inputs: Inputs, traced: Call, has_overrides: bool
         call, given = current_call.get(None), inputs.of(captured)
         if call is None or call.workshop.options is not options:  # under some stances Dynamo takes anyone's trace
             return graph.captured(*given)
-        call.graphs.append(graph)
+        call.graphs += (graph,)
         if may_grow:
             _note_size(call, artifact, given)
         try:

@@ -17,13 +17,13 @@ from torch.profiler import record_function
 from rewriter.capture import causes, patches
 from rewriter.capture.backend import backend
 from rewriter.capture.call import Call, Tracing, Workshop, at_the_limit, current_call
-from rewriter.capture.failures import Failures, Refused, as_fallback
+from rewriter.capture.failures import OTHER_TOOL, Failures, Refused, as_fallback
 from rewriter.capture.progress import log
 from rewriter.capture.varying import Varying, float_name, function_of
 from rewriter.errors import RewriteError, summary
 from rewriter.plan.graph import COMPILED, FIRST_CALL, ORIGINS, SHARED, Compile, Fallback
 from rewriter.platforms.registry import platforms
-from rewriter.torch_internals import context_variables
+from rewriter.torch_internals import context_variables, pytree
 from rewriter.torch_internals.dispatch import has_function_mode, is_profiling, keeps_its_class
 from rewriter.torch_internals.dynamo import capture_settings, ignore_bases
 from rewriter.torch_internals.frames import CompiledFunction, Frame, Trace
@@ -93,6 +93,8 @@ class Tracer:
 
     def on_miss(self, call: Call, frame: Frame) -> Trace | None:
         """None lets the frame run as written."""
+        if any(isinstance(x, torch.fx.Proxy) for x in pytree.tree_leaves((call.args, call.kwargs))):
+            return self._refuse(call, OTHER_TOOL)
         if known := self.failures.known(call, frame):
             return self._refuse(call, known)
         if not call.may_trace:
@@ -195,7 +197,9 @@ class Tracer:
     def _cause(self, call: Call, frame: Frame) -> str:
         """The latest trace for a like block is the likeliest to be nearly right."""
         earlier = [x for x in self._made if x.code is frame.code]
-        if not (nearest := [x for x in earlier if x.kind == call.kind] or (earlier if call.has_run else [])):
+        if not (
+            nearest := [x for x in earlier if x.kind == call.kind] or (earlier if call.region.history.runs else [])
+        ):
             return "" if call.in_pieces and self._dropped == FIRST_CALL else self._dropped
         return causes.of_guard(nearest[-1].trace.failed_guard(frame), call.parameters())
 

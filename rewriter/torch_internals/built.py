@@ -77,7 +77,7 @@ class Bare:
     constants: Sequence[torch.Tensor]
 
     def __call__(self, *given: Any) -> Any:
-        inputs = (*self.constants, *given)
+        inputs = (*self.constants, *given) if self.constants else given
         if self.written:
             torch.autograd.graph.increment_version([inputs[i] for i in self.written])
         with torch._C._DisableAutocast():

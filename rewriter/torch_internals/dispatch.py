@@ -29,6 +29,11 @@ def remove_dispatch_mode(mode: TorchDispatchMode) -> None:
             _push_mode(other)
 
 
+def is_being_traced() -> bool:
+    """By torch.export or TorchScript."""
+    return torch.compiler.is_exporting() or torch._C._is_tracing()
+
+
 def is_transforming() -> bool:
     """Whether forward-mode gradients, or one of torch.func's transforms such as vmap, are under way."""
     return torch.autograd.forward_ad._current_level >= 0 or torch._C._functorch.peek_interpreter_stack() is not None

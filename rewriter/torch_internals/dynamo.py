@@ -21,6 +21,7 @@ from rewriter.torch_internals.frames import name_of
 
 GRAPH_BREAKS = (Unsupported, UserError)
 _NO_LIMIT = 1 << 20
+_NO_PROFILER_MARKS: Any = {"record_runtime_overhead": False} if torch.__version__ >= "2.8" else {}  # on each call
 GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]  # Dynamo's `x.data`
 
 
@@ -38,6 +39,7 @@ def capture_settings(*, symbolic_sizes: bool, open_floats: bool, open_integers: 
             recompile_limit=_NO_LIMIT,  # regions keep their own count, and report reaching it
             accumulated_recompile_limit=_NO_LIMIT,
             suppress_errors=False,
+            **_NO_PROFILER_MARKS,
         ),
         torch.compiler.config.patch(dynamic_sources=",".join(filter(None, sources))),  # type: ignore[attr-defined]
         # Sizes that are equal by chance stay independent.

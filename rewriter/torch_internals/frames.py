@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch._dynamo
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import eval_frame, trace_rules
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import _get_closure_vars
@@ -90,7 +91,7 @@ class Frame:
 
 
 class CompiledFunction:
-    """`run(forward, args, kwargs)` makes that call under Dynamo, with traces that no other such function shares."""
+    """Makes calls under Dynamo, with traces that no other such function shares."""
 
     def __init__(self, backend: Callable[..., Any], on_miss: Callable[[Frame], Trace | None], whole: bool) -> None:
         """If it is `whole`, a graph break raises. Dynamo keeps both callbacks, so they must not hold a model."""
@@ -108,19 +109,27 @@ class CompiledFunction:
             return trace.converted if trace else frame.untraced
 
         self._code = code = _enter.__code__.replace(co_name=f"region_{next(_serial)}")
-        function = FunctionType(code, dict(globals()))  # Dynamo keeps its graphs among the globals
-        convert: Any = getattr(torch._dynamo.optimize(rewriter, nopython=whole), "callback", None)
-        context: Any = torch._dynamo.optimize(rewriter)
-        context.callback = callback
-        self.run: Callable[..., Any] = context(function)
+        self._function = FunctionType(code, dict(globals()))  # Dynamo keeps its graphs among the globals
+        compiler = torch._dynamo.optimize(rewriter, nopython=whole)
+        compiler(self._function)  # which marks it as worth tracing, whatever its arguments
+        convert: Any = getattr(compiler, "callback", None)  # there is none if Dynamo is turned off
+        self._callback: Any = convert and callback
+
+    def run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """As torch.compile's own wrapper does, but without its settings for a trace, which cost a third of a call."""
+        prior = set_eval_frame(None)
+        try:
+            set_eval_frame(self._callback)
+            return self._function(forward, args, kwargs)
+        finally:
+            set_eval_frame(prior)
 
     def close(self) -> None:
         torch._dynamo.reset_code(self._code)
 
 
-def stance() -> str:
-    """As `torch.compiler.set_stance` has set it."""
-    return "force_backend" if eval_frame._stance.backend else eval_frame._stance.stance
+def is_forced_eager() -> bool:
+    return eval_frame._stance.stance == "force_eager"
 
 
 def name_of(source: Any) -> str:
