@@ -2,11 +2,15 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import rewriter
+
+IS_OLDEST_TORCH = torch.__version__ < "2.8"  # which leaves the integers in closures and modules open from the start
+newer_dynamo = pytest.mark.skipif(IS_OLDEST_TORCH, reason="this Dynamo traces the code otherwise")
 
 
 class Function(nn.Module):

@@ -146,11 +146,8 @@ class Tracer:
         """Each try that fails gives up something for the next, so there are only a few."""
         opened = list(attempt.integers)
         while True:
-            settings = capture_settings(
-                symbolic_sizes=self._has_symbolic_sizes, open_floats=attempt.floats, open_integers=attempt.integers
-            )
             try:
-                with settings:
+                with capture_settings(frame.code, self._has_symbolic_sizes, attempt.floats, attempt.integers):
                     trace = frame.trace(None if call.in_pieces else partial(self._prepare, attempt))
             except Exception as error:
                 if not self._relax(call, attempt, error):

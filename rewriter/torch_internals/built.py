@@ -50,7 +50,8 @@ class Built:
     def inductors_for_the_cpu(self) -> "Bare | None":
         """Inductor's code without the wrappers, where it needs none."""
         compiled: Any = self._bare and self._bare.run
-        if not self._bare or set(compiled.device_types) - {"cpu"} or compiled.torchbind_constants:
+        devices = getattr(compiled, "device_types", None)  # a graph with no work in it becomes a plain function
+        if not self._bare or devices is None or set(devices) - {"cpu"} or compiled.torchbind_constants:
             return None
         return replace(self._bare, run=_unboxed(compiled.current_callable))
 
@@ -98,9 +99,7 @@ class InductorCode:
 
     @classmethod
     def of(cls, compiled: Any) -> "InductorCode":
-        from torch._inductor.codecache import PyCodeCache
-
-        loaded = vars(PyCodeCache.load_by_key_path(compiled.cache_key, compiled.write_to_disk()))
+        loaded = compiled.current_callable.__globals__
         body = ast.parse(compiled.source_code).body
         kernels = re.findall(r"^(\w+) = async_compile\.", compiled.source_code, re.MULTILINE)
         kept = [x for x in body if _reads(x).isdisjoint(_HELPERS) and not _is_for_benchmarks(x)]

@@ -2,8 +2,9 @@
 
 import dataclasses
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import CodeType
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 import torch._dynamo
 import torch.compiler.config
 import torch.fx.experimental._config as shape_config
+from torch._dynamo import pgo
 from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import Unsupported, UserError
 from torch._guards import TracingContext
@@ -26,7 +28,9 @@ GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]  # Dy
 
 
 @contextmanager
-def capture_settings(*, symbolic_sizes: bool, open_floats: bool, open_integers: Collection[str]) -> Iterator[None]:
+def capture_settings(
+    code: CodeType, symbolic_sizes: bool, open_floats: bool, open_integers: Collection[str]
+) -> Iterator[None]:
     """For one trace. The integers are given by their sources."""
     patterns = open_integers if torch.__version__ < "2.8" else [f"{re.escape(source)}$" for source in open_integers]
     sources = [torch.compiler.config.dynamic_sources, *(x for x in patterns if not re.search("[, ]", x))]
@@ -44,8 +48,21 @@ def capture_settings(*, symbolic_sizes: bool, open_floats: bool, open_integers: 
         torch.compiler.config.patch(dynamic_sources=",".join(filter(None, sources))),  # type: ignore[attr-defined]
         # Sizes that are equal by chance stay independent.
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        _all_have_changed(code) if open_floats and torch.__version__ < "2.10" else nullcontext(),
     ):
         yield
+
+
+@contextmanager
+def _all_have_changed(code: CodeType) -> Iterator[None]:
+    """An older Dynamo leaves a float open only if its own record says that it has had two values."""
+    record = pgo.get_code_state()[pgo.CodeId.make(code)]
+    earlier = record.automatic_dynamic
+    record.automatic_dynamic = defaultdict(lambda: pgo.FrameStateSizeEntry(scalar=pgo.auto_dynamic))
+    try:
+        yield
+    finally:
+        record.automatic_dynamic = earlier
 
 
 def source_of_float(read: Any) -> str:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Function, Spy, assert_matches, assert_refuses, rewrite
+from helpers import Function, Spy, assert_matches, assert_refuses, newer_dynamo, rewrite
 
 import rewriter
 
@@ -61,6 +61,7 @@ def test_a_norm_that_is_also_used_before_silu_leaves_that_outside():
         (1, {"pad": (1, 1, 1, 1, 2, 0), "mode": "replicate"}, {}, False),
     ],
 )
+@newer_dynamo
 def test_taps_that_meet_only_zeros_are_dropped(frames, padding, options, is_flat):
     given = torch.randn(2, 3, frames, 6, 7), torch.randn(4, 3, 3, 3, 3), torch.randn(4)
     rewrite(lambda x, w, b: F.conv3d(F.pad(x, **padding), w, b, **options), *given, backend=(spy := Spy()))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Function, assert_matches, rewrite
+from helpers import Function, assert_matches, newer_dynamo, rewrite
 from torch.testing import assert_close
 
 import rewriter
@@ -39,7 +39,9 @@ def gated(cut):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("cut", CUTS)
-@pytest.mark.parametrize(("op", "make"), [("modulated_norm", modulated), ("gated_residual", gated)])
+@pytest.mark.parametrize(
+    ("op", "make"), [pytest.param("modulated_norm", modulated, marks=newer_dynamo), ("gated_residual", gated)]
+)
 def test_they_are_one_site(op, make, cut, dtype):
     assert_matches(op, make(CUTS[cut]), *operands(dtype))
 
@@ -74,6 +76,7 @@ def test_the_cut_may_move():
         assert n not in (3, 7) or len(rewriter.report(model).compiles) == 1
 
 
+@newer_dynamo
 def test_a_cut_that_is_read_from_a_tensor():
     def function(x, gate, _, n):
         return x + torch.cat([x[:, :n] * gate[0], x[:, n:] * gate[1]], 1)
