@@ -26,7 +26,11 @@ def unseen(x):
 
 class Processor:
     def __call__(self, x):
-        return self.helper(x) + self.static(x)
+        return self.helper(x) + self.static(x) + self.of_class(x)
+
+    @classmethod
+    def of_class(cls, x):
+        return x.exp()
 
     def helper(self, x):
         return x.sin()
@@ -74,6 +78,7 @@ PATCHES = {
     "a property": (Base, "factor", property(lambda self: 3)),
     "an object's __call__": (Processor, "__call__", other),
     "an object's method": (Processor, "helper", other),
+    "a class method's code": (Processor.of_class.__func__, "__code__", other.__code__),
     "a static method": (Processor, "static", staticmethod(torch.abs)),
     "a function of torch's": (torch, "tanh", torch.abs),
     "one that a library calls": (F, "linear", lambda x, weight, bias: x @ weight),

@@ -4,6 +4,7 @@ import copy
 import gc
 import subprocess
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -242,6 +243,38 @@ def test_torch_compile_on_top():
     (model, reference), x = twins(Stack()), torch.randn(2, 5, 16)
     with pytest.warns(rewriter.RewriteWarning, match="torch.compile was applied on top"):
         assert_within_policy(torch.compile(model, backend="eager", fullgraph=True)(x), reference(x))
+
+
+class Breaking(Block):
+    def forward(self, x):
+        x = super().forward(x)
+        return self.between(x if x.sum() > 0 else -x)
+
+    def between(self, x):
+        return x
+
+
+@pytest.mark.filterwarnings("ignore::rewriter.RewriteWarning")
+def test_torch_compile_on_top_of_blocks_that_break():
+    reference, x = Stack(2, Breaking), torch.randn(2, 5, 16)
+    model = rewriter.optimize(copy.deepcopy(reference), backend="eager")
+    assert_within_policy(torch.compile(model, backend="eager")(x), reference(x))
+
+
+@pytest.mark.filterwarnings("ignore::rewriter.RewriteWarning")
+def test_threads_that_wait_for_each_other_inside_a_block():
+    barrier, reference, x = threading.Barrier(2, timeout=120), Breaking(), torch.randn(2, 5, 16)
+    model = rewriter.optimize(copy.deepcopy(reference), backend="eager")
+    model.between = torch.compiler.disable(lambda x: (barrier.wait(), x)[1])
+    with ThreadPoolExecutor(2) as pool:
+        assert_within_policy(list(pool.map(torch.no_grad()(model), [x, x])), [reference(x)] * 2)
+
+
+def test_resetting_torch_compile_uses_up_no_limit():
+    (model, reference), x = twins(Function(lambda x: torch.rms_norm(x, [16]))), torch.randn(2, 16)
+    for _ in range(18):
+        torch.compiler.reset()
+        assert_within_policy(model(x), reference(x))
 
 
 def test_two_threads():

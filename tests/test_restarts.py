@@ -346,7 +346,7 @@ def from_a_file(build, path, *calls, **options):
     for call in calls:
         call(first)
     rewriter.save(first, path)
-    second = rewriter.load(copy.deepcopy(plain), path, max_compiles=0)
+    second = rewriter.load(copy.deepcopy(plain), path, max_compiles=0, strict=True)
     for call in calls:
         assert_close(call(second), call(plain))
     report = rewriter.report(second)
@@ -423,6 +423,40 @@ def test_an_adapter_with_another_name_and_strength_is_served(tmp_path, monkeypat
     for strength, x in [(0.7, X), (0.2, X), (1.0, X[:1])]:
         assert_close(at_strength(model, strength)(x), at_strength(plain, strength)(x))
     assert set(origins(model)) == {origin} and "ours" not in json.dumps(rewriter.report(model).to_dict())
+
+
+def test_a_file_that_was_built_on_a_warm_cache_serves_its_calls(tmp_path, monkeypatch, restart):
+    at_strength(earlier := served(adapted("ours", 0.5)), 0.7)(X)
+    restart()
+    rewriter.save(built := served(adapted("ours", 0.7)), tmp_path / "file")
+    assert (origins(earlier)[-1], set(origins(built))) == ("compiled", {"cache"})
+    restart()
+    monkeypatch.setenv("REWRITER_CACHE_GRAPHS", "0")
+    plain, model = adapted("ours", 0.7), adapted("ours", 0.7)
+    assert_close(rewriter.load(model, tmp_path / "file", max_compiles=0, strict=True)(X), plain(X))
+
+
+class Counted(Block):
+    count = 1
+
+    def forward(self, x, steps=1):
+        for _ in range(steps):
+            x = x.sin()
+        return super().forward(x) * self.count
+
+
+@pytest.mark.parametrize("calls", [[(count, 1) for count in range(2, 7)], [(2, 20), (2, 1)]], ids=["count", "loop"])
+def test_a_file_serves_its_calls_in_another_order(tmp_path, monkeypatch, restart, calls):
+    monkeypatch.setenv("REWRITER_CACHE_GRAPHS", "0")
+    plain, built = Counted(), rewriter.optimize(Counted(), backend="eager")
+    for built.count, steps in calls:
+        built(X, steps)
+    rewriter.save(built, tmp_path / "file")
+    restart()
+    model = rewriter.load(copy.deepcopy(plain), tmp_path / "file", max_compiles=0, strict=True)
+    for plain.count, steps in reversed(calls):
+        model.count = plain.count
+        assert_close(model(X, steps), plain(X, steps))
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -104,10 +104,16 @@ class WrittenAttention(Rule):
             query, mask = _with_fill(m, query, keep, mask, is_zeroed)
         mask = None if mask is None else mask[(None,) * (query.dim() - mask.dim())]
         out = ops.attention(query, key, value, mask, _scale(m, (*_FACTORS, "after_mask")), False, True)
-        if mask is not None and (any(name in m for name in ("bias", "more_bias", "late_bias")) or math.isinf(m.fill)):
+        if mask is not None and (any(name in m for name in ("bias", "more_bias", "late_bias")) or math.isinf(_fill(m))):
             is_empty = ~(mask if mask.dtype == torch.bool else mask != -math.inf).any(-1, keepdim=True)
             is_spoilt = is_empty if is_spoilt is None else is_spoilt | is_empty  # SDPA would give zeros
         return m.second.result(out if is_spoilt is None else out.masked_fill(is_spoilt, math.nan))
+
+
+def _fill(m: Match) -> float:
+    """As the softmax gets it. A factor after the mask may make it overflow."""
+    fill = m.fill * _scale(m, ("after_mask",))
+    return -math.inf if fill < torch.finfo(m.unmasked.dtype).min else fill
 
 
 def _is_lowest(m: Match) -> bool:
@@ -137,8 +143,7 @@ def _without_masked_nans(query: Tensor, key: Tensor, keep: Tensor) -> tuple[Tens
 
 def _with_fill(m: Match, query: Tensor, keep: Tensor, bias: Tensor | None, is_zeroed: bool) -> tuple[Tensor, Tensor]:
     """A finite fill replaces the score, where SDPA adds to it. That is the same if the score is zero, or is lost."""
-    fill = m.fill * _scale(m, ("after_mask",))
-    if math.isinf(m.fill):
+    if math.isinf(fill := _fill(m)):
         return query, keep if bias is None else torch.where(keep, bias, fill)
     if bias is None and _is_lowest(m):  # it shows only in a row with no real keys
         is_empty = ~keep.any(-1, keepdim=True)
@@ -149,7 +154,8 @@ def _with_fill(m: Match, query: Tensor, keep: Tensor, bias: Tensor | None, is_ze
         bias = torch.zeros_like(keep, dtype=query.dtype)
     is_held = m.unmasked.dtype == bias.dtype and fill >= torch.finfo(bias.dtype).min
     bias = torch.where(keep, bias if is_held else bias.to(torch.promote_types(bias.dtype, torch.float32)), fill)
-    return query if is_zeroed else query.masked_fill((bias <= fill / 2).all(-1, keepdim=True), 0), bias
+    is_empty = ~keep.any(-1, keepdim=True) if is_zeroed else (bias <= fill / 2).all(-1, keepdim=True)
+    return query.masked_fill(is_empty, 0), bias
 
 
 def _bias(m: Match, dtype: torch.dtype) -> Tensor | None:

@@ -36,6 +36,10 @@ TRANSFORMED = Fallback("gradients", "forward-mode gradients or a transform such 
 _OWN_GRADIENTS = Fallback("gradients", "the code turns gradients on itself, so the original code runs")
 
 
+class OpenMoreIntegers(Exception):
+    """The file lacks this graph, but may have one that takes some of its integers as inputs."""
+
+
 def backend(captured: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     call, mode = current_call.get(), fake_mode([])
     assert call.tracing
@@ -86,6 +90,8 @@ class _Request:
                     return served
                 obstacle = at_the_limit(self._options.max_compiles, self._tracing.cause)
                 self._tracing.was_refused = True
+            except OpenMoreIntegers:
+                raise
             except Exception as error:
                 obstacle = Fallback("compile", f"compiling failed: {summary(error)}")
         if obstacle.kind != "recompiles":
@@ -104,7 +110,11 @@ class _Request:
         choices = dict.fromkeys([fixed, *map(all_but, reversed(self._tracing.earlier_floats)), all_but(())])
         for choice in choices:
             if served := self._found(self._graph(choice, platform), platform, self._call.size):
+                names = frozenset(name for read, name in floats.items() if read not in choice)
+                self._cache.note_open_floats(type(self._call.module).__name__, names)
                 return served
+        if self._tracing.more_integers and self._cache.file is not None:
+            raise OpenMoreIntegers
         fixed |= self._floats_that_rules_need(fixed, platform)
         graph = self._graph(fixed, platform)
         if fixed not in choices and (served := self._found(graph, platform, self._call.size)):

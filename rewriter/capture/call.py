@@ -57,6 +57,7 @@ class Tracing:
     function: str = ""
     open_floats: frozenset[str] = frozenset()
     earlier_floats: OpenFloats = field(default_factory=list)
+    more_integers: set[str] = field(default_factory=set)  # that were open in other graphs, and are not here
     # From it:
     captured: list[GraphModule] = field(default_factory=list)
     origins: list[str] = field(default_factory=list)
@@ -147,8 +148,8 @@ def size_of(values: Iterable[Any], depth: int = 4) -> int:
     return size
 
 
-def at_the_limit(limit: int, cause: str) -> Fallback:
-    why = f"it has had its {limit} compiles" if limit else "compiling is forbidden"
+def at_the_limit(limit: int, cause: str, of: str = "compiles") -> Fallback:
+    why = f"it has had its {limit} {of}" if limit else "compiling is forbidden"
     reason = f"{why} (`max_compiles`), so a call that no graph fits runs as written"
     return Fallback("recompiles", f"{reason}: {cause}" if cause else reason)
 

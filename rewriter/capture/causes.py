@@ -9,6 +9,7 @@ _SENTENCES = [
     (f"({patches.CAUSE})", r"\1"),
     (r"___check_type_id\((.+), \d+\).*", r"\1 is of another class"),
     (r"___check_obj_id\((.+), \d+\).*", r"\1 is another object"),
+    (r"expected type of '(.+?)' to be a tensor.*", r"\1 is no longer a tensor"),
     (r"GLOBAL_STATE changed: (.+)", r"a setting of torch's has changed: \1"),
     (r"tensor '(.+)' size mismatch at index (\d+)\. expected (.+), actual (.+)", r"axis \2 of \1 was \3, and is \4"),
     (r"tensor '(.+)' (.+?) mismatch.*?\. expected (.+), actual (.+)", r"the \2 of \1 was \3, and is \4"),

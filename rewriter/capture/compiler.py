@@ -42,11 +42,11 @@ class Compiler:
         _close(self.tracers)
         self.cache.close()
 
-    def warn(self, where: str, fallback: Fallback) -> None:
+    def warn(self, where: str, fallback: Fallback, is_expected: bool = False) -> None:
         """Once for each kind: sixty blocks with one fault are one warning."""
         if self.options.preview:
             return
-        if self.options.strict and fallback.kind not in _NEVER_RAISED:
+        if self.options.strict and fallback.kind not in _NEVER_RAISED and not is_expected:
             raise RewriteError(f"{where}: {fallback.reason}")
         if fallback.kind not in self._warned:
             self._warned.add(fallback.kind)

@@ -66,7 +66,7 @@ def call_with_floats(node: Node, call: Callable[..., Any], args: Any, kwargs: An
             args, kwargs = (args[0], args[1].to(wide) * kwargs["alpha"].tensor.to(wide)), {}
         is_there = all(x.device == expected.device or name in _SUMS for x in _tensors(args, kwargs))
         # Only as the second operand of arithmetic is a tensor of rank 0 not rounded to the other's dtype.
-        is_rounded = wide != expected.dtype and not (name in _SUMS and isinstance(args[0], Tensor))
+        is_rounded = wide != expected.dtype and not (name in _SUMS and args and isinstance(args[0], Tensor))
         if "alpha" not in kwargs and is_there and not (is_rounded and is_in_place):
             if is_rounded:
                 args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.to(wide), (args, kwargs))

@@ -28,6 +28,7 @@ from rewriter.torch_internals.dispatch import (
     push_dispatch_mode,
     remove_dispatch_mode,
 )
+from rewriter.torch_internals.frames import is_forced_eager
 from rewriter.torch_internals.modules import CALL_IMPL
 from rewriter.torch_internals.tensors import new_fake_mode
 
@@ -152,10 +153,10 @@ class Watcher(StandIn):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return self.original(*args, **kwargs)
+            return self.call_original(args, kwargs)
         if of_a_copy := self.of_a_copy(sys._getframe(1)):
             return of_a_copy(*args, **kwargs)
-        if is_intercepted() or not self._is_busy.acquire(blocking=False):
+        if is_intercepted() or is_forced_eager() or not self._is_busy.acquire(blocking=False):
             return self.original(*args, **kwargs)
         try:
             # An outer module's recording has this call too, and a loaded file has what was found.

@@ -45,6 +45,14 @@ class StandIn:
 
     __wrapped__ = original  # `inspect.signature` then sees the real arguments, as pipelines and `generate` need
 
+    def call_original(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For code that Dynamo traces. After a break it would look a bound method up by name, and find us again."""
+        if isinstance(self.wrapped, StandIn):
+            return self.wrapped.call_original(args, kwargs)
+        if self.wrapped is not None and getattr(self.wrapped, "__self__", None) is not self.module:
+            return self.wrapped(*args, **kwargs)
+        return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
+
     def _slots(self) -> list[tuple[dict[str, Any], str]]:
         return _slots(self.module)
 
@@ -112,7 +120,7 @@ def _replica_of(module: nn.Module) -> nn.Module:
 
 def _state_of(module: nn.Module) -> Any:
     state = type(module).__getstate__(module)
-    return _State(state) if type(state) is dict else state
+    return _State(state) if isinstance(state, dict) else state
 
 
 class _State(dict[str, Any]):

@@ -70,7 +70,7 @@ class Overseer(StandIn):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return self.original(*args, **kwargs)
+            return self.call_original(args, kwargs)
         if of_a_copy := self.of_a_copy(sys._getframe(1)):
             return of_a_copy(*args, **kwargs)
         forward = self.wrapped if isinstance(self.wrapped, Region) and self.wrapped in self._regions else self.original

@@ -3,10 +3,10 @@
 Dynamo takes classes' methods, and the functions that it puts in a graph, never to change.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import repeat
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -23,14 +23,23 @@ _NEVER_TRACED = ("__init_subclass__", "__setstate__", "__reduce_ex__", "__repr__
 _IMMUTABLE = 1 << 8  # among a class's flags
 
 
-def unpatched(guarded: Iterable[Any], graphs: Sequence[GraphModule]) -> Callable[[Any], bool]:
-    """A guard for a trace that has met these objects and made these graphs."""
-    classes = {x if isinstance(x, type) else type(x) for x in guarded}
+def classes_of(guarded: Collection[Any]) -> set[type]:
+    """Those that a trace with guards on these objects may have used. Dynamo has none on a class in a closure."""
+    found = {x if isinstance(x, type) else type(x) for x in guarded}
+    for cell in (cell for x in guarded if type(x) is FunctionType for cell in x.__closure__ or ()):
+        with suppress(ValueError):  # it is empty
+            found.update([cell.cell_contents] if isinstance(cell.cell_contents, type) else [])
+    return found
+
+
+def unpatched(classes: Iterable[type], graphs: Sequence[GraphModule]) -> Callable[[Any], bool]:
+    """A guard for a trace that has used these classes and made these graphs."""
     attributes = {(id(x), name): (x, name) for x, name in (*_methods(classes), *_called_by(graphs))}
     owners, names = [x for x, _ in attributes.values()], [name for _, name in attributes.values()]
 
     then = list(map(getattr, owners, names, repeat(None)))
-    functions = [x for x in then if type(x) is FunctionType]  # a notebook's autoreload swaps their code
+    bodies = (x.__func__ if type(x) is MethodType else x.fget if type(x) is property else x for x in then)
+    functions = [x for x in bodies if type(x) is FunctionType]  # a notebook's autoreload swaps their code
     owners, names = [*owners, *functions], [*names, *["__code__"] * len(functions)]
     then += [x.__code__ for x in functions]
 

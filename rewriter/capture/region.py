@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from enum import Enum, auto
 from functools import cached_property
@@ -81,6 +81,7 @@ class Region(StandIn):
         self.state = State.REWRITING if self.is_block else State.UNSEEN
         self.history = History()
         self.traces = 0  # but for those that stored code has served
+        self.was_saved_in_pieces = False  # so a break is no news, even under `strict`
         self._bands: list[Band] = []
         self._failures: list[Fallback] = []
         # The likeness of each call with no match, and its sizes: at those, Dynamo's guards tell a change for free.
@@ -118,12 +119,13 @@ class Region(StandIn):
 
     def fall_back(self, fallback: Fallback) -> None:
         self.history.fallbacks[fallback] = None
-        self.compiler.warn(("" if self.is_lone else self.path) or type(self.module).__name__, fallback)
+        is_expected = fallback.kind == BREAK and self.was_saved_in_pieces
+        self.compiler.warn(("" if self.is_lone else self.path) or type(self.module).__name__, fallback, is_expected)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             when_traced(_note_outer_compile, self.key)
-            return self.original(*args, **kwargs)
+            return self.call_original(args, kwargs)
         if of_a_copy := self.of_a_copy(sys._getframe(1)):
             return of_a_copy(*args, **kwargs)
         if not self._may_be_hosted:
@@ -199,7 +201,8 @@ class Region(StandIn):
         self.history.ran_as_written = True
         if not call.failures and not self.matchless:
             self.fall_back(why)
-        result = call.forward(*call.args, **call.kwargs)
+        with unrecorded() if self.is_block else nullcontext():  # its sites are not in the code around it
+            result = call.forward(*call.args, **call.kwargs)
         if call.failures:  # only now is it known that the arguments were not at fault
             self._remember_failures(call)
             self.fall_back(why)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rewriter.capture.failures import BREAK
 from rewriter.capture.region import Region, State
 from rewriter.capture.session import Session
 from rewriter.errors import RewriteError
@@ -51,6 +52,7 @@ def _packed(session: Session) -> tuple[Saved, dict[str, str]]:
         artifacts=list(pickled.values()),
         libraries={platform.name: platform.libraries() for platform in platforms},
         open_floats=dict(cache.open_floats),
+        open_integers=dict(cache.open_integers),
         regions={region.path: _saved(region) for region in session.regions},
         glue={path: recording.search(options) for path, recording in session.callers.items()},
     )
@@ -99,6 +101,7 @@ def load(session: Session, file: Saved) -> str | None:
         platform_named(name).adopt(libraries)
     cache.file = {artifact.name: artifact for artifact in map(pickle.loads, code.artifacts)}
     cache.open_floats.update(code.open_floats)
+    cache.open_integers.update(code.open_integers)
     for path, recording in session.callers.items():
         recording.found = code.glue.get(path)
     for region in session.regions:
@@ -111,5 +114,6 @@ def _take_up(region: Region, saved: SavedRegion) -> None:
     region.drop_outdated_runs()
     history.runs, history.fallbacks = dict.fromkeys(saved.runs), dict.fromkeys(saved.fallbacks)
     history.remark, history.is_from_a_file = saved.remark, True
+    region.was_saved_in_pieces = any(x.kind == BREAK for x in saved.fallbacks)
     if saved.is_matchless:
         region.state = State.MATCHLESS

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.profiler import record_function
 
 from rewriter.capture import causes, patches
-from rewriter.capture.backend import backend
+from rewriter.capture.backend import OpenMoreIntegers, backend
 from rewriter.capture.call import Call, Tracing, Workshop, at_the_limit, current_call
 from rewriter.capture.failures import OTHER_TOOL, Failures, Refused, as_fallback
 from rewriter.capture.progress import log
@@ -40,6 +40,7 @@ class _Attempt:
 
     floats: bool
     integers: list[str]
+    symbolic_sizes: bool = True  # from the first call on, so that a new size costs no compile
     limit: Limit | None = None
 
 
@@ -64,7 +65,6 @@ class Tracer:
         self._functions: dict[Hashable, CompiledFunction] = {}
         self._made: list[_Made] = []
         self._kinds: defaultdict[str, _Kind] = defaultdict(_Kind)
-        self._has_symbolic_sizes = True  # from the first call on, so that a new size costs no compile
         self._context: context_variables.ContextVariables = {}
         self._never_open: set[str] = set()
         self._lock, self._turns = threading.RLock(), 0
@@ -97,9 +97,20 @@ class Tracer:
             return self._refuse(call, OTHER_TOOL)
         if known := self.failures.known(call, frame):
             return self._refuse(call, known)
+        if not frame.has_traces and any(x.code is frame.code for x in self._made):  # as after `torch.compiler.reset`
+            self._made, call.region.traces = [x for x in self._made if x.code is not frame.code], 0
         if not call.may_trace:
-            return self._refuse(call, at_the_limit(self.workshop.options.max_compiles, self._cause(call, frame)))
+            return self._refuse(call, self._at_the_limit(call, frame))
         tracing = call.tracing or self._begin(call, frame)
+        with self._lock:
+            return self._trace_frame(call, tracing, frame)
+
+    def _at_the_limit(self, call: Call, frame: Frame) -> Fallback:
+        limit, cause = self.workshop.options.max_compiles, self._cause(call, frame)
+        is_of_compiles = 0 < limit <= self._kinds[call.kind].compiles
+        return at_the_limit(limit, cause) if is_of_compiles else at_the_limit(call.region.traces, cause, "traces")
+
+    def _trace_frame(self, call: Call, tracing: Tracing, frame: Frame) -> Trace | None:
         tracing.cause = tracing.cause or self._cause(call, frame)
         varying, tracing.function = self._kinds[call.kind].varying, function_of(frame)
         floats, integers = ([x for x in varying.changed(frame, of) if x not in self._never_open] for of in (float, int))
@@ -120,11 +131,15 @@ class Tracer:
         return None
 
     def _begin(self, call: Call, frame: Frame) -> Tracing:
-        """Threads that come meanwhile wait until the call has ended, and then find what it has made."""
+        """Threads that come meanwhile wait until the call has ended, and then find what it has made.
+
+        In pieces they wait only for each trace, since the model's own code between those may wait for them.
+        """
         turns, has_waited, call.has_waited = self._turns, call.has_waited, True
         with ExitStack() as held:
-            held.enter_context(self._lock)
-            if self._turns != turns and frame.is_entry and not has_waited:
+            if not call.in_pieces:
+                held.enter_context(self._lock)
+            if self._turns != turns and not call.in_pieces and not has_waited:
                 raise TracedMeanwhile
             for platform in platforms():
                 held.enter_context(platform.while_tracing())
@@ -134,26 +149,28 @@ class Tracer:
 
     def _choose_floats(self, call: Call, tracing: Tracing, changed: list[str]) -> bool:
         """Returns whether Dynamo is to leave the floats open. The backend then fixes all but the chosen ones."""
-        cache = self.workshop.cache
-        known = cache.open_floats[call.kind]
+        cache, name = self.workshop.cache, type(call.module).__name__
+        known = cache.open_floats[name]
         names = frozenset(float_name(tracing.function, source) for source in changed).union(*known)
-        if names:
-            cache.note_open_floats(call.kind, names)
-        tracing.open_floats, tracing.earlier_floats = names, [*cache.stored_open_floats(call.kind), *known]
+        cache.note_open_floats(name, names)
+        tracing.open_floats, tracing.earlier_floats = names, [*cache.stored_open_floats(name), *known]
         return any(name.startswith(f"{tracing.function}:") for some in tracing.earlier_floats for name in some)
 
     def _trace(self, call: Call, frame: Frame, attempt: _Attempt) -> Trace | None:
-        """Each try that fails gives up something for the next, so there are only a few."""
-        opened = list(attempt.integers)
+        """Each try that fails changes something for the next, and none changes back, so there are only a few."""
+        assert call.tracing
+        opened = self.workshop.cache.open_integers[type(call.module).__name__, call.tracing.function]
+        changed, call.tracing.more_integers = set(attempt.integers), opened - set(attempt.integers)
         while True:
             try:
-                with capture_settings(frame.code, self._has_symbolic_sizes, attempt.floats, attempt.integers):
+                with capture_settings(frame.code, attempt.symbolic_sizes, attempt.floats, attempt.integers):
                     trace = frame.trace(None if call.in_pieces else partial(self._prepare, attempt))
             except Exception as error:
                 if not self._relax(call, attempt, error):
                     raise
             else:
-                self._never_open.update(set(opened) - set(attempt.integers))
+                self._never_open.update(changed - set(attempt.integers))
+                opened.update(attempt.integers)
                 return trace
 
     def _prepare(self, attempt: _Attempt, record: Any) -> None:
@@ -164,8 +181,11 @@ class Tracer:
 
     def _relax(self, call: Call, attempt: _Attempt, error: Exception) -> bool:
         """Returns whether another try may fare better."""
-        if attempt.limit is Limit.SYMBOLIC_STEPS:  # an unrolled loop fixes its length anyway
-            self._has_symbolic_sizes, attempt.limit = False, None
+        assert call.tracing
+        if isinstance(getattr(error, "inner_exception", None), OpenMoreIntegers):
+            attempt.integers, call.tracing.more_integers = [*attempt.integers, *call.tracing.more_integers], set()
+        elif attempt.limit is Limit.SYMBOLIC_STEPS:  # an unrolled loop fixes its length anyway
+            attempt.symbolic_sizes, attempt.limit = False, None
         elif attempt.limit:
             return False
         elif not call.in_pieces and (met := context_variables.behind(error)).keys() - self._context.keys():
@@ -183,9 +203,10 @@ class Tracer:
         for source in trace.sources():
             with suppress(Exception):
                 guarded[source] = frame.value_at(source)
-        for kind in filter(keeps_its_class, {x if isinstance(x, type) else type(x) for x in guarded.values()}):
+        classes = patches.classes_of(guarded.values())
+        for kind in filter(keeps_its_class, classes):
             raise RewriteError(f"results on a {kind.__name__} keep its class, which they would lose in a graph")
-        trace.add_guard(patches.unpatched(guarded.values(), call.tracing.captured), patches.CAUSE)
+        trace.add_guard(patches.unpatched(classes, call.tracing.captured), patches.CAUSE)
         call.tracing.captured.clear()
         call.tracing.has_traced = True
         self._kinds[call.kind].varying.note(frame, guarded)

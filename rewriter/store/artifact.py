@@ -17,6 +17,8 @@ from rewriter.store.key import Key, Unstorable
 from rewriter.store.pickling import dumps, loads
 from rewriter.torch_internals.tensors import Conditions
 
+_APPROXIMATE = "it is stored code that holds an approximation, which may differ from the original"
+
 
 class Stale(CompileAgain):
     """Code that was compiled for another trace has failed."""
@@ -84,6 +86,8 @@ class Artifact:
         if program := self._program(fakes):
             if isinstance(program.main, Reporting) and program.main.fallbacks is None:
                 program.main.fallbacks = plan.fallbacks
+            if checks and approximations(plan) and _APPROXIMATE not in plan.unchecked:
+                plan.unchecked.append(_APPROXIMATE)
             graph.rewrite = Rewrite(program, None, None, checks and not approximations(plan))
         return replace(self, graph=graph, names=names)
 

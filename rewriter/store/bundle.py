@@ -39,6 +39,7 @@ class Code:
     artifacts: Sequence[bytes] = field(repr=False)
     libraries: Mapping[str, Mapping[str, bytes]] = field(repr=False)  # by platform
     open_floats: Mapping[str, OpenFloats]
+    open_integers: Mapping[tuple[str, str], set[str]]
     regions: Mapping[str, SavedRegion]
     glue: Mapping[str, Plan]  # the near misses between the blocks
 

@@ -34,7 +34,8 @@ class Cache:
         self._own: defaultdict[str, list[Artifact]] = defaultdict(list)  # by key
         self._dropped: set[str] = set()
         self.file: dict[str, Artifact] | None = None  # by name
-        self.open_floats: defaultdict[str, OpenFloats] = defaultdict(list)  # by the kind of region
+        self.open_floats: defaultdict[str, OpenFloats] = defaultdict(list)  # by the name of the region's class
+        self.open_integers: defaultdict[tuple[str, str], set[str]] = defaultdict(set)  # and by the function
         if options.is_for_real:
             _everyones.add(self)
 
@@ -133,14 +134,14 @@ class Cache:
         return first_difference(then, now) or "no graph in the file computes what its code does now"
 
     def note_open_floats(self, kind: str, floats: frozenset[str]) -> None:
-        if floats not in self.open_floats[kind]:
+        if floats and floats not in self.open_floats[kind]:
             self.open_floats[kind].append(floats)
             if self._uses_the_disk:
-                shelve(_FLOATS, kind, digest(sorted(floats)), json.dumps(sorted(floats)).encode())
+                shelve(_FLOATS, digest(kind), digest(sorted(floats)), json.dumps(sorted(floats)).encode())
 
     def stored_open_floats(self, kind: str) -> OpenFloats:
         """Only a hint at which graphs to look for: a process that starts at another strength needs the open one."""
-        on_disk = shelved(_FLOATS, kind) if self._uses_the_disk else ()
+        on_disk = shelved(_FLOATS, digest(kind)) if self._uses_the_disk else ()
         return sorted((frozenset(json.loads(text)) for text in on_disk), key=len)
 
     def close(self) -> None:

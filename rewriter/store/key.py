@@ -125,13 +125,14 @@ def _kind_of(x: Any) -> str:
 
 def _settings(inputs: Sequence[Any]) -> dict[str, str]:
     devices = sorted({x.device.type for x in inputs if isinstance(x, Tensor)} - {"meta"})
+    matmul = torch.backends.cuda.matmul
     settings = {
         "autocast": [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in devices],
         "grad mode": torch.is_grad_enabled(),
         "inference mode": torch.is_inference_mode_enabled(),
         "the demand for deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
         "the default dtype": torch.get_default_dtype(),
-        "TF32": torch.backends.cuda.matmul.allow_tf32,
+        "TF32": getattr(matmul, "fp32_precision", None) or matmul.allow_tf32,  # the second raises once the first is set
         "the number of threads": torch.get_num_threads(),
         "SDPA's kernels": sorted(backend.name for backend in sdpa_backends()),
     }

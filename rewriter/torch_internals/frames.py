@@ -73,6 +73,10 @@ class Frame:
         self._globals, self._convert = frame.f_globals, convert
         self.untraced = ConvertFrameReturn(apply_to_code=False)  # it runs as written, this once
 
+    @property
+    def has_traces(self) -> bool:
+        return bool(eval_frame._debug_get_cache_entry_list(self.code))
+
     def value_at(self, source: str) -> Any:
         return eval(_compiled(source), {"L": self.locals, "G": self._globals}, _get_closure_vars())
 
