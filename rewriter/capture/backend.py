@@ -160,6 +160,7 @@ class _Request:
 
     def _compiled(self, graph: _Graph, platform: Platform, plan: Plan) -> Artifact:
         fix(graph.fixed)
+        self._tracing.until_a_compile.close()
         unit, options, faults, names = graph.unit, self._options, self._workshop.faults, names_of(graph.unit)
         unit.log, inputs = plan, graph.inputs.of(self._example_inputs)
         with compiling(self._call.title, options.is_for_real):

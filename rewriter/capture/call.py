@@ -55,6 +55,7 @@ class Tracing:
     cause: str  # why no earlier graph fitted
     # For the backend, about the frame that is being traced:
     function: str = ""
+    until_a_compile: ExitStack = field(default_factory=ExitStack)
     open_floats: frozenset[str] = frozenset()
     earlier_floats: OpenFloats = field(default_factory=list)
     more_integers: set[str] = field(default_factory=set)  # that were open in other graphs, and are not here

@@ -22,7 +22,9 @@ def runner(artifact: Artifact, inputs: Inputs, traced: Call, has_overrides: bool
 
     def run(*captured: Any) -> Any:
         call, given = current_call.get(None), inputs.of(captured)
-        if call is None or call.workshop.options is not options:  # under some stances Dynamo takes anyone's trace
+        if (
+            call is None or call.workshop.options is not options
+        ):  # under the user's `torch._dynamo.run`, Dynamo takes anyone's trace
             return graph.captured(*given)
         call.graphs += (graph,)
         if may_grow:

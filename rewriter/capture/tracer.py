@@ -1,5 +1,6 @@
 """Calls one class of region, in one model, through torch.compile, and oversees each trace that Dynamo makes."""
 
+import gc
 import threading
 import time
 from collections import defaultdict
@@ -102,7 +103,10 @@ class Tracer:
         if not call.may_trace:
             return self._refuse(call, self._at_the_limit(call, frame))
         tracing = call.tracing or self._begin(call, frame)
-        with self._lock:
+        with self._lock, ExitStack() as tracing.until_a_compile:
+            if gc.isenabled():  # a trace makes many objects and no garbage to speak of, and would be a sixth slower
+                tracing.until_a_compile.callback(gc.enable)
+                gc.disable()
             return self._trace_frame(call, tracing, frame)
 
     def _at_the_limit(self, call: Call, frame: Frame) -> Fallback:

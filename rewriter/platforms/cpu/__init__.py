@@ -1,8 +1,11 @@
 """The CPU: C++ and oneDNN kernels for attention, linears and fused groups, and Inductor for the rest."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from rewriter.eight_bit.arithmetic import Multiplier
 from rewriter.engine.kernel import Kernel
@@ -54,4 +57,12 @@ class CPU(Platform):
         return [int8.CppInt8(precision), int8.OneDnnInt8(precision)] if precision == INT8 else []
 
     def backend(self) -> Backend:
-        return INDUCTOR if toolchain.compiler().available else EAGER
+        return Backend(INDUCTOR.name, _inductor) if toolchain.compiler().available else EAGER
+
+
+def _inductor(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    """Inductor's first compile waits seconds for its headers, on one core. Another builds the kernels meanwhile."""
+    dtypes = {x.dtype for x in example_inputs if isinstance(x, torch.nn.Parameter)} & toolchain.ELEMENTS.keys()
+    with ThreadPoolExecutor(1) as pool:
+        pool.map(toolchain.has_library, dtypes if len(dtypes) == 1 else ())
+        return INDUCTOR.compile(graph, example_inputs)
