@@ -361,6 +361,10 @@ def breaking(x):
     return F.rms_norm(y + head, [16]), head
 
 
+def idle(x):
+    return x.view(x.shape)
+
+
 def selecting(x):
     return F.rms_norm(x[x[..., 0] > 0], [16]) * torch.tensor([2.0])
 
@@ -371,7 +375,7 @@ def writing_and_viewing(x):
 
 @pytest.mark.filterwarnings("ignore:.*no rewrite spans:rewriter.RewriteWarning")
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
-@pytest.mark.parametrize("function", [breaking, selecting, writing_and_viewing, torch.Tensor.contiguous])
+@pytest.mark.parametrize("function", [breaking, selecting, writing_and_viewing, idle])
 def test_awkward_code_is_saved(function, backend, tmp_path):
     from_a_file(lambda: Function(function), tmp_path / "file", lambda model: model(X[1].clone()), backend=backend)
 
