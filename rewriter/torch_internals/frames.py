@@ -120,7 +120,7 @@ class CompiledFunction:
         self._callback: Any = convert and callback
 
     def run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """As torch.compile's own wrapper does, but without its settings for a trace, which cost a third of a call."""
+        """As torch.compile's own wrapper does, but without its settings for a trace, which cost a fifth of a call."""
         prior = set_eval_frame(None)
         try:
             set_eval_frame(self._callback)
