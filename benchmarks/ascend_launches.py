@@ -1,6 +1,6 @@
 """Counts a model's launches on the simulated Ascend device: eager, MindIE-SD alone, and rewriter.
 
-    tests/ascend/simulate benchmarks/ascend_launches.py [CASE...]
+    tests/platforms/ascend/simulate benchmarks/ascend_launches.py [CASE...]
 
 A block's count is the difference between two depths, so it leaves out the model's ends and what is done once a step.
 """

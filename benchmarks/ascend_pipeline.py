@@ -1,6 +1,6 @@
 """Runs a small Qwen-Image pipeline with random weights on the simulated Ascend device, from prompts to pictures.
 
-    tests/ascend/simulate benchmarks/ascend_pipeline.py
+    tests/platforms/ascend/simulate benchmarks/ascend_pipeline.py
 
 For eager, rewriter and MindIE-SD alone it prints each request's error, compiles and launches. They are no times.
 """

@@ -21,9 +21,9 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map_only
 
-from rewriter.capture.session import watching
-from rewriter.engine.prologue import split_prologue
+from rewriter.ir.prologue import split_prologue
 from rewriter.options import Options
+from rewriter.runtime.session import watching
 
 H100 = SimpleNamespace(
     name="H100",

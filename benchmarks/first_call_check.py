@@ -8,11 +8,11 @@ import harness
 import models
 import torch
 
-from rewriter.capture.session import watching
-from rewriter.measure.check import Compiled
-from rewriter.measure.timing import hardware, interleave
+from rewriter.numerics.check import Compiled
 from rewriter.options import Options
 from rewriter.reports.report import build_report
+from rewriter.runtime.session import watching
+from rewriter.timing.race import hardware, interleave
 
 
 def main() -> None:

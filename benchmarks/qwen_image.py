@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import rewriter
 from rewriter.errors import summary
-from rewriter.measure.timing import hardware, interleave, matmul_rate, seconds_of
+from rewriter.timing.race import hardware, interleave, matmul_rate, seconds_of
 
 _HOPELESS = 2  # times the best peer's time in the first round; such a peer gets no further round
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rewriter
-from rewriter.measure.timing import Run, hardware, interleave
+from rewriter.timing.race import Run, hardware, interleave
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 from audio_dit import AudioDiT, sample

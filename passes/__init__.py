@@ -1,4 +1,4 @@
-"""The built-in passes, rules and fusions, installed as `rewriter.passes`. `rewriter.pipeline` puts them in order."""
+"""The built-in passes, rules and fusions, installed as `rewriter.passes`. The pass manager puts them in order."""
 
 from .fusions import FUSIONS
 from .normalize import PASSES

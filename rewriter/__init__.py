@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rewriter.errors import RewriteError, RewriteWarning
+from rewriter.stored.pickles import register_moved_modules
 
 if TYPE_CHECKING:
     from rewriter.api import export, find_matches, load, optimize, profile, report, restore, save, verify
@@ -37,8 +38,10 @@ _HOMES = {
     "Report": "reports.report",
     "load_model": "cli.sources",
     "register_platform": "platforms.registry",
-    "_revive": "plan.pickles",  # saved models name it
+    "_revive": "stored.pickles",  # saved models name it
 }
+
+register_moved_modules()
 
 
 def __getattr__(name: str) -> Any:

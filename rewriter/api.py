@@ -11,25 +11,18 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from rewriter.capture import saving
-from rewriter.capture.components import ALL, Choice, chosen, components_of, module_of
-from rewriter.capture.dry_run import copied, leaving_no_trace
-from rewriter.capture.hook_chain import SESSION, stand_ins
-from rewriter.capture.region import Region, running_as_written
-from rewriter.capture.session import Session, watching
-from rewriter.capture.split import named_by
-from rewriter.capture.survey import survey
-from rewriter.capture.variants import PEERS, Variants
-from rewriter.eight_bit.switchboard import Setting, switched
-from rewriter.engine.kernel import Kernel
-from rewriter.engine.rule import Rule
+from rewriter._torch import pytree
+from rewriter.cache import bundle
 from rewriter.errors import RewriteError, RewriteWarning, unknown
-from rewriter.measure.accuracy import error, tensors_in
-from rewriter.measure.precision import higher_precision
-from rewriter.measure.profile import Profiler
-from rewriter.measure.timing import device_of, hardware, interleave, matmul_rate
-from rewriter.measure.verdict import Verification
-from rewriter.measure.verify import Checker
+from rewriter.frontend.components import ALL, Choice, chosen, components_of, module_of
+from rewriter.frontend.split import named_by
+from rewriter.ir.kernel import Kernel
+from rewriter.ir.rule import Rule
+from rewriter.lossy.switches import Setting, switched
+from rewriter.numerics.dry_run import copied, leaving_no_trace
+from rewriter.numerics.tolerance import error, tensors_in
+from rewriter.numerics.verify import Checker
+from rewriter.numerics.widening import higher_precision
 from rewriter.options import AUTO, Options, RegionName
 from rewriter.plan.model import ModelPlan
 from rewriter.platforms.backends import CompileFunction
@@ -38,8 +31,15 @@ from rewriter.reports.pipelines import merged
 from rewriter.reports.profile import Profile
 from rewriter.reports.report import Report, build_report
 from rewriter.reports.table import fold
-from rewriter.store import bundle
-from rewriter.torch_internals import pytree
+from rewriter.reports.verification import Verification
+from rewriter.runtime import saving
+from rewriter.runtime.profiler import Profiler
+from rewriter.runtime.region import Region, running_as_written
+from rewriter.runtime.session import Session, watching
+from rewriter.runtime.stand_in import SESSION, stand_ins
+from rewriter.runtime.survey import survey
+from rewriter.runtime.variants import PEERS, Variants
+from rewriter.timing.race import device_of, hardware, interleave, matmul_rate
 
 _Model = TypeVar("_Model")
 

@@ -1,9 +1,10 @@
 """What passes, rules, kernels and platforms are written against."""
 
-from rewriter.engine.edit import IN_AUTOCAST, erase_unused, replace, replace_all, same_strides
-from rewriter.engine.effects import Memory, is_pure, reshapes_in_place, same_value, storages, written_by
-from rewriter.engine.kernel import Kernel
-from rewriter.engine.nodes import (
+from rewriter._torch.tensors import size_hint
+from rewriter.ir.aliasing import Memory, is_pure, reshapes_in_place, same_value, storages, written_by
+from rewriter.ir.edit import IN_AUTOCAST, erase_unused, replace, replace_all, same_strides
+from rewriter.ir.kernel import Kernel
+from rewriter.ir.nodes import (
     arguments,
     aten,
     broadcasts_to,
@@ -17,28 +18,16 @@ from rewriter.engine.nodes import (
     source_of,
     value,
 )
-from rewriter.engine.pattern import (
-    Anything,
-    Exact,
-    Found,
-    Number,
-    Operand,
-    Pattern,
-    Through,
-    as_pattern,
-    call,
-    reshaped,
-)
-from rewriter.engine.prologue import HOIST
-from rewriter.engine.refusal import Refusal, require
-from rewriter.engine.rule import Fusion, Match, Rule
-from rewriter.engine.spellings import number, read
-from rewriter.engine.stages import Pass, Stage
-from rewriter.engine.unit import Unit
+from rewriter.ir.passes import Pass, Stage
+from rewriter.ir.pattern import Anything, Exact, Found, Number, Operand, Pattern, Through, as_pattern, call, reshaped
+from rewriter.ir.prologue import HOIST
+from rewriter.ir.refusal import Refusal, require
+from rewriter.ir.rule import Fusion, Match, Rule
+from rewriter.ir.spellings import number, read
+from rewriter.ir.unit import Unit
 from rewriter.ops.op import Op
 from rewriter.platforms.backends import Backend
 from rewriter.platforms.platform import Capability, Platform, Target
-from rewriter.torch_internals.tensors import size_hint
 
 __all__ = [
     "HOIST",

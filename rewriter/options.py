@@ -13,23 +13,24 @@ from typing import Any
 import torch
 
 from rewriter import ops
-from rewriter.eight_bit.arithmetic import Multiplier
-from rewriter.eight_bit.switchboard import Equipment
-from rewriter.engine.kernel import Kernel, require_callable
-from rewriter.engine.refusal import Refusal
-from rewriter.engine.rule import Rule
-from rewriter.engine.stages import Pass
 from rewriter.errors import RewriteWarning, unknown
-from rewriter.measure.blame import Culprit, Faults
+from rewriter.ir.kernel import Kernel, require_callable
+from rewriter.ir.passes import Pass
+from rewriter.ir.refusal import Refusal
+from rewriter.ir.rule import Rule
+from rewriter.lossy.arithmetic import Multiplier
+from rewriter.lossy.switches import Equipment
+from rewriter.numerics.bisection import Culprit, Faults
 from rewriter.ops.op import Op, target_of
-from rewriter.plan.graph import PLAIN, Fallback, Plan
-from rewriter.plan.pickles import saved_as
+from rewriter.plan.fallback import Fallback, Kind
+from rewriter.plan.graph import PLAIN, Plan
 from rewriter.plan.precision import PRECISIONS
 from rewriter.platforms.backends import EAGER, Backend, CompileFunction, find_backend
 from rewriter.platforms.platform import Platform, Target
 from rewriter.platforms.plugins import installed
 from rewriter.platforms.registry import detect_platform, find_platform, platform_named, platforms
 from rewriter.platforms.selection import added, ranked
+from rewriter.stored.pickles import saved_as
 
 AUTO = "auto"
 _, HOST = _PLACES = ("device", "host")
@@ -197,7 +198,7 @@ class Options:
         """One that is at fault declines, and says what it did."""
         enabled = [kernel for kernel in self._offered(platform, self.target) if kernel.name not in self.disable]
         return [
-            kernel.declining(Refusal(fault)) if (fault := faults.get(Culprit("kernel", kernel.name))) else kernel
+            kernel.declining(Refusal(fault)) if (fault := faults.get(Culprit(Kind.KERNEL, kernel.name))) else kernel
             for kernel in ranked(enabled, self.chosen, self._ops, platform)
         ]
 
@@ -213,24 +214,24 @@ class Options:
 
     def backend_for(self, platform: Platform, faults: Faults) -> Backend:
         backend = platform.backend() if self.backend == AUTO else self._chosen_backend()
-        return EAGER if ("backend", backend.name) in faults else backend
+        return EAGER if (Kind.BACKEND, backend.name) in faults else backend
 
     def _chosen_backend(self) -> Backend:
         return find_backend(self.backend, [backend for p in platforms() for backend in p.named_backends()])
 
     def shortfalls(self, platform: Platform, inputs: Sequence[Any], plan: Plan) -> Iterator[Fallback]:
         """What the platform lacks, and what the user asked for and does not get."""
-        yield from (Fallback("platform", reason) for reason in platform.shortfalls(self.target))
+        yield from (Fallback(Kind.PLATFORM, reason) for reason in platform.shortfalls(self.target))
         if self.preview:
             return
         if self.platform != AUTO and not any(platform.owns(x.device) for x in inputs if isinstance(x, torch.Tensor)):
             for lack in (x for x in platform.capabilities() if x.name == "device" and not x.available):
-                yield Fallback("choice", f"the platform {platform.name} was asked for, but {lack.detail}")
+                yield Fallback(Kind.CHOICE, f"the platform {platform.name} was asked for, but {lack.detail}")
         for name in self.chosen.values():
             for reason in {
                 site.declined[name] for site in plan.sites if name in site.unusable and name in site.declined
             }:
-                yield Fallback("choice", f"the kernel {name} was asked for, but {reason}")
+                yield Fallback(Kind.CHOICE, f"the kernel {name} was asked for, but {reason}")
 
 
 def _idle_kernels(rule: Rule, known_platforms: Sequence[str]) -> Iterator[str]:

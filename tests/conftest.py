@@ -9,14 +9,17 @@ from weakref import WeakSet
 import pytest
 import torch
 import torch._dynamo
+from stand_in_clock import on  # noqa: F401
 
-from rewriter.measure.tuner import Tuner
+from rewriter.compiler.tuner import Tuner
+from rewriter.platforms.registry import platforms, unregister_platform
 
 pytest.register_assert_rewrite("helpers")
 
 
 def pytest_configure(config):
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a pool would import torch again in each process
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
     gc.set_threshold(200_000, 50, 1000)  # importing and tracing make millions of objects that stay alive
 
 
@@ -39,13 +42,20 @@ def own_graphs(monkeypatch, tmp_path_factory, pytestconfig):
     for build in shared.glob("cpu-*[!k]"):  # the C++ kernels, which take long to build, without their locks
         shutil.copy(build, folder)
     monkeypatch.setenv("REWRITER_CACHE_DIR", str(folder))
-    monkeypatch.setattr("rewriter.store.cache._everyones", WeakSet())
+    monkeypatch.setattr("rewriter.cache.artifacts._everyones", WeakSet())
     yield
     shared.mkdir(parents=True, exist_ok=True)
     for build in folder.glob("cpu-*[!k]"):
         if not (shared / build.name).exists():
             shutil.copy(build, shared)
     shutil.rmtree(folder)
+
+
+@pytest.fixture(autouse=True)
+def no_platform_stays_registered():
+    yield
+    for platform in platforms():
+        unregister_platform(platform.name)
 
 
 @pytest.fixture(autouse=True)
@@ -62,8 +72,8 @@ def measured(monkeypatch):
 
     def give(of_kind=None, **seconds):
         timings = SimpleNamespace(get=lambda kind, default: of_kind(kind) if of_kind else seconds)
-        monkeypatch.setattr("rewriter.measure.trials.LEAST_ELEMENTS", 0)
-        monkeypatch.setattr("rewriter.measure.tuner.Bench.tune", lambda *_: Tuner(timings))
+        monkeypatch.setattr("rewriter.compiler.trials.LEAST_ELEMENTS", 0)
+        monkeypatch.setattr("rewriter.compiler.tuner.Autotuner.tune", lambda *_: Tuner(timings))
         return Tuner(timings)
 
     return give

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from rewriter.engine.guards import guard
 from rewriter.extend import (
     Pass,
     Refusal,
@@ -31,6 +30,7 @@ from rewriter.extend import (
     source_of,
     value,
 )
+from rewriter.ir.legality import guard
 
 from .metadata_uses import metadata_uses
 

@@ -6,6 +6,9 @@ from functools import cache
 import torch
 from torch.fx import Node
 
+from rewriter._torch import OpOverload
+from rewriter._torch.operators import schema
+from rewriter._torch.tensors import symbolically
 from rewriter.extend import (
     IN_AUTOCAST,
     Memory,
@@ -20,9 +23,6 @@ from rewriter.extend import (
     value,
     written_by,
 )
-from rewriter.torch_internals import OpOverload
-from rewriter.torch_internals.operators import schema
-from rewriter.torch_internals.tensors import symbolically
 
 
 @cache

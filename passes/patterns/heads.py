@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.fx import Node
 
-from rewriter.engine.nodes import axis_order
 from rewriter.extend import Found, Pattern, arguments, aten, is_reshape, is_tensor, same_shape, source_of, value
+from rewriter.ir.nodes import axis_order
 
 
 @dataclass

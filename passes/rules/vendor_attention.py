@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.engine.effects import VENDOR_ATTENTION
-from rewriter.engine.nodes import defaults
 from rewriter.extend import Match, Rule, require, same_size
+from rewriter.ir.aliasing import VENDOR_ATTENTION
+from rewriter.ir.nodes import defaults
 
 from ..patterns.vendor_call import VendorCall
 

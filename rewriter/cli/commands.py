@@ -12,11 +12,11 @@ from typing import Annotated, Any
 import typer
 
 import rewriter
+from rewriter.cache.disk import cache_contents, clear_cache
 from rewriter.cli.sources import LoadedModel, load_model, split_name
 from rewriter.cli.sources.errors import blaming, without_logs
 from rewriter.cli.terminal import complain, show, working
 from rewriter.errors import RewriteError
-from rewriter.plan.cache import cache_contents, clear_cache
 from rewriter.reports.files import check_destination, check_export, drafting
 from rewriter.reports.losses import losses
 from rewriter.reports.table import grid, paragraph, printable

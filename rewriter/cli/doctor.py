@@ -16,27 +16,27 @@ from rich.console import RenderableType
 
 import rewriter
 from rewriter import ops
-from rewriter.eight_bit.arithmetic import Multiplier
-from rewriter.eight_bit.operator import Input, Layer
-from rewriter.eight_bit.trial import why_unfit
-from rewriter.engine.edit import trace
-from rewriter.engine.kernel import Kernel
-from rewriter.engine.lower import Offer, lowering
-from rewriter.engine.nodes import arguments, dtype_name, value
-from rewriter.engine.unit import Unit
+from rewriter._torch.tensors import adjust_fake_results, fake_mode
+from rewriter.compiler.lower import Offer, lowering
+from rewriter.compiler.pipeline import run_passes
 from rewriter.errors import summary
-from rewriter.measure.accuracy import error, is_within_policy
-from rewriter.measure.timing import seconds_of
+from rewriter.ir.edit import trace
+from rewriter.ir.kernel import Kernel
+from rewriter.ir.nodes import arguments, dtype_name, value
+from rewriter.ir.unit import Unit
+from rewriter.lossy.arithmetic import Multiplier
+from rewriter.lossy.operator import Input, Layer
+from rewriter.lossy.trial import why_unfit
+from rewriter.numerics.tolerance import error, is_within_policy
 from rewriter.ops.op import Op
 from rewriter.ops.samples import SIZES, Case, Draw
-from rewriter.pipeline import run_passes
 from rewriter.plan.graph import BROKEN, Plan
 from rewriter.plan.precision import PRECISIONS
 from rewriter.platforms.platform import Capability, Platform, Target
 from rewriter.platforms.registry import find_platform, platforms
 from rewriter.platforms.selection import offered
 from rewriter.reports.table import grid, paragraph
-from rewriter.torch_internals.tensors import adjust_fake_results, fake_mode
+from rewriter.timing.race import seconds_of
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ROUNDS = 3

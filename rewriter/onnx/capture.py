@@ -14,16 +14,16 @@ from torch import Tensor, nn
 from torch.export.graph_signature import InputKind
 from torch.fx import Graph, GraphModule, Node
 
-from rewriter.capture.dry_run import leaving_no_trace
-from rewriter.capture.region import running_as_written
-from rewriter.engine.effects import storages, written_by
-from rewriter.engine.nodes import aten, value
+from rewriter._torch import pytree
+from rewriter._torch.operators import METADATA_ASSERTION
+from rewriter._torch.tensors import branched_on, symbols_of
 from rewriter.errors import RewriteError, summary
+from rewriter.ir.aliasing import storages, written_by
+from rewriter.ir.nodes import aten, value
+from rewriter.numerics.dry_run import leaving_no_trace
 from rewriter.onnx.repeats import BlockCall, Recorder, Tracing, standing_in
 from rewriter.onnx.sizes import KeepingSizesOpen, TableMakers, as_dynamic_shapes, grid_sizes, open_axes, pooled_over
-from rewriter.torch_internals import pytree
-from rewriter.torch_internals.operators import METADATA_ASSERTION
-from rewriter.torch_internals.tensors import branched_on, symbols_of
+from rewriter.runtime.region import running_as_written
 
 
 class TakenForFixed(Exception):

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from rewriter.capture.progress import log
-from rewriter.engine.nodes import value
-from rewriter.engine.unit import Unit
+from rewriter._torch.tensors import formula
+from rewriter.compiler.pipeline import passes_for, run_passes
 from rewriter.errors import RewriteError, summary
-from rewriter.measure.accuracy import FLOOR, error
+from rewriter.frontend.progress import log
+from rewriter.ir.nodes import value
+from rewriter.ir.unit import Unit
+from rewriter.numerics.tolerance import FLOOR, error
 from rewriter.onnx.capture import FlatCall, Program, TakenForFixed, capture_call, real_results
 from rewriter.onnx.repeats import marked_call
 from rewriter.onnx.sizes import Axis, with_two_samples
 from rewriter.options import Options
-from rewriter.pipeline import passes_for, run_passes
 from rewriter.plan.graph import SNAPSHOTS, Plan
-from rewriter.torch_internals.tensors import formula
 
 EXTERNAL_DATA_BYTES = 1 << 30  # well below the 2 GB that one protobuf message can hold
 _PACKAGES = ("onnx", "onnxscript")

@@ -17,13 +17,13 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
-from rewriter.capture.hook_chain import StandIn
-from rewriter.capture.likeness import likeness
-from rewriter.capture.split import BLOCK, split
+from rewriter._torch import TorchDispatchMode, pytree
+from rewriter._torch.operators import schema
+from rewriter._torch.tensors import formula, is_ordinary, storage_id
+from rewriter.frontend.split import BLOCK, split
 from rewriter.options import AUTO
-from rewriter.torch_internals import TorchDispatchMode, pytree
-from rewriter.torch_internals.operators import schema
-from rewriter.torch_internals.tensors import formula, is_ordinary, storage_id
+from rewriter.runtime.signature import signature
+from rewriter.runtime.stand_in import StandIn
 
 DOMAIN, MARK, REPEAT = "rewriter.repeats", "Mark", "Repeat"
 Around = Callable[[nn.Module, Callable[..., Any], Any, Any], Any]
@@ -167,7 +167,7 @@ def _settings(module: nn.Module, forward: Any) -> Hashable:
         return isinstance(x, partial) or (isinstance(x, FunctionType) and bool(x.__closure__ or x.__defaults__))
 
     attributes = (x for part in module.modules() for x in vars(part).values())
-    return likeness(module, forward, (), {}), tuple(map(id, filter(holds_values, attributes)))
+    return signature(module, forward, (), {}), tuple(map(id, filter(holds_values, attributes)))
 
 
 class _Traced(NamedTuple):

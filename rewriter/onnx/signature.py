@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
-from rewriter.engine.nodes import dtype_name, value
+from rewriter._torch.tensors import formula, size_hint
+from rewriter.ir.nodes import dtype_name, value
 from rewriter.onnx.capture import Program
-from rewriter.torch_internals.tensors import formula, size_hint
 
 BATCH = "batch"
 

@@ -12,9 +12,9 @@ from torch.export import Dim
 from torch.fx import Graph
 from torch.overrides import TorchFunctionMode
 
-from rewriter.engine.nodes import operator_name, value
-from rewriter.torch_internals import pytree
-from rewriter.torch_internals.tensors import branched_on, size_hint, symbols_of
+from rewriter._torch import pytree
+from rewriter._torch.tensors import branched_on, size_hint, symbols_of
+from rewriter.ir.nodes import operator_name, value
 
 Axis = tuple[str, int]  # of an input
 _WINDOWS = re.compile(r"pool|^conv|unfold|im2col|col2im")

@@ -11,8 +11,8 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from rewriter import ops
-from rewriter.engine.nodes import arguments, aten, value
 from rewriter.errors import RewriteError
+from rewriter.ir.nodes import arguments, aten, value
 from rewriter.onnx.tables import Tables
 from rewriter.ops.op import Op
 

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from rewriter.engine.edit import erase_unused
-from rewriter.engine.effects import is_pure, storages
-from rewriter.engine.nodes import aten, is_conversion, is_reshape, is_tensor, source_of, value
+from rewriter._torch import OpOverload, pytree
+from rewriter._torch.tensors import size_hint
+from rewriter.ir.aliasing import is_pure, storages
+from rewriter.ir.edit import erase_unused
+from rewriter.ir.nodes import aten, is_conversion, is_reshape, is_tensor, source_of, value
 from rewriter.onnx.capture import Program, fresh
-from rewriter.torch_internals import OpOverload, pytree
-from rewriter.torch_internals.tensors import size_hint
 
 _MOVES = {
     aten.cat.default,

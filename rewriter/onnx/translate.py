@@ -14,17 +14,17 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from rewriter.engine.edit import erase_unused, replace
-from rewriter.engine.nodes import arguments, value
+from rewriter._torch import pytree
+from rewriter._torch.compilers import quiet_onnx_exporter
+from rewriter._torch.tensors import branched_on, formula, size_hint, symbols_of
 from rewriter.errors import RewriteError, summary
+from rewriter.ir.edit import erase_unused, replace
+from rewriter.ir.nodes import arguments, value
 from rewriter.onnx.capture import FlatCall, Program, capture, fresh
 from rewriter.onnx.sizes import Axis, as_dynamic_shapes
 from rewriter.onnx.standard import OPSET, SDPA, standard_form
 from rewriter.onnx.tables import Tables, fold_complex_tables
 from rewriter.ops.op import Op
-from rewriter.torch_internals import pytree
-from rewriter.torch_internals.compilers import quiet_onnx_exporter
-from rewriter.torch_internals.tensors import branched_on, formula, size_hint, symbols_of
 
 DOMAIN = "rewriter"
 

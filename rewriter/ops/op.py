@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 import torch
 
+from rewriter._torch import OpOverload, OpOverloadPacket
 from rewriter.ops.samples import Draw, Sample
-from rewriter.torch_internals import OpOverload, OpOverloadPacket
 
 _LIBRARY = torch.library.Library("rewriter", "FRAGMENT")
 

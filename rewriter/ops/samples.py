@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rewriter.torch_internals import pytree
+from rewriter._torch import pytree
 
 SIZES = [(2, 77, 3, 64), (1, 1024, 4, 128)]  # batch, tokens, heads, head size
 PAIRINGS = {"interleaved": True, "halves": False}  # of RoPE's channels

@@ -3,6 +3,7 @@
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
+from rewriter.plan.fallback import Fallback
 from rewriter.plan.precision import LinearPrecision
 
 PLAIN = "plain"  # in a kernel's place: the op's own function
@@ -57,14 +58,6 @@ class NearMiss:
 
 
 @dataclass(frozen=True)
-class Fallback:
-    """Why code runs without some or all of what `optimize` would do to it."""
-
-    kind: str
-    reason: str
-
-
-@dataclass(frozen=True)
 class Compile:
     """One time that a region got a graph."""
 
@@ -75,10 +68,15 @@ class Compile:
 
 
 @dataclass(frozen=True)
-class PassTime:
+class PassRun:
+    """What one pass did to one graph."""
+
     stage: str
     name: str
     seconds: float
+    added: int  # nodes; one that was changed counts as added and as removed
+    removed: int
+    is_own: bool  # the user gave it in `passes=`
 
 
 @dataclass(frozen=True)
@@ -111,7 +109,7 @@ class Plan:
     precision: list[LinearPrecision] = field(default_factory=list)  # as far as the graph alone decides it
     fallbacks: list[Fallback] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)  # why its first call was not compared with the original's
-    passes: list[PassTime] = field(default_factory=list)
+    passes: list[PassRun] = field(default_factory=list)
     operators: dict[str, dict[str, int]] = field(default_factory=dict)  # counts, by snapshot
     listings: dict[str, list[Line]] = field(default_factory=dict)  # by snapshot, if an export asked for them
     has_given_up: bool = False  # the captured graph runs instead
@@ -122,7 +120,8 @@ class Plan:
 
     @property
     def changes_anything(self) -> bool:
-        return bool(self.matches) or any(site.kernel != PLAIN for site in self.other_sites)
+        has_own_edits = any(run.is_own and (run.added or run.removed) for run in self.passes)
+        return bool(self.matches) or has_own_edits or any(site.kernel != PLAIN for site in self.other_sites)
 
     def outline(self) -> list[tuple[str, ...]]:
         """What was matched, chosen and missed, without the places."""

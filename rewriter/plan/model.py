@@ -4,7 +4,8 @@ import json
 from dataclasses import asdict, dataclass, field
 
 from rewriter.errors import RewriteError
-from rewriter.plan.graph import Compile, Fallback, Plan
+from rewriter.plan.fallback import Fallback, Kind
+from rewriter.plan.graph import Compile, Plan
 from rewriter.plan.precision import Budget, LinearPrecision
 
 VERSION = 1
@@ -24,7 +25,7 @@ class Part:
 
     @property
     def graph_break(self) -> Fallback | None:
-        return next((why for why in self.fallbacks if why.kind == "graph break"), None)
+        return next((why for why in self.fallbacks if why.kind == Kind.BREAK), None)
 
 
 @dataclass(frozen=True)

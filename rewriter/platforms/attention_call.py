@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rewriter.engine.nodes import same_size
+from rewriter.ir.nodes import same_size
 
 
 class AttentionCall(NamedTuple):

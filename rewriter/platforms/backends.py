@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from rewriter.engine.effects import is_view
-from rewriter.engine.nodes import aten, holds, is_cast, is_tensor, is_widening, tests_values, value
+from rewriter._torch.compilers import inductor, inductor_settings, named_backend
+from rewriter.cache.disk import digest
 from rewriter.errors import unknown
-from rewriter.plan.cache import digest
-from rewriter.plan.graph import NO_BACKEND, Fallback
-from rewriter.torch_internals.compilers import inductor, inductor_settings, named_backend
+from rewriter.ir.aliasing import is_view
+from rewriter.ir.nodes import aten, holds, is_cast, is_tensor, is_widening, tests_values, value
+from rewriter.plan.fallback import Fallback
+from rewriter.plan.graph import NO_BACKEND
 
 CompileFunction = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 

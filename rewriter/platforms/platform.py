@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rewriter.eight_bit.arithmetic import Multiplier
-from rewriter.engine.kernel import Kernel
-from rewriter.engine.stages import Pass
+from rewriter._torch import OpOverload
+from rewriter.ir.kernel import Kernel
+from rewriter.ir.passes import Pass
+from rewriter.lossy.arithmetic import Multiplier
 from rewriter.platforms.backends import EAGER, Backend
-from rewriter.torch_internals import OpOverload
 
 
 class Capability(NamedTuple):

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from rewriter.eight_bit import operator  # noqa: F401 (as for the next one)
-from rewriter.engine import sdpa_choice  # noqa: F401 (exported code imports this module for every kernel's operator)
 from rewriter.errors import unknown
+from rewriter.ir import sdpa_choice  # noqa: F401 (exported code imports this module for every kernel's operator)
+from rewriter.lossy import operator  # noqa: F401 (as for the next one)
 from rewriter.platforms.ascend import Ascend
 from rewriter.platforms.cpu import CPU
 from rewriter.platforms.gpu import CUDA, MPS, ROCm
@@ -14,18 +14,23 @@ from rewriter.platforms.platform import Platform, Target
 from rewriter.platforms.plugins import installed
 
 _BUILT_IN = [CPU(), Ascend(), CUDA(), ROCm(), MPS()]
-_registered: list[Platform] = []
+_registered: dict[str, Platform] = {}
 
 
 def register_platform(platform: Platform) -> None:
     """Makes a platform known by its name and its devices. It takes precedence over earlier ones."""
     if not isinstance(platform, Platform) or not all(hasattr(platform, key) for key in ("name", "device_type")):
         raise TypeError("expected an instance of a Platform subclass that sets `name` and `device_type`")
-    _registered.append(platform)
+    unregister_platform(platform.name)
+    _registered[platform.name] = platform
+
+
+def unregister_platform(name: str) -> None:
+    _registered.pop(name, None)
 
 
 def platforms() -> list[Platform]:
-    known = [*_BUILT_IN, *installed("rewriter.platforms", Platform), *_registered]
+    known = [*_BUILT_IN, *installed("rewriter.platforms", Platform), *_registered.values()]
     return list({platform.name: platform for platform in known}.values())
 
 

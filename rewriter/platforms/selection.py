@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from rewriter.engine.kernel import Epilogue, Kernel
-from rewriter.engine.refusal import Missing, Refusal
-from rewriter.engine.rule import Rule
+from rewriter.ir.kernel import Epilogue, Kernel
+from rewriter.ir.refusal import Missing, Refusal
+from rewriter.ir.rule import Rule
 from rewriter.ops.op import Op
 from rewriter.plan.graph import PLAIN
 from rewriter.platforms.platform import Platform, Target

@@ -4,12 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from rewriter.plan.fallback import Kind, Trait
 from rewriter.plan.graph import PLAIN
 from rewriter.plan.precision import PRECISIONS
 
 Data = Mapping[str, Any]
-_SLOWER = "slower"
-_NO_LOSS = (_SLOWER, "slower replay", "late", "stale", "platform")  # of the process, or shown as lost kernels
 
 
 class Loss(NamedTuple):
@@ -37,7 +36,7 @@ def losses(earlier: Data, report: Data) -> list[Loss]:
 
 
 def _without_regions_that_gave_way(earlier: Data, report: Data) -> Data:
-    slower = [x for x in report["fallbacks"] if x["kind"] == _SLOWER and not report["precision"]]
+    slower = [x for x in report["fallbacks"] if x["kind"] == Kind.SLOWER and not report["precision"]]
     regions = {(x["component"], x["module"] and f"{x['module']}.") for x in slower}
 
     def is_in_one(site: Data) -> bool:
@@ -85,7 +84,7 @@ def _fallbacks(then: Data, now: Data) -> Iterator[Loss]:
 
     before, after = regions(then) if "fallbacks" in then else regions(now), regions(now)
     known = {x["reason"] for x in then.get("fallbacks", ())}
-    for kind in (kind for kind in after - before if kind not in _NO_LOSS):
+    for kind in (kind for kind in after - before if Trait.LOSS in Kind(kind).traits):
         reasons = sorted((x["reason"] for x in now["fallbacks"] if x["kind"] == kind), key=known.__contains__)
         yield Loss(f"the count of regions with the fallback '{kind}'", before[kind], after[kind], reasons[0])
     broken = then.get("pieces", {}).keys() & now["pieces"].keys()

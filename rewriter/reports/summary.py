@@ -18,14 +18,6 @@ _ORIGINS = {
     "cache": "taken from the cache",
     "file": "taken from the file",
 }
-_ADVICE = {  # by the kind of fallback; the reasons of the others say what to do
-    "graph break": "Move the line that breaks the graph out of the block, or keep its value a tensor.",
-    "capture": "Give `regions=` the parts of such a region that can be captured.",
-    "compile": 'Run `rewriter doctor`, and try `backend="eager"`, which keeps the rewrites.',
-    "recompiles": "Raise `max_compiles`, or keep what changes from call to call in tensors.",
-    "precision": "Raise `max_error`; in half precision, the roundings alone can use it up.",
-    **dict.fromkeys(["rule", "pass", "kernel", "backend", "check"], "Run `rewriter verify` to see the faulty site."),
-}
 
 
 def in_words(counts: Mapping[str, int]) -> str:
@@ -60,7 +52,7 @@ def _shortfalls(report: Any, most: int | None) -> Parts:
     if not (report.fallbacks or report.near_misses or refused):
         yield paragraph("Nothing was missed, refused or left uncompiled." if report.matches else "No rule came close.")
     yield from _notes("Graph breaks and fallbacks", report.fallbacks, most)
-    yield from map(_advice, dict.fromkeys(filter(None, (_ADVICE.get(note.kind) for note in report.fallbacks))))
+    yield from map(_advice, dict.fromkeys(filter(None, (note.kind.advice for note in report.fallbacks))))
     columns = ["op", "source", "reason"]
     yield from table("Near misses", columns, report.near_misses, lambda m: (m.op, short(m.source), m.reason), most)
     if report.near_misses:

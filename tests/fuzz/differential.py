@@ -19,13 +19,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 import rewriter
-from rewriter.engine.edit import trace
-from rewriter.engine.unit import Unit
+from rewriter._torch.tensors import fake_mode
+from rewriter.compiler.pipeline import passes_for, run_passes
+from rewriter.ir.edit import trace
+from rewriter.ir.unit import Unit
 from rewriter.options import Options
-from rewriter.pipeline import passes_for, run_passes
 from rewriter.plan.graph import Plan
 from rewriter.platforms.registry import find_platform
-from rewriter.torch_internals.tensors import fake_mode
 
 NARROW = (torch.float16, torch.bfloat16, torch.float32)
 PASSES = passes_for(Options("cpu"), find_platform("cpu"))

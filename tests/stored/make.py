@@ -1,7 +1,7 @@
 """Writes the files that the current rewriter stores for a user into a folder: python tests/stored/make.py FOLDER
 
 Each folder here was written by the release that it is named after, and is never written again. It keeps the formats
-that were new in that release. A surface.json lists a release's public names, each with its parameters.
+that were new in that release.
 """
 
 import copy

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from rewriter._torch.modules import module_call, unwrapped
 from rewriter.cli.sources.program import Program
-from rewriter.torch_internals.modules import module_call, unwrapped
 
 _NOT_USERS = ("torch", "rewriter")
 

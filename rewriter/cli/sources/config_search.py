@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from rewriter.capture.components import is_denoiser
 from rewriter.cli.sources.errors import SourceError
+from rewriter.frontend.components import is_denoiser
 
 CONFIG = "config.json"
 _USUAL = ("transformer", "unet", "transformer_2")

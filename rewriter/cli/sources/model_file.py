@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import nn
 
+from rewriter._torch.modules import uncompiled
 from rewriter.api import restore
-from rewriter.capture.components import is_a_model, module_of
 from rewriter.cli.sources.errors import SourceError
 from rewriter.cli.sources.loaded_model import LoadedModel
 from rewriter.cli.sources.program import Program
-from rewriter.torch_internals.modules import uncompiled
+from rewriter.frontend.components import is_a_model, module_of
 
 NAMES = frozenset({"model", "example_inputs"})
 _MAIN_TESTS = ("__name__ == '__main__'", "'__main__' == __name__")

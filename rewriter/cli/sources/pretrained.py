@@ -37,7 +37,7 @@ def load(source: str, component: str | None, request: Request) -> LoadedModel:
         faults = "; ".join(mistyped(config, model_class, strictly=True))
         cause = f"in {label}, {faults}" if faults else f"{label} gives no {model_class.__name__}: {summary(error)}"
         raise SourceError(cause) from error
-    origin = f"Built {type(model).__name__} without weights, with inputs for {sizes}"
+    origin = f"BackendCode {type(model).__name__} without weights, with inputs for {sizes}"
     if others:
         origin += f". That is {component or 'its own model'}; --module also takes {', '.join(others)}"
     return LoadedModel(model, (), inputs, files=[file.absolute()], origin=origin)

@@ -14,12 +14,12 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from rewriter.api import find_matches
-from rewriter.capture.dry_run import copied
 from rewriter.cli.sources import model_file
 from rewriter.cli.sources.call_stack import CallStack
 from rewriter.cli.sources.errors import SourceError, without_logs
 from rewriter.cli.sources.loaded_model import LoadedModel
 from rewriter.cli.sources.program import Program
+from rewriter.numerics.dry_run import copied
 
 
 class _Stop(BaseException):

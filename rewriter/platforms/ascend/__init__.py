@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from rewriter.eight_bit.arithmetic import Multiplier
-from rewriter.engine.kernel import Kernel
-from rewriter.engine.nodes import dtype_name, is_tensor, value
-from rewriter.engine.prologue import HOIST
-from rewriter.engine.stages import Pass, Stage
-from rewriter.engine.unit import Unit
+from rewriter._torch import OpOverload
 from rewriter.errors import RewriteError
-from rewriter.plan.graph import Fallback
+from rewriter.ir.kernel import Kernel
+from rewriter.ir.nodes import dtype_name, is_tensor, value
+from rewriter.ir.passes import Pass, Stage
+from rewriter.ir.prologue import HOIST
+from rewriter.ir.unit import Unit
+from rewriter.lossy.arithmetic import Multiplier
+from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.precision import INT8
 from rewriter.platforms.ascend import (
     activations,
@@ -36,7 +37,6 @@ from rewriter.platforms.ascend.limits import ALIASES, CHIPS
 from rewriter.platforms.backends import EAGER, Backend
 from rewriter.platforms.platform import Capability, Machine, Platform, Target
 from rewriter.platforms.plugins import versions
-from rewriter.torch_internals import OpOverload
 
 
 class Ascend(Platform):
@@ -126,4 +126,4 @@ def _note_unsupported_dtypes(unit: Unit) -> None:
             if dtype.is_complex or (dtype == torch.float64 and not is_a_python_float):
                 left[f"{dtype_name(dtype)} at {unit.place(node).source}"] = None
     if left:
-        unit.plan.fallbacks.append(Fallback("dtype", f"arithmetic that an NPU lacks is left: {', '.join(left)}"))
+        unit.plan.fallbacks.append(Fallback(Kind.DTYPE, f"arithmetic that an NPU lacks is left: {', '.join(left)}"))

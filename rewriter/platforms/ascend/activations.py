@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from rewriter import ops
-from rewriter.engine.edit import replace
-from rewriter.engine.kernel import Kernel
-from rewriter.engine.nodes import arguments, aten, source_of, value
-from rewriter.engine.refusal import require
+from rewriter.ir.edit import replace
+from rewriter.ir.kernel import Kernel
+from rewriter.ir.nodes import arguments, aten, source_of, value
+from rewriter.ir.refusal import require
 from rewriter.ops.gelu_mlp import between_linears
 from rewriter.platforms.ascend.chip import Chip
 from rewriter.platforms.ascend.vendor import torch_npu

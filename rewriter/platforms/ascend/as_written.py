@@ -5,11 +5,11 @@ from collections.abc import Iterable
 import torch
 from torch.fx import Node
 
-from rewriter.engine.edit import ORIGIN, copy_of, erase_unused
-from rewriter.engine.effects import is_pure, storages, writes
-from rewriter.engine.nodes import aten, is_tensor, value
-from rewriter.engine.stages import Pass, Stage
-from rewriter.engine.unit import Unit
+from rewriter.ir.aliasing import is_pure, storages, writes
+from rewriter.ir.edit import ORIGIN, copy_of, erase_unused
+from rewriter.ir.nodes import aten, is_tensor, value
+from rewriter.ir.passes import Pass, Stage
+from rewriter.ir.unit import Unit
 from rewriter.plan.graph import PLAIN
 
 _UNFUSED_SDPA = 10  # launches, at least; where it could be fused, a kernel has taken it

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from rewriter import ops
-from rewriter.engine.edit import replace
-from rewriter.engine.kernel import Kernel, require_suited
-from rewriter.engine.nodes import arguments, dtype_name, same_size, value
-from rewriter.engine.prologue import hoisted
-from rewriter.engine.refusal import require
+from rewriter.ir.edit import replace
+from rewriter.ir.kernel import Kernel, require_suited
+from rewriter.ir.nodes import arguments, dtype_name, same_size, value
+from rewriter.ir.prologue import hoisted
+from rewriter.ir.refusal import require
 from rewriter.platforms.ascend import vendor
 from rewriter.platforms.ascend.backends import ACL_GRAPHS
 from rewriter.platforms.ascend.chip import Chip

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from rewriter.engine.edit import IN_AUTOCAST, emit
-from rewriter.engine.nodes import is_tensor, value
-from rewriter.torch_internals import OpOverload
-from rewriter.torch_internals.dispatch import has_kernel
+from rewriter._torch import OpOverload
+from rewriter._torch.dispatch import has_kernel
+from rewriter.ir.edit import IN_AUTOCAST, emit
+from rewriter.ir.nodes import is_tensor, value
 
 
 @torch.library.custom_op("rewriter::npu_autocast_weight", mutates_args=())

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from rewriter._torch.backend_code import BackendCode
+from rewriter._torch.compilers import named_backend
 from rewriter.errors import RewriteError
 from rewriter.platforms.ascend import vendor
 from rewriter.platforms.ascend.autocast import use_autocasts_cache
 from rewriter.platforms.ascend.tracing import keeping_sizes_symbolic
 from rewriter.platforms.backends import Backend
-from rewriter.torch_internals.built import Built
-from rewriter.torch_internals.compilers import named_backend
 
 TORCHAIR = ("torchair", "npu")
 ACL_GRAPHS = ("npugraph_ex", "npugraphs")
@@ -33,7 +33,7 @@ def _mindie(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]
         def apply_pattern_match_passes(cls, graph: GraphModule, inputs: Any) -> None:
             built.note(graph, graph)  # the passes after this one change it in place
 
-    built = Built(graph)
+    built = BackendCode(graph)
     use_autocasts_cache(graph)
     config = compilation.CompilationConfig
     with _compiling:  # the switch belongs to the whole process

@@ -7,13 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rewriter.engine.nodes import dtype_name, same_size
-from rewriter.engine.refusal import Missing, require
+from rewriter._torch.tensors import is_ordinary
+from rewriter.ir.nodes import dtype_name, same_size
+from rewriter.ir.refusal import Missing, require
 from rewriter.platforms.ascend import vendor
 from rewriter.platforms.ascend.backends import TORCHAIR
 from rewriter.platforms.ascend.limits import ALIASES, CHIPS, UNKNOWN, Limits
 from rewriter.platforms.platform import Capability, Target
-from rewriter.torch_internals.tensors import is_ordinary
 
 _ASSUMED = "a2"
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.engine.kernel import Kernel
-from rewriter.engine.nodes import same_size
-from rewriter.engine.refusal import require
+from rewriter.ir.kernel import Kernel
+from rewriter.ir.nodes import same_size
+from rewriter.ir.refusal import require
 from rewriter.platforms.ascend import vendor
 from rewriter.platforms.ascend.chip import Chip
 

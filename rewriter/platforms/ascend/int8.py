@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rewriter.eight_bit.arithmetic import Multiplier, Norm, Quantized, padded, rotated, rotation
-from rewriter.engine.refusal import require
+from rewriter.ir.refusal import require
+from rewriter.lossy.arithmetic import Multiplier, Norm, Quantized, padded, rotated, rotation
 from rewriter.plan.precision import INT8
 from rewriter.platforms.ascend import vendor
 from rewriter.platforms.ascend.chip import Chip

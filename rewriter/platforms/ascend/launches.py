@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from rewriter.engine.edit import erase_unused, replace
-from rewriter.engine.effects import Memory, is_pure, is_view, reshapes_in_place, storages
-from rewriter.engine.nodes import aten, axis_order, is_reshape, is_tensor, source_of, value
-from rewriter.engine.prologue import HOIST, is_movable
-from rewriter.engine.stages import Pass, Stage
-from rewriter.engine.unit import Unit
-from rewriter.torch_internals.tensors import fake_mode, is_ordinary, size_hint
+from rewriter._torch.tensors import fake_mode, is_ordinary, size_hint
+from rewriter.ir.aliasing import Memory, is_pure, is_view, reshapes_in_place, storages
+from rewriter.ir.edit import erase_unused, replace
+from rewriter.ir.nodes import aten, axis_order, is_reshape, is_tensor, source_of, value
+from rewriter.ir.passes import Pass, Stage
+from rewriter.ir.prologue import HOIST, is_movable
+from rewriter.ir.unit import Unit
 
 
 class Copied(NamedTuple):

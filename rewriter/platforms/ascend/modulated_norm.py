@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from rewriter import ops
-from rewriter.engine.kernel import Kernel
-from rewriter.engine.nodes import arguments, same_size
-from rewriter.engine.refusal import require
+from rewriter.ir.kernel import Kernel
+from rewriter.ir.nodes import arguments, same_size
+from rewriter.ir.refusal import require
 from rewriter.platforms.ascend import rms_norm
 from rewriter.platforms.ascend.chip import Chip, widest
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rewriter.engine.kernel import Kernel
-from rewriter.engine.nodes import same_shape, same_size
-from rewriter.engine.prologue import hoisted
-from rewriter.engine.refusal import require
+from rewriter.ir.kernel import Kernel
+from rewriter.ir.nodes import same_shape, same_size
+from rewriter.ir.prologue import hoisted
+from rewriter.ir.refusal import require
 from rewriter.ops import fused
 from rewriter.platforms.ascend.chip import Chip
 

@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from rewriter import ops
-from rewriter.engine.edit import SITES, origins, replace_all
-from rewriter.engine.effects import Memory, between, is_opaque
-from rewriter.engine.kernel import Kernel
-from rewriter.engine.nodes import aten, is_tensor, same_shape, source_of, value
-from rewriter.engine.prologue import hoisted
-from rewriter.engine.refusal import require
+from rewriter.ir.aliasing import Memory, between, is_opaque
+from rewriter.ir.edit import SITES, origins, replace_all
+from rewriter.ir.kernel import Kernel
+from rewriter.ir.nodes import aten, is_tensor, same_shape, source_of, value
+from rewriter.ir.prologue import hoisted
+from rewriter.ir.refusal import require
 from rewriter.platforms.ascend.chip import Chip
 from rewriter.platforms.ascend.vendor import torch_npu
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.engine.kernel import Kernel
-from rewriter.engine.nodes import same_size
-from rewriter.engine.prologue import hoisted
-from rewriter.engine.refusal import require
+from rewriter.ir.kernel import Kernel
+from rewriter.ir.nodes import same_size
+from rewriter.ir.prologue import hoisted
+from rewriter.ir.refusal import require
 from rewriter.ops import fused
 from rewriter.platforms.ascend.chip import Chip, widest
 from rewriter.platforms.ascend.vendor import torch_npu

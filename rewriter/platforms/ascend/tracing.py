@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rewriter.engine.nodes import aten
-from rewriter.torch_internals import OpOverload, pytree
-from rewriter.torch_internals.dispatch import call_at, has_kernel, outside_tracing, set_tracing_kernel, tracing_kernel
-from rewriter.torch_internals.operators import WEIGHT_NORM, schema
-from rewriter.torch_internals.tensors import is_fake, size_hint, storage_id
+from rewriter._torch import OpOverload, pytree
+from rewriter._torch.dispatch import call_at, has_kernel, outside_tracing, set_tracing_kernel, tracing_kernel
+from rewriter._torch.operators import WEIGHT_NORM, schema
+from rewriter._torch.tensors import is_fake, size_hint, storage_id
+from rewriter.ir.nodes import aten
 
 
 @torch.library.custom_op("rewriter::npu_sdpa", mutates_args=())

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from rewriter.eight_bit.arithmetic import Multiplier
-from rewriter.engine.kernel import Kernel
-from rewriter.measure.timing import processor_name
+from rewriter.ir.kernel import Kernel
+from rewriter.lossy.arithmetic import Multiplier
 from rewriter.plan.precision import INT8
 from rewriter.platforms.backends import EAGER, INDUCTOR, Backend, inductors_requirements
 from rewriter.platforms.cpu import attention, convolution, fusions, int8, linear, recurrence, toolchain
 from rewriter.platforms.platform import Capability, Machine, Platform, Target
+from rewriter.timing.race import processor_name
 
 
 class CPU(Platform):

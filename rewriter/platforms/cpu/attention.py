@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.engine.kernel import Challenger
-from rewriter.engine.nodes import same_shape, same_size
-from rewriter.engine.refusal import require
+from rewriter.ir.kernel import TimedKernel
+from rewriter.ir.nodes import same_shape, same_size
+from rewriter.ir.refusal import require
 from rewriter.platforms.attention_call import AttentionCall
 from rewriter.platforms.cpu import native, toolchain
 from rewriter.platforms.cpu.operands import require_cpu_floats
@@ -60,4 +60,4 @@ def _run(**args: Any) -> Tensor:
     return call.swapped(cpu_attention(*map(call.swapped, call.operands), keep, call.factor, call.causal))
 
 
-KERNELS = [Challenger(NAME, ops.attention, _run, _check, _is_allowed)]
+KERNELS = [TimedKernel(NAME, ops.attention, _run, _check, _is_allowed)]

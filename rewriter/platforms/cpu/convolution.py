@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from rewriter.engine.kernel import Challenger
-from rewriter.engine.nodes import aten, defaults, dtype_name, same_size, value
-from rewriter.engine.refusal import require
+from rewriter._torch import OpOverload
+from rewriter._torch.operators import onednn_takes, schema
+from rewriter.ir.kernel import TimedKernel
+from rewriter.ir.nodes import aten, defaults, dtype_name, same_size, value
+from rewriter.ir.refusal import require
 from rewriter.ops.numerics import autocast_dtype
 from rewriter.ops.op import AtenOp
 from rewriter.ops.samples import Sample
 from rewriter.platforms.cpu.operands import require_cpu_floats
-from rewriter.torch_internals import OpOverload
-from rewriter.torch_internals.operators import onednn_takes, schema
 
 NAME = "fp32_conv"
 _BY_RANK = {
@@ -26,7 +26,7 @@ _BY_RANK = {
 }
 
 
-class _InHalfPrecision(Challenger):
+class _InHalfPrecision(TimedKernel):
     def concerns(self, node: Node) -> bool:
         return node.target == self.target and value(node).dtype in (torch.bfloat16, torch.float16)
 
@@ -59,7 +59,7 @@ def _in_fp32(target: OpOverload, rank: int) -> Callable[..., Tensor]:
     return lambda *args: operator(same_size(target(*args).stride(channels), 1), *args)
 
 
-def _kernel(target: OpOverload, rank: int) -> Challenger:
+def _kernel(target: OpOverload, rank: int) -> TimedKernel:
     def plain(*args: Any) -> Tensor:
         return target(*args)
 

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rewriter.engine.kernel import Kernel
-from rewriter.engine.nodes import broadcasts_to, same_shape, same_size
-from rewriter.engine.refusal import require
+from rewriter._torch.tensors import is_ordinary, size_hint
+from rewriter.ir.kernel import Kernel
+from rewriter.ir.nodes import broadcasts_to, same_shape, same_size
+from rewriter.ir.refusal import require
 from rewriter.ops import fused
 from rewriter.ops.op import Op
 from rewriter.platforms.cpu import native_rows, toolchain
 from rewriter.platforms.cpu.operands import require_cpu_floats
-from rewriter.torch_internals.tensors import is_ordinary, size_hint
 
 _FEW_ELEMENTS = 1 << 17  # below this the call costs more than it saves
 

@@ -8,11 +8,11 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from rewriter.eight_bit.arithmetic import Multiplier, Norm, Quantized, padded_width
-from rewriter.engine.refusal import Missing, require
+from rewriter._torch.operators import cpu_has_vnni, int_mm
+from rewriter.ir.refusal import Missing, require
+from rewriter.lossy.arithmetic import Multiplier, Norm, Quantized, padded_width
 from rewriter.platforms.cpu import native_rows, toolchain
 from rewriter.platforms.cpu.native import address, dense_rows, fields, in_huge_pages, launch
-from rewriter.torch_internals.operators import cpu_has_vnni, int_mm
 
 _SUMS_AT_ONCE = 1 << 22
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.engine.kernel import Challenger, Epilogue, Kernel
-from rewriter.engine.nodes import dtype_name, same_shape
-from rewriter.engine.refusal import require
+from rewriter._torch.operators import onednn_linear, onednn_takes
+from rewriter.ir.kernel import Epilogue, Kernel, TimedKernel
+from rewriter.ir.nodes import dtype_name, same_shape
+from rewriter.ir.refusal import require
 from rewriter.platforms.cpu import native, toolchain
 from rewriter.platforms.cpu.operands import require_cpu_floats
-from rewriter.torch_internals.operators import onednn_linear, onednn_takes
 
 CPP, ONEDNN = "cpp_gemm", "onednn"
 _SMALLEST_WEIGHT = 128 * 128  # below this the call costs more than any kernel saves
@@ -73,7 +73,7 @@ def _kernels(library: str) -> list[Kernel]:
 
     return [
         Epilogue(library, ops.gelu_mlp, mlp, check_mlp, mlp_may_gain),
-        Challenger(library, ops.linear, linear, partial(_check, library), lambda weight, **_: _may_gain(weight)),
+        TimedKernel(library, ops.linear, linear, partial(_check, library), lambda weight, **_: _may_gain(weight)),
     ]
 
 

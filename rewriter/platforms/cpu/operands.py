@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from rewriter.engine.nodes import dtype_name
-from rewriter.engine.refusal import require
+from rewriter._torch.tensors import is_ordinary
+from rewriter.ir.nodes import dtype_name
+from rewriter.ir.refusal import require
 from rewriter.platforms.cpu import toolchain
-from rewriter.torch_internals.tensors import is_ordinary
 
 
 def require_cpu_floats(*tensors: Tensor | None) -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.engine.kernel import Kernel
+from rewriter.ir.kernel import Kernel
 from rewriter.platforms.cpu import native, toolchain
 from rewriter.platforms.cpu.operands import require_cpu_floats
 

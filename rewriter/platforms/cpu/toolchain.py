@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import torch
 
-from rewriter.engine.refusal import Missing
-from rewriter.plan.cache import as_file, cached_file, digest
+from rewriter._torch.operators import cpu_has_bf16_dot
+from rewriter.cache.disk import as_file, cached_file, digest
+from rewriter.ir.refusal import Missing
 from rewriter.platforms.platform import Capability
-from rewriter.torch_internals.operators import cpu_has_bf16_dot
 
 _SOURCES = Path(__file__).with_name("csrc")
 _FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=fast", "-Wno-psabi"]

@@ -5,14 +5,14 @@ from importlib.util import find_spec
 
 import torch
 
-from rewriter.eight_bit.arithmetic import Multiplier
-from rewriter.engine.kernel import Kernel
-from rewriter.measure.timing import processor_name
+from rewriter.ir.kernel import Kernel
+from rewriter.lossy.arithmetic import Multiplier
 from rewriter.platforms.backends import EAGER, INDUCTOR, Backend, inductors_requirements
 from rewriter.platforms.gpu import attention, eight_bit, libraries, mlp, rope
 from rewriter.platforms.gpu.replay import CUDA_GRAPHS
 from rewriter.platforms.platform import Capability, Machine, Platform, Target
 from rewriter.platforms.plugins import versions
+from rewriter.timing.race import processor_name
 
 
 class _TritonPlatform(Platform):

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.engine.kernel import Challenger, Kernel, Planner
-from rewriter.engine.nodes import dtype_name, same_shape, same_size
-from rewriter.engine.prologue import hoisted
-from rewriter.engine.refusal import require
+from rewriter.ir.kernel import Kernel, Planner, TimedKernel
+from rewriter.ir.nodes import dtype_name, same_shape, same_size
+from rewriter.ir.prologue import hoisted
+from rewriter.ir.refusal import require
 from rewriter.platforms.attention_call import AttentionCall
 from rewriter.platforms.gpu import libraries
 from rewriter.platforms.gpu.operands import require_on_gpu
@@ -53,7 +53,7 @@ def _run(name: str, **args: Any) -> Tensor:
 
 
 def kernels(*, may_wait: bool) -> list[Kernel]:
-    kinds = {name: Planner if name == libraries.CUDNN else Challenger for name in libraries.NAMES}
+    kinds = {name: Planner if name == libraries.CUDNN else TimedKernel for name in libraries.NAMES}
     return [
         kind(name, ops.attention, partial(_run, name), partial(_check, name, may_wait)) for name, kind in kinds.items()
     ]

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rewriter.eight_bit.arithmetic import Multiplier, Norm, Quantized, padded, rescaled, rotated, scaled
-from rewriter.engine.nodes import dtype_name
-from rewriter.engine.refusal import require
+from rewriter._torch.operators import int_mm, scaled_mm
+from rewriter.ir.nodes import dtype_name
+from rewriter.ir.refusal import require
+from rewriter.lossy.arithmetic import Multiplier, Norm, Quantized, padded, rescaled, rotated, scaled
 from rewriter.plan.precision import INT8
 from rewriter.platforms.gpu import operands
-from rewriter.torch_internals.operators import int_mm, scaled_mm
 
 
 @cache

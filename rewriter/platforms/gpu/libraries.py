@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.engine.edit import same_strides
-from rewriter.engine.refusal import Missing, require
+from rewriter._torch.operators import gpu_sdpa
 from rewriter.errors import summary
+from rewriter.ir.edit import same_strides
+from rewriter.ir.refusal import Missing, require
 from rewriter.platforms.gpu import operands
-from rewriter.torch_internals.operators import gpu_sdpa
 
 CUDNN, EFFICIENT, FLASH_4 = "cudnn", "efficient", "flash_attn_4"
 IN_PYTORCH = {

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.engine.kernel import Epilogue
-from rewriter.engine.nodes import dtype_name, same_shape
-from rewriter.engine.refusal import require
+from rewriter._torch.operators import addmm_gelu
+from rewriter.ir.kernel import Epilogue
+from rewriter.ir.nodes import dtype_name, same_shape
+from rewriter.ir.refusal import require
 from rewriter.platforms.gpu.operands import require_on_gpu
-from rewriter.torch_internals.operators import addmm_gelu
 
 NAME = "gelu_epilogue"
 

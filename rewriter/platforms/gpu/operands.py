@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from rewriter.engine.refusal import require
-from rewriter.torch_internals.tensors import is_ordinary
+from rewriter._torch.tensors import is_ordinary
+from rewriter.ir.refusal import require
 
 
 def is_gpu(device: torch.device) -> bool:

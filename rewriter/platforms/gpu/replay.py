@@ -17,14 +17,14 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from rewriter.engine.effects import Memory
-from rewriter.engine.nodes import is_tensor, value
+from rewriter._torch.compilers import without_kept_workspaces
+from rewriter._torch.tensors import is_ordinary
 from rewriter.errors import RewriteError, summary
-from rewriter.measure.timing import seconds_of
-from rewriter.plan.graph import Fallback
+from rewriter.ir.aliasing import Memory
+from rewriter.ir.nodes import is_tensor, value
+from rewriter.plan.fallback import Fallback, Kind
 from rewriter.platforms.backends import INDUCTOR, Backend, Reporting
-from rewriter.torch_internals.compilers import without_kept_workspaces
-from rewriter.torch_internals.tensors import is_ordinary
+from rewriter.timing.race import seconds_of
 
 _MOST_SHAPES = 4  # the latest are kept; true guidance alternates between two
 _CALLS_IN_A_ROW = 5
@@ -116,7 +116,7 @@ class Replayer(Reporting):
             shape.replays[addresses] = shape.recorder.record(work)
         except RuntimeError as error:
             self._has_failed, self._shapes = True, {}
-            self.tell(Fallback("replay", f"recording a CUDA graph failed, so none is used: {summary(error)}"))
+            self.tell(Fallback(Kind.REPLAY, f"recording a CUDA graph failed, so none is used: {summary(error)}"))
             return False
         if shape.is_timed:
             return True
@@ -124,7 +124,7 @@ class Replayer(Reporting):
         shape.is_timed, (replayed, direct) = True, _seconds(runs, device)
         if replayed >= direct:
             times = f"{replayed * 1e3:.2f} ms a call with its copies, against {direct * 1e3:.2f} ms"
-            self.tell(Fallback("slower replay", f"at one shape a CUDA graph took {times}, so none is used there"))
+            self.tell(Fallback(Kind.SLOWER_REPLAY, f"at one shape a CUDA graph took {times}, so none is used there"))
         return replayed < direct
 
     def _replay(self, shape: _Shape, addresses: Hashable, inputs: Sequence[Any]) -> Sequence[Any]:

@@ -7,8 +7,8 @@ block it writes the normed tensors out in fp32 first: see benchmarks/cuda_schedu
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.engine.kernel import Kernel
-from rewriter.engine.prologue import hoisted
+from rewriter.ir.kernel import Kernel
+from rewriter.ir.prologue import hoisted
 
 
 def _run(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

@@ -1,0 +1,158 @@
+"""Dynamo's settings, and adjustments to the guards that it makes."""
+
+import dataclasses
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from types import CodeType
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch.compiler.config
+import torch.fx.experimental._config as shape_config
+from torch._dynamo import pgo
+from torch._dynamo.comptime import comptime
+from torch._dynamo.exc import Unsupported, UserError
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import free_symbols
+
+from rewriter._torch.frames import name_of
+
+GRAPH_BREAKS = (Unsupported, UserError)
+_NO_LIMIT = 1 << 20
+_NO_PROFILER_MARKS: Any = {"record_runtime_overhead": False} if torch.__version__ >= "2.8" else {}  # on each call
+GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]  # Dynamo's `x.data`
+
+
+@contextmanager
+def capture_settings(
+    code: CodeType, symbolic_sizes: bool, open_floats: bool, open_integers: Collection[str]
+) -> Iterator[None]:
+    """For one trace. The integers are given by their sources."""
+    patterns = open_integers if torch.__version__ < "2.8" else [f"{re.escape(source)}$" for source in open_integers]
+    sources = [torch.compiler.config.dynamic_sources, *(x for x in patterns if not re.search("[, ]", x))]
+    with (
+        torch._dynamo.config.patch(
+            assume_static_by_default=not symbolic_sizes,
+            automatic_dynamic_shapes=False,  # a graph would depend on the calls before it, and so miss the cache
+            specialize_float=not open_floats,  # keeps every epsilon a constant
+            skip_nnmodule_hook_guards=False,  # notices a hook that is added after the first call
+            recompile_limit=_NO_LIMIT,  # regions keep their own count, and report reaching it
+            accumulated_recompile_limit=_NO_LIMIT,
+            suppress_errors=False,
+            **_NO_PROFILER_MARKS,
+        ),
+        torch.compiler.config.patch(dynamic_sources=",".join(filter(None, sources))),  # type: ignore[attr-defined]
+        # Sizes that are equal by chance stay independent.
+        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        _all_have_changed(code) if open_floats and torch.__version__ < "2.10" else nullcontext(),
+    ):
+        yield
+
+
+@contextmanager
+def _all_have_changed(code: CodeType) -> Iterator[None]:
+    """An older Dynamo leaves a float open only if its own record says that it has had two values."""
+    record = pgo.get_code_state()[pgo.CodeId.make(code)]
+    earlier = record.automatic_dynamic
+    record.automatic_dynamic = defaultdict(lambda: pgo.FrameStateSizeEntry(scalar=pgo.auto_dynamic))
+    try:
+        yield
+    finally:
+        record.automatic_dynamic = earlier
+
+
+def source_of_float(read: Any) -> str:
+    """Of one that a graph reads from its input."""
+    return name_of(read.args[0].meta["grapharg"].source)
+
+
+def when_traced(callback: Callable[[str], None], key: str) -> None:
+    """In code that Dynamo traces, calls `callback(key)` during the trace and leaves nothing in the graph."""
+    comptime(_call_back)
+
+
+def _call_back(context: Any) -> None:
+    context.get_local("callback").as_python_constant()(context.get_local("key").as_python_constant())
+
+
+def ignore_bases(mode: FakeTensorMode) -> None:
+    """Dynamo would guard on what each input is a view of, which differs between the first block and the rest."""
+    describer = mode.fake_tensor_converter.meta_converter.describer
+    describe = describer.describe_tensor
+
+    def describe_alone(x: torch.Tensor, **options: Any) -> Any:
+        described = describe(x, **options)
+        if type(x) is not torch.Tensor or not described.is_view or x.requires_grad or x.layout != torch.strided:
+            return described
+        return dataclasses.replace(described, is_view=False, base=None, view_func=None, creation_meta=None)
+
+    describer.describe_tensor = describe_alone  # type: ignore[method-assign, assignment]
+
+
+def drop_guards_on_bases(mode: FakeTensorMode) -> None:
+    """Called in a backend. Dynamo tracks the sizes of a view's base, even of one that `ignore_bases` has hidden."""
+    shapes: Any = mode.shape_env
+    if not shapes or not shapes.tracked_fakes:
+        return
+    # An input may be such a base too. The backend finds its symbols only through the context that made them.
+    contexts, first = TracingContext.get().tensor_to_context, dict[int, Any]()
+    made_by = {id(x.symbolic_context): first.setdefault(id(x.fake), x.symbolic_context) for x in shapes.tracked_fakes}
+    for real, context in list(contexts.items()):
+        contexts[real] = made_by.get(id(context), context)
+    alone = [x.source for x in shapes.tracked_fakes if isinstance(x.fake, FakeTensor) and not x.fake._is_view()]
+    bases = [x for x in shapes.tracked_fakes if getattr(x.source, "member", "") == "_base" and x.source.base in alone]
+    in_use = {symbol for guard in shapes.guards for symbol in guard.expr.free_symbols} | set(shapes.replacements)
+    idle = {id(x) for x in bases if in_use.isdisjoint(free_symbols(x.fake))}
+    shapes.tracked_fakes[:] = [x for x in shapes.tracked_fakes if id(x) not in idle]
+
+
+def has_branched_on_sizes(mode: FakeTensorMode) -> bool:
+    """Whether the traced code itself has asked about a size or an integer, and not just an operator that it called."""
+    guards = mode.shape_env.guards if mode.shape_env else []
+    return any("_dynamo" in str(guard.sloc.framework_loc) for guard in guards)
+
+
+def guard_callable_objects_by_class() -> None:
+    """Called in a backend. torch 2.7 asks for the very same attention processor, so each block would compile."""
+    if torch.__version__ >= "2.8":
+        return
+    from torch._dynamo.guards import GuardBuilder
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables import UserDefinedObjectVariable
+
+    output: Any = InstructionTranslator.current_tx().output
+    # It has traced into these, and guards on whatever it read from them.
+    traced = [x.source for x in output.side_effects.id_to_variable.values() if type(x) is UserDefinedObjectVariable]
+    for guard in list(output.guards):
+        if guard.create_fn is GuardBuilder.FUNCTION_MATCH and guard.originating_source in traced:
+            output.guards.inner.remove(guard)
+            output.guards.add(guard.originating_source.make_guard(GuardBuilder.TYPE_MATCH))
+
+
+def is_transform(target: Any) -> bool:
+    """Whether a call in one of Dynamo's graphs starts one of those."""
+    return getattr(target, "__name__", "").endswith(("_increment_nesting", "enter_dual_level"))
+
+
+def enables_gradients(node: Any) -> bool:
+    return node.target is torch._C._set_grad_enabled and bool(node.args[0])
+
+
+def sets_data(target: Any) -> bool:
+    """Whether a call in one of Dynamo's graphs is part of `x.data = y`."""
+    return "version_count" in getattr(target, "__name__", "")
+
+
+def forget_compiled(code: CodeType) -> None:
+    torch._dynamo.reset_code(code)
+
+
+def as_fakes(example_inputs: Sequence[Any]) -> list[Any]:
+    """A backend's inputs in its own fake mode, with the symbolic sizes that Dynamo gave them."""
+    mode = TracingContext.get().fake_mode
+    assert mode is not None
+    return [mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in example_inputs]

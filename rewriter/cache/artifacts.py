@@ -1,0 +1,152 @@
+"""The artifacts that one model can draw on: its own, a loaded file's, other models' in this process, and the disk's."""
+
+import json
+import logging
+import os
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+from weakref import WeakSet
+
+from rewriter._torch.tensors import meets
+from rewriter.cache.artifact import Artifact
+from rewriter.cache.disk import digest, get_all, put
+from rewriter.cache.key import Key, Unstorable
+from rewriter.cache.requirements import first_difference
+from rewriter.errors import summary
+from rewriter.numerics.bisection import Culprit
+from rewriter.options import Options
+from rewriter.plan.fallback import Trait
+from rewriter.plan.graph import CACHE, FILE, SHARED, Names
+from rewriter.platforms.registry import platform_named
+
+log = logging.getLogger("rewriter")
+OpenFloats = list[frozenset[str]]  # the sets of floats that graphs have taken as inputs, the latest last
+_GRAPHS, _FLOATS = "graph", "floats"
+_everyones: WeakSet["Cache"] = WeakSet()
+
+
+class Cache:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._own: defaultdict[str, list[Artifact]] = defaultdict(list)  # by key
+        self._dropped: set[str] = set()
+        self.file: dict[str, Artifact] | None = None  # by name
+        self.open_floats: defaultdict[str, OpenFloats] = defaultdict(list)  # by the name of the region's class
+        self.open_integers: defaultdict[tuple[str, str], set[str]] = defaultdict(set)  # and by the function
+        if options.is_for_real:
+            _everyones.add(self)
+
+    @property
+    def why_not_storable(self) -> str:
+        if callable(self._options.backend):
+            return "the backend is a function of yours, and what it returns is not known"
+        return "" if self._options.is_for_real else "the graphs are only looked at"
+
+    @property
+    def _uses_the_disk(self) -> bool:
+        return not self.why_not_storable and os.environ.get("REWRITER_CACHE_GRAPHS") != "0"
+
+    def find(
+        self,
+        key: Key,
+        platform: str,
+        names: Names,
+        captured: Callable[..., Any],
+        fakes: Sequence[Any],
+        size: int,
+        faults: Collection[Culprit],
+    ) -> tuple[Artifact, str] | None:
+        """One that serves the trace under way, with its origin. The trace gets its conditions as guards."""
+        for found, origin in self._candidates(key, platform, names):
+            is_sound = found.name not in self._dropped and found.left_out.issuperset(faults)
+            if not (is_sound and not found.graph.is_at_fault and found.graph.suits(size)):
+                continue
+            if not meets(fakes, found.conditions):
+                continue
+            if found in self._own[key.digest] and found.names == names:
+                return found, origin
+            try:
+                return self.add(found.for_trace(captured, fakes, names, self._options.checks, origin != FILE)), origin
+            except Exception as error:
+                log.info("stored code could not be set up: %s", summary(error))
+        return None
+
+    def _candidates(self, key: Key, platform: str, names: Names) -> Iterator[tuple[Artifact, str]]:
+        """From each place, those for the smallest calls come first."""
+        own = sorted(self._own[key.digest], key=lambda x: (x.names != names, x.size))
+        yield from ((x, SHARED) for x in own)
+        in_the_file = (x for x in (self.file or {}).values() if x.key and x.key.digest == key.digest)
+        yield from ((x, FILE) for x in sorted(in_the_file, key=lambda x: x.size))
+        for other in [x for x in list(_everyones) if x is not self and self._options.is_for_real]:
+            yield from ((x, SHARED) for x in other._own.get(key.digest, ()) if _is_lasting(x))
+        on_disk: list[Artifact] = []
+        for pickled in get_all(_GRAPHS, self._shelf(key, platform)) if self._uses_the_disk else ():
+            with suppress(Exception):
+                on_disk.append(pickle.loads(pickled))
+        yield from ((x, CACHE) for x in sorted(on_disk, key=lambda x: x.size))
+
+    def _shelf(self, key: Key, platform: str) -> str:
+        """Machines that can run the same code may share a folder, and still prefer other kernels."""
+        return digest(key.digest, platform_named(platform).fingerprint(self._options.target))
+
+    def add(self, artifact: Artifact) -> Artifact:
+        self._own[artifact.key.digest if artifact.key else ""].append(artifact)
+        return artifact
+
+    def put(self, artifact: Artifact) -> str:
+        """Writes one that has run, and so has passed its check, to the disk. Returns why it cannot, if so."""
+        try:
+            if self._uses_the_disk and _is_lasting(artifact):
+                self._put(artifact, artifact.pickled())
+        except Unstorable as error:
+            return str(error)
+        return ""
+
+    def drop(self, artifact: Artifact) -> None:
+        self._dropped.add(artifact.name)
+        if self._uses_the_disk:
+            self._put(artifact, None)
+
+    def _put(self, artifact: Artifact, pickled: bytes | None) -> None:
+        if artifact.key:
+            put(_GRAPHS, self._shelf(artifact.key, artifact.graph.plan.platform), artifact.name, pickled)
+
+    def artifacts(self) -> list[Artifact]:
+        """All that it has used or loaded and that have not failed, the loaded ones first."""
+        every = [*(self.file or {}).values(), *(x for some in self._own.values() for x in some)]
+        return [x for x in every if x.name not in self._dropped and not x.graph.is_at_fault]
+
+    def why_not_in_the_file(self, key: Key) -> str:
+        """How the key differs from that of the file's most similar graph."""
+        keys = [x.key for x in (self.file or {}).values() if x.key]
+        if key.digest in (x.digest for x in keys):
+            return "the file's graph is for other sizes"
+        traits: Mapping[str, str] = max(
+            (x.traits for x in keys),
+            key=lambda x: (-len(x.keys() ^ key.traits.keys()), len(x.items() & key.traits.items())),
+            default={},
+        )
+        both = [name for name in key.traits if name in traits]
+        then, now = ({name: each[name] for name in both} for each in (traits, key.traits))
+        return first_difference(then, now) or "no graph in the file computes what its code does now"
+
+    def note_open_floats(self, kind: str, floats: frozenset[str]) -> None:
+        if floats and floats not in self.open_floats[kind]:
+            self.open_floats[kind].append(floats)
+            if self._uses_the_disk:
+                put(_FLOATS, digest(kind), digest(sorted(floats)), json.dumps(sorted(floats)).encode())
+
+    def stored_open_floats(self, kind: str) -> OpenFloats:
+        """Only a hint at which graphs to look for: a process that starts at another strength needs the open one."""
+        on_disk = get_all(_FLOATS, digest(kind)) if self._uses_the_disk else ()
+        return sorted((frozenset(json.loads(text)) for text in on_disk), key=len)
+
+    def close(self) -> None:
+        self._own.clear()
+
+
+def _is_lasting(artifact: Artifact) -> bool:
+    return all(Trait.LASTING in fallback.kind.traits for fallback in artifact.graph.plan.fallbacks)

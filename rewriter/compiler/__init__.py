@@ -1,0 +1,1 @@
+"""The pass manager, the pipeline, lowering and the autotuner."""

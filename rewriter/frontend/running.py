@@ -1,0 +1,81 @@
+"""What Dynamo's bytecode calls in a graph's place."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from rewriter._torch.dispatch import without_function_overrides
+from rewriter.cache.artifact import Artifact
+from rewriter.frontend.call import Call, current_call
+from rewriter.frontend.to_aten import Inputs
+from rewriter.numerics.bisection import CompileAgain, Faulty, left_out
+from rewriter.numerics.check import Compiled
+from rewriter.plan.fallback import Fallback, Kind
+from rewriter.timing.tuned_range import Outgrown
+
+
+def runner(artifact: Artifact, inputs: Inputs, traced: Call, has_overrides: bool) -> Callable[..., Any]:
+    """Dynamo may keep the result for as long as the process lives, so it does not hold the model."""
+    graph, options = artifact.graph, traced.context.options
+    may_grow = graph.pace is not None and graph.suits(traced.size)  # if not, no better one could be had
+    is_direct = not (options.intercept or options.precision)
+
+    def run(*captured: Any) -> Any:
+        call, given = current_call.get(None), inputs.of(captured)
+        if (
+            call is None or call.context.options is not options
+        ):  # under the user's `torch._dynamo.run`, Dynamo takes anyone's trace
+            return graph.captured(*given)
+        call.graphs += (graph,)
+        if may_grow:
+            _note_size(call, artifact, given)
+        try:
+            return graph(given) if is_direct and not call.recording else _run_with_switches(call, graph, given)
+        except CompileAgain as failure:
+            _note_failure(call, artifact, failure)
+            if not call.in_pieces:
+                raise
+        return graph.captured(*given)  # the pieces before this one have run, so the call cannot start again
+
+    def without_overrides(*captured: Any) -> Any:
+        with without_function_overrides():
+            return run(*captured)
+
+    return without_overrides if has_overrides else run
+
+
+def _note_size(call: Call, artifact: Artifact, inputs: Sequence[Any]) -> None:
+    """Raises Outgrown if the call can start again with a graph that suits its size."""
+    if pace := artifact.graph.pace:
+        if pace.note(call.size, inputs):
+            call.to_store += (artifact,)
+        if pace.limit and call.size >= pace.limit and call.may_trace:
+            call.outgrown = pace.limit
+            if not call.in_pieces:
+                raise Outgrown
+
+
+def _note_failure(call: Call, artifact: Artifact, failure: CompileAgain) -> None:
+    if isinstance(failure, Faulty):
+        call.context.faults[failure.culprit] = failure.fault
+        call.outdated = left_out(failure.culprit, failure.fault).reason
+    else:
+        call.context.cache.drop(artifact)
+        call.outdated = f"its stored code is not used, because {failure}"
+        call.fallbacks += (Fallback(Kind.STALE, call.outdated),)
+
+
+def _run_with_switches(call: Call, graph: Compiled, inputs: Sequence[Any]) -> Any:
+    if not (call.context.switchboard and graph.plan.precision):
+        return _run(call, graph, *inputs)
+    result, loss = call.context.switchboard.run(call.path, call.module, graph, inputs, partial(_run, call, graph))
+    call.fallbacks += (loss,) if loss else ()
+    return result
+
+
+def _run(call: Call, graph: Compiled, *inputs: Any) -> Any:
+    if intercept := call.context.options.intercept:
+        return intercept(call.path, graph, inputs)
+    if call.recording and not call.is_block and not graph.plan.changes_anything:
+        return call.recording.run(graph, inputs)  # a bare norm, say, may be a part of a site in the code around it
+    return graph(inputs)

@@ -1,0 +1,82 @@
+"""The one search that rules and fusions share. They differ only in what is done with a candidate."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from rewriter.ir.edit import origins
+from rewriter.ir.legality import guard
+from rewriter.ir.nodes import is_cast, is_reshape, is_tensor, is_widening, value
+from rewriter.ir.pattern import Found, variables
+from rewriter.ir.refusal import Refusal, require_not_false
+from rewriter.ir.rule import Match, Rule
+from rewriter.ir.unit import Unit
+from rewriter.plan.graph import NearMiss
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way in which a rule's pattern fits at a node."""
+
+    rule: Rule
+    root: Node
+    found: Found
+
+    @cached_property
+    def core(self) -> set[Node]:
+        return {node for node in self.found.covered if not is_cast(node) and not is_reshape(node)}
+
+    @cached_property
+    def results(self) -> list[Node]:
+        """The nodes that are to be replaced, in the order of the op's results."""
+        named = [self.found.bound[name] for name in self.rule.also_replaces]
+        return named if self.root in named else [self.root, *named]
+
+    def match(self, values: Mapping[str, Any] | None = None) -> Match:
+        """With the graph's own fakes, or with the tensors on which a replacement is being traced."""
+        values = value(dict(self.found.bound)) if values is None else values
+        return Match({**values, "out": value(self.root)}, variables(self.rule.pattern))
+
+    def resembles(self) -> bool:
+        try:
+            return self.rule.resembles(self.match())
+        except GuardOnDataDependentSymNode:
+            return False
+
+    def check(self) -> None:
+        """The rule's conditions, and then the engine's."""
+        require_not_false(self.rule.check(self.match()))  # type: ignore[func-returns-value]
+        guard(self.root, self.found.covered, [node for node in self.results if node is not self.root])
+
+
+# Gets a candidate and the nodes that are taken. Returns those that it takes, or None to pass. A refusal is a near miss.
+Take = Callable[[Unit, Candidate, set[Node]], set[Node] | None]
+
+
+def drive(rules: Sequence[Rule], take: Take, unit: Unit) -> None:
+    misses: list[tuple[NearMiss, set[Node]]] = []
+    taken: set[Node] = set()
+    # Backwards, so that the largest match comes first: a norm with its weight before the norm alone.
+    for root in reversed(list(unit.graph.nodes)):
+        if root in taken or not root.users or not is_tensor(root) or is_widening(root):
+            continue
+        for candidate in (
+            Candidate(rule, root, found) for rule in rules for found in rule.pattern.match(root, Found())
+        ):
+            try:
+                if candidate.resembles() and (nodes := take(unit, candidate, taken)) is not None:
+                    taken |= nodes
+                    break
+            except Refusal as refusal:
+                core = candidate.core
+                place = unit.place(refusal.node or max(core), core)
+                misses.append((NearMiss(candidate.rule.op.name, place, refusal.reason, origins(core)), core))
+    # One site is tried in many ways. It is a near miss only if none worked, and then only once.
+    for miss, core in sorted(misses, key=lambda miss: len(miss[1])):
+        if not core & taken:
+            unit.plan.near_misses.append(miss)
+            taken |= core

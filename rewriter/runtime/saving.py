@@ -1,0 +1,118 @@
+"""Puts all that a model's calls have compiled into a file, and gives a file's contents to another model."""
+
+import pickle
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rewriter.cache import bundle
+from rewriter.cache.bundle import Code, Saved, SavedRegion
+from rewriter.cache.key import Unstorable
+from rewriter.cache.requirements import first_difference, release, requirements
+from rewriter.errors import RewriteError
+from rewriter.plan.fallback import Kind, Trait
+from rewriter.plan.graph import Plan
+from rewriter.platforms.registry import platform_named
+from rewriter.runtime.region import Region, State
+from rewriter.runtime.session import Session
+
+# Those that decide what is compiled.
+_OPTIONS = "platform backend disable kernels rules chip regions precision max_error originals".split()  # noqa: SIM905
+
+
+def save(sessions: Mapping[str, Session], path: Path) -> dict[str, str]:
+    """`sessions` goes by component. Returns the regions with code that the file lacks, each with the reason."""
+    saved, lacking = {}, dict[str, str]()
+    for name, session in sessions.items():
+        saved[name], reasons = _packed(session)
+        lacking |= {".".join(filter(None, [name, region])): reason for region, reason in reasons.items()}
+    if not any(model.needs for model in saved.values()):
+        raise RewriteError(f"nothing can be saved: {next(iter(lacking.values()), 'the model has not been called yet')}")
+    bundle.write(path, saved)
+    return lacking
+
+
+def _packed(session: Session) -> tuple[Saved, dict[str, str]]:
+    options, cache = session.compiler.options, session.compiler.cache
+    if reason := cache.why_not_storable:
+        raise RewriteError(f"the compiled code cannot be saved: {reason}")
+    pickled, unstorable, names = dict[str, bytes](), dict[Plan, str](), set[str]()
+    for artifact in cache.artifacts():
+        try:
+            pickled.setdefault(artifact.name, artifact.pickled())
+            names.add(artifact.graph.plan.platform)
+        except Unstorable as error:
+            unstorable[artifact.graph.plan] = str(error)
+    plans = ((x.path, plan) for x in session.regions if not x.matchless for run in x.history.runs for plan in run)
+    lacking = {path: unstorable[plan] for path, plan in plans if plan in unstorable}
+    platforms = list(map(platform_named, sorted(names)))
+    code = Code(
+        artifacts=list(pickled.values()),
+        libraries={platform.name: platform.libraries() for platform in platforms},
+        open_floats=dict(cache.open_floats),
+        open_integers=dict(cache.open_integers),
+        regions={region.path: _saved(region) for region in session.regions},
+        glue={path: recording.search(options) for path, recording in session.callers.items()},
+    )
+    needs = {platform.name: requirements(options, platform) for platform in platforms}
+    precision = session.overseer.state() if session.overseer else None
+    return Saved(
+        release(), needs, pickle.dumps(dict(_picklable(vars(options)))), precision, pickle.dumps(code)
+    ), lacking
+
+
+def _picklable(options: Mapping[str, Any]) -> Iterator[tuple[str, bytes]]:
+    """`load` has to be given the others again."""
+    for name in _OPTIONS:
+        with suppress(pickle.PicklingError, AttributeError, TypeError):
+            yield name, pickle.dumps(options[name])
+
+
+def _saved(region: Region) -> SavedRegion:
+    history = region.history
+    runs = [run for run in history.runs if not any(Trait.PASSING in x.kind.traits for y in run for x in y.fallbacks)]
+    fallbacks = [x for x in history.fallbacks if Trait.PASSING not in x.kind.traits]
+    return SavedRegion(runs, fallbacks, history.remark, region.matchless)
+
+
+def load(session: Session, file: Saved) -> str | None:
+    """Returns why the file's code is of no use, if another release wrote it. Any other misfit raises RewriteError."""
+    options, cache = session.compiler.options, session.compiler.cache
+    if reason := cache.why_not_storable:
+        raise RewriteError(reason)
+    for name in file.needs:
+        platform_named(name).set_up(options.target)
+    if session.overseer:
+        session.overseer.take_up(file.precision)
+    if file.release != release():
+        return f"it was written by rewriter {file.release}, and this is {release()}"
+    for name, needs in file.needs.items():
+        if difference := first_difference(needs, requirements(options, platform_named(name))):
+            raise RewriteError(difference)
+    code = file.code()
+    paths = code.regions, [region.path for region in session.regions]
+    if difference := first_difference(
+        *({f"the region {x or 'that is the model'}": "there" for x in of} for of in paths)
+    ):
+        raise RewriteError(difference)
+    for name, libraries in code.libraries.items():
+        platform_named(name).adopt(libraries)
+    cache.file = {artifact.name: artifact for artifact in map(pickle.loads, code.artifacts)}
+    cache.open_floats.update(code.open_floats)
+    cache.open_integers.update(code.open_integers)
+    for path, recording in session.callers.items():
+        recording.found = code.glue.get(path)
+    for region in session.regions:
+        _take_up(region, code.regions[region.path])
+    return None
+
+
+def _take_up(region: Region, saved: SavedRegion) -> None:
+    history = region.history
+    region.drop_outdated_runs()
+    history.runs, history.fallbacks = dict.fromkeys(saved.runs), dict.fromkeys(saved.fallbacks)
+    history.remark, history.is_from_a_file = saved.remark, True
+    region.was_saved_in_pieces = any(x.kind == Kind.BREAK for x in saved.fallbacks)
+    if saved.is_matchless:
+        region.state = State.MATCHLESS

@@ -1,0 +1,1 @@
+"""Which of several ways to compute one thing is the fastest."""

@@ -1,0 +1,66 @@
+"""The GPU's 8-bit calls: their contracts on fake CUDA tensors, and their arithmetic on the CPU."""
+
+import pytest
+import torch
+from helpers import error
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from rewriter.ir.refusal import Refusal
+from rewriter.lossy import arithmetic
+from rewriter.lossy.arithmetic import Multiplier
+from rewriter.lossy.operator import Input, Layer
+from rewriter.platforms.gpu import eight_bit, operands
+
+
+def run(kernel, x, weight, bias):
+    return Input(x, None).afresh(kernel, Layer(weight, bias, True, ""), True)
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_the_operands_are_as_cublaslt_needs_them(monkeypatch, precision):
+    def checked(real):
+        def call(a, b, *scales, **rest):
+            assert a.is_cuda and a.is_contiguous() and b.t().is_contiguous() and a.size(1) % 16 == 0
+            assert [(x.shape, x.dtype) for x in scales] in ([], [((154, 1), torch.float32), ((1, 48), torch.float32)])
+            seen.append(a.dtype)
+            return real(a, b, *scales, **rest)
+
+        return call
+
+    seen, (kernel,) = [], eight_bit.multipliers(precision, False)
+    for name in ("int_mm", "scaled_mm"):
+        monkeypatch.setattr(eight_bit, name, checked(getattr(eight_bit, name)))
+    monkeypatch.setattr(arithmetic, "rotation", lambda n, dtype, device: torch.empty(n, n, dtype=dtype, device=device))
+    with FakeTensorMode():
+        shapes = (2, 77, 100), (48, 100), (48,)
+        result = run(kernel, *(torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes))
+    assert (result.shape, result.dtype, seen) == ((154, 48), torch.bfloat16, [kernel.dtype])
+
+
+@pytest.mark.parametrize(
+    ("precision", "fused"), [("int8", False), ("fp8", False), pytest.param("int8", True, marks=pytest.mark.slow)]
+)
+def test_the_arithmetic(monkeypatch, precision, fused):
+    def scaled_mm(a, b, rows, columns, bias, dtype):
+        return (a.float() @ b.float() * rows * columns + bias).to(dtype)
+
+    monkeypatch.setattr(eight_bit, "scaled_mm", scaled_mm)
+    args = [torch.randn(shape) for shape in ((2, 20, 100), (48, 100), (48,))]
+    assert error(run(eight_bit.multipliers(precision, fused)[0], *args), run(Multiplier(precision), *args)) < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("precision", "capability", "columns", "dtype", "reason"),
+    [
+        ("int8", (7, 5), 64, torch.float16, "capability 8.0"),
+        ("int8", (8, 0), 60, torch.float16, "multiple of 8"),
+        ("fp8", (8, 6), 64, torch.bfloat16, "capability 8.9"),
+        ("fp8", (9, 0), 72, torch.bfloat16, "multiple of 16"),
+        ("fp8", (9, 0), 64, torch.float16, "no float16"),
+    ],
+)
+def test_each_limit_is_a_reason(monkeypatch, precision, capability, columns, dtype, reason):
+    monkeypatch.setattr(operands, "is_gpu", lambda device: True)
+    monkeypatch.setattr(operands, "capability", lambda device: capability)
+    with pytest.raises(Refusal, match=reason):
+        eight_bit.multipliers(precision, False)[0].check(torch.empty(32, 64, dtype=dtype), torch.empty(columns, 64))
