@@ -12,7 +12,7 @@ from rewriter.numerics.check import Compiled
 from rewriter.options import Options
 from rewriter.reports.report import build_report
 from rewriter.runtime.session import watching
-from rewriter.timing.race import hardware, interleave
+from rewriter.timing.hardware import hardware
 
 
 def main() -> None:
@@ -23,9 +23,9 @@ def main() -> None:
     reference, inputs = models.build(args, args.device)
     model, graphs = harness.twin(reference), {}
 
-    def run_graph(region: str, graph: Compiled, given: Sequence[Any], step: Any) -> Any:
+    def run_graph(region: str, graph: Compiled, given: Sequence[Any]) -> Any:
         graphs[id(graph)] = graph
-        return graph(given, step)
+        return graph(given)
 
     def checked() -> None:
         """Each graph is checked as on its first call, but without the compile, whose time would drown the check's."""
@@ -36,11 +36,11 @@ def main() -> None:
     runs = {"eager": lambda: reference(**inputs), "rewriter": lambda: model(**inputs), "with the check": checked}
     with torch.no_grad(), watching(model, Options(strict=True, check=True, intercept=run_graph)) as session:
         model(**inputs)
-        results = interleave(runs, args.device, args.rounds)
+        times, peaks = harness.timed(runs, args.device, args.rounds)
         assert not build_report(session.plan()).unchecked
     print(f"{args.model}, {args.dtype}, {args.blocks} blocks, {args.tokens} tokens: {hardware(args.device)}")
-    for name, result in results.items():
-        print(f"{name}: {result.median:.2f} s, {result.working_bytes / 1e6:.0f} MB added")
+    for name, seconds in times.medians.items():
+        print(f"{name}: {seconds:.2f} s, {peaks[name] / 1e6:.0f} MB added")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """What a user could pick instead of rewriter. `pip install ".[peers]"` adds zentorch, OpenVINO and torchao."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,25 @@ import models
 import torch
 from torch import Tensor, nn
 
+from rewriter.timing.hardware import noting_memory
+from rewriter.timing.race import Around, Race, race
+
 Run = Callable[[], Tensor]
 IN_FP32 = "_fp32"  # after a peer's name: it gets `model.float()`, which is faster on a CPU without bf16 instructions
+
+
+def timed(
+    runs: Mapping[str, Run], device: torch.device, rounds: int, around: Around = nullcontext
+) -> tuple[Race, dict[str, int]]:
+    """The times of interleaved rounds, and the most bytes that each run has added to the memory in use."""
+    peaks: dict[str, int] = {}
+
+    @contextmanager
+    def watched(name: str) -> Iterator[None]:
+        with around(name), noting_memory(device, peaks, name):
+            yield
+
+    return race(runs, device, rounds, watched), peaks
 
 
 def twin(model: nn.Module) -> nn.Module:

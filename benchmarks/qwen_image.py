@@ -17,7 +17,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import rewriter
 from rewriter.errors import summary
-from rewriter.timing.race import hardware, interleave, matmul_rate, seconds_of
+from rewriter.timing.hardware import hardware, matmul_rate
+from rewriter.timing.race import seconds_of
 
 _HOPELESS = 2  # times the best peer's time in the first round; such a peer gets no further round
 
@@ -101,12 +102,14 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
             int8_rates.append(int8_rate(args.device))
 
     runs = {name: partial(run, name) for name in variants}
-    results = interleave(runs, args.device, 1, beside_the_matmul_rate)
+    times, peaks = harness.timed(runs, args.device, 1, beside_the_matmul_rate)
     own = "rewriter", args.precision
-    best = min((result.median for name, result in results.items() if name not in own), default=0)
-    runs = {name: run for name, run in runs.items() if name in own or results[name].median < _HOPELESS * best}
+    best = min((seconds for name, seconds in times.medians.items() if name not in own), default=0)
+    runs = {name: run for name, run in runs.items() if name in own or times.medians[name] < _HOPELESS * best}
     if args.rounds > 1:  # the first round has only sorted out the hopeless, and warmed up the rest
-        results |= interleave(runs, args.device, args.rounds, beside_the_matmul_rate)
+        more_times, more_peaks = harness.timed(runs, args.device, args.rounds, beside_the_matmul_rate)
+        times.update(more_times)
+        peaks.update(more_peaks)
     print(rewriter.report(ours), end="\n\n")
     return {
         **{name: getattr(args, name) for name in ("model", "dtype", "tokens", "blocks")},
@@ -116,8 +119,12 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         "int8_rate": statistics.median(int8_rates) if int8_rates else None,
         "left_out": left_out,
         "variants": {
-            name: {**vars(result), "error": float((outputs[name] - exact).norm() / exact.norm())}
-            for name, result in results.items()
+            name: {
+                "times": seconds,
+                "working_bytes": peaks.get(name),
+                "error": float((outputs[name] - exact).norm() / exact.norm()),
+            }
+            for name, seconds in times.items()
         },
     }
 

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rewriter
-from rewriter.timing.race import Run, hardware, interleave
+from rewriter.timing.hardware import hardware
+from rewriter.timing.race import Run
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 from audio_dit import AudioDiT, sample
@@ -115,9 +116,10 @@ def main() -> None:
         run()
         print(f"{name}: first call {time.perf_counter() - start:.1f} s")
     print(hardware(args.device))
-    for name, result in interleave(runs, args.device, args.rounds).items():
-        times = f"median {result.median * 1e3:.1f} ms, best {min(result.times) * 1e3:.1f} ms"
-        print(f"{name}: {times}, {result.working_bytes / 1e6:.0f} MB added")
+    times, peaks = harness.timed(runs, args.device, args.rounds)
+    for name in times:
+        figures = f"median {times.medians[name] * 1e3:.1f} ms, best {times.best[name] * 1e3:.1f} ms"
+        print(f"{name}: {figures}, {peaks[name] / 1e6:.0f} MB added")
 
 
 if __name__ == "__main__":

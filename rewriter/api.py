@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,13 +14,15 @@ from torch import nn
 
 from rewriter._torch import pytree
 from rewriter.cache import bundle
+from rewriter.compiler.manager import PassManager
 from rewriter.errors import RewriteError, RewriteWarning, unknown
 from rewriter.frontend.components import ALL, Choice, chosen, components_of, module_of
 from rewriter.frontend.split import named_by
 from rewriter.ir.kernel import Kernel
+from rewriter.ir.passes import Pass
 from rewriter.ir.rule import Rule
-from rewriter.lossy.switches import Setting, switched
-from rewriter.numerics.dry_run import copied, leaving_no_trace
+from rewriter.lossy.budget import Setting
+from rewriter.numerics.dry_run import dry_run
 from rewriter.numerics.tolerance import error, tensors_in
 from rewriter.numerics.verify import Checker
 from rewriter.numerics.widening import higher_precision
@@ -39,7 +42,8 @@ from rewriter.runtime.session import Session, watching
 from rewriter.runtime.stand_in import SESSION, stand_ins
 from rewriter.runtime.survey import survey
 from rewriter.runtime.variants import PEERS, Variants
-from rewriter.timing.race import device_of, hardware, interleave, matmul_rate
+from rewriter.timing.hardware import hardware, matmul_rate
+from rewriter.timing.race import device_of, race
 
 _Model = TypeVar("_Model")
 
@@ -61,6 +65,7 @@ def optimize(
     precision: str | None = None,
     max_error: float | None = None,
     originals: str = "device",
+    passes: Sequence[Pass] = (),
 ) -> _Model:
     """Rewrites a module, or a pipeline's denoisers, in place. Compiling happens at the first call.
 
@@ -80,10 +85,11 @@ def optimize(
         precision: "int8" or "fp8" runs the blocks' linears in 8 bits, which changes the results.
         max_error: with a precision, the most that the output may differ from the original's, as a relative L2 error.
         originals: "host" moves the weights that have 8-bit copies off the accelerator, until `restore`.
+        passes: your own passes, each of which runs after the others of its stage.
     """
     modules = chosen(model, components).values()
     lossless = platform, backend, disable, kernels or {}, rules, chip, strict, check, max_compiles, regions
-    options = Options(*lossless, precision, max_error, originals)
+    options = Options(*lossless, precision, max_error, originals, passes)
     _require_regions(options, modules)
     for module in modules:
         options.platform_for(module.parameters()).set_up(options.target)
@@ -209,6 +215,14 @@ def find_matches(
     return build_report(preview(module, args, kwargs, Options(platform, preview=True, **options)))
 
 
+def list_passes(model: Any = None, platform: str = AUTO, **options: Any) -> tuple[str, list[Pass]]:
+    """The platform's name, and the passes that would run on each graph, in order."""
+    tensors = [] if model is None else list(_module_for_a_call(model, options).parameters())
+    settings = Options(platform, preview=True, **options)
+    manager = PassManager(settings, settings.platform_for(tensors))
+    return manager.platform.name, manager.passes()
+
+
 def export(
     model: Any,
     path: str | PathLike[str],
@@ -263,8 +277,7 @@ def verify(
 
     def call() -> Any:
         """From the same inputs, buffers and random state each time."""
-        own_args, own_kwargs = copied((args, kwargs or {}))
-        with leaving_no_trace(module):
+        with dry_run(module, args, kwargs) as (own_args, own_kwargs):
             return module(*own_args, **own_kwargs)
 
     with running_as_written():
@@ -272,7 +285,8 @@ def verify(
         with higher_precision(original):
             exact = call()
     with watching(module, settings) as session:
-        with switched(Setting(None)):  # the policy is for the rewrites that keep the maths
+        switches = session.compiler.switches
+        with switches.under(Setting(None)) if switches else nullcontext():  # the policy is for lossless rewrites
             call()
             checker.is_checking = False
             rewritten = call()
@@ -310,15 +324,16 @@ def profile(
     settings = Options(platform, keep_graphs=True, intercept=profiler.run_graph, **options)
     settings.platform_for(tensors).set_up(settings.target)
     with closing(Variants(session := Session(module, settings), args, kwargs or {}, against)) as variants:
-        interleave(variants.runs, device, 1 if device.type == "cpu" else 2, variants.around)  # compiles, and warms up
-        timings = interleave(variants.runs, device, rounds, variants.around)
+        race(variants.runs, device, 1 if device.type == "cpu" else 2, variants.around)  # compiles, and warms up
+        peaks: dict[str, int] = {}
+        times = race(variants.runs, device, rounds, partial(variants.noting_memory, device, peaks))
         profiler.is_recording = True
         with variants.around("optimized"):
             variants.runs["optimized"]()
     return Profile(
         hardware=hardware(device),
-        times={name: timing.times for name, timing in timings.items()},
-        peak_bytes={name: timing.working_bytes for name, timing in timings.items()},
+        times=dict(times),
+        peak_bytes={name: peaks.get(name) for name in times},
         ops=profiler.op_times(),
         matmul_rate=matmul_rate(device, max(floats, key=torch.numel).dtype if floats else torch.float32),
         fallbacks=build_report(session.plan()).fallbacks,
@@ -327,9 +342,7 @@ def profile(
 
 def preview(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None, options: Options) -> ModelPlan:
     _require_tuple(args)
-    modules = nn.ModuleList([module, *(x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, nn.Module))])
-    with watching(module, options) as session, leaving_no_trace(modules):
-        own_args, own_kwargs = copied((args, kwargs or {}))
+    with watching(module, options) as session, dry_run(module, args, kwargs) as (own_args, own_kwargs):
         module(*own_args, **own_kwargs)
     return session.plan()
 

@@ -25,7 +25,7 @@ from rewriter.ir.refusal import Refusal, require
 from rewriter.ir.rule import Fusion, Match, Rule
 from rewriter.ir.spellings import number, read
 from rewriter.ir.unit import Unit
-from rewriter.ops.op import Op
+from rewriter.ops.op import Effect, Op
 from rewriter.platforms.backends import Backend
 from rewriter.platforms.platform import Capability, Platform, Target
 
@@ -35,6 +35,7 @@ __all__ = [
     "Anything",
     "Backend",
     "Capability",
+    "Effect",
     "Exact",
     "Found",
     "Fusion",

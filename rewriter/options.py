@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from importlib import import_module
 from math import inf
 from numbers import Real
@@ -13,14 +13,14 @@ from typing import Any
 import torch
 
 from rewriter import ops
+from rewriter.cache.requirements import Requirements, source_of, versions
 from rewriter.errors import RewriteWarning, unknown
 from rewriter.ir.kernel import Kernel, require_callable
-from rewriter.ir.passes import Pass
+from rewriter.ir.passes import Pass, Stage
 from rewriter.ir.refusal import Refusal
-from rewriter.ir.rule import Rule
-from rewriter.lossy.arithmetic import Multiplier
-from rewriter.lossy.switches import Equipment
+from rewriter.ir.rule import Rule, name_of
 from rewriter.numerics.bisection import Culprit, Faults
+from rewriter.ops import quantized
 from rewriter.ops.op import Op, target_of
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import PLAIN, Plan
@@ -35,6 +35,10 @@ from rewriter.stored.pickles import saved_as
 AUTO = "auto"
 _, HOST = _PLACES = ("device", "host")
 _BUILT_IN = "rewriter.passes"
+_LOWERING = ("fusions", "kernels", "sdpa_choices", *PRECISIONS)  # passes that cannot be disabled
+# Any option that is not named here is saved with the code, and is a part of every key.
+_OF_ONE_PROCESS = ("strict", "check", "max_compiles", "preview", "keep_graphs", "intercept")
+_NOT_IN_A_GRAPH = ("platform", "regions", "max_error")
 RegionName = str | type[torch.nn.Module]
 
 
@@ -53,6 +57,7 @@ class Options:
     precision: str | None = None
     max_error: float | None = None
     originals: str = "device"
+    passes: Sequence[Pass] = ()
     preview: bool = False  # plan what would be done, and run the original code
     keep_graphs: bool = False  # keep a copy of each graph at each stage
     intercept: Callable[..., Any] | None = None  # runs each compiled graph: (region, graph, inputs)
@@ -78,6 +83,7 @@ class Options:
             vars(self).update(chip=chips[str(self.chip).lower()])
         self._check_precision()
         self._check_rules()
+        self._check_passes(possible)
         self._check_kernels(possible)
         self._check_disabled()
 
@@ -108,6 +114,17 @@ class Options:
             for mistake in _idle_kernels(rule, known):
                 warnings.warn(f"rewriter: in the rule {type(rule).__name__}, {mistake}", RewriteWarning, 5)
 
+    def _check_passes(self, possible: Sequence[Platform]) -> None:
+        passes = list(self.passes) if isinstance(self.passes, Iterable) else [self.passes]
+        if not all(isinstance(x, Pass) and isinstance(x.stage, Stage) and callable(x.run) for x in passes):
+            raise TypeError('`passes` takes rewriter.extend.Pass, as in [Pass("mine", Stage.NORMALIZE, function)]')
+        taken = [*self._names(possible), *_LOWERING] if passes else []
+        for step in passes:
+            if not isinstance(step.name, str) or step.name in taken:
+                raise ValueError(f"a pass needs a name of its own, and {step.name!r} is taken or is no string")
+            taken.append(step.name)
+        vars(self).update(passes=[replace(step, is_own=True) for step in passes])
+
     def _check_kernels(self, possible: Sequence[Platform]) -> None:
         for op, kernel in self.kernels.items():
             if isinstance(kernel, Kernel):
@@ -129,18 +146,19 @@ class Options:
                 raise unknown(f"kernel for {op}", name, known)
 
     def _check_disabled(self) -> None:
-        if not self.disable:
-            return
-        passes = [*import_module(_BUILT_IN).PASSES, *(step for platform in platforms() for step in platform.passes())]
-        names = [
-            *(rule.op.name for rule in self.all_rules),
-            *(kernel.name for kernel in self._kernels_on_paper(platforms())),
-            *(type(rule).__name__ for rule in self.all_rules),
-            *(step.name for step in passes),
-            *(x.name for p in platforms() for kind in PRECISIONS for x in p.multipliers(Target(preview=True), kind)),
-        ]
+        names = [*self._names(platforms()), *(step.name for step in self.passes)] if self.disable else []
         for name in sorted(set(self.disable) - set(names)):
             raise unknown("op, kernel, rule or pass", name, dict.fromkeys(names))
+
+    def _names(self, possible: Sequence[Platform]) -> list[str]:
+        """Of the ops, kernels and rules, and of all passes but the user's."""
+        passes = [*import_module(_BUILT_IN).PASSES, *(step for platform in possible for step in platform.passes())]
+        return [
+            *(rule.op.name for rule in self.all_rules),
+            *(kernel.name for kernel in self._kernels_on_paper(possible)),
+            *(type(rule).__name__ for rule in self.all_rules),
+            *(step.name for step in passes),
+        ]
 
     def _kernels_on_paper(self, possible: Sequence[Platform]) -> list[Kernel]:
         targets = [(p, Target(chip, self.target.backend, True)) for p in possible for chip in p.chips or (None,)]
@@ -155,16 +173,53 @@ class Options:
 
     @property
     def _ops(self) -> dict[str, Op]:
-        return {op.name: op for op in (ops.linear, *(rule.op for rule in reversed(self.all_rules)))}
+        return {op.name: op for op in (ops.linear, *quantized.OPS, *(rule.op for rule in reversed(self.all_rules)))}
 
     @property
     def target(self) -> Target:
         return Target(self.chip, self.backend if isinstance(self.backend, str) else "custom", self.preview)
 
     @property
+    def lasting(self) -> dict[str, Any]:
+        """The options that a saved file holds."""
+        return {x.name: getattr(self, x.name) for x in fields(self) if x.name not in _OF_ONE_PROCESS}
+
+    def key(self, platform: Platform) -> Requirements:
+        """All that compiled code and its timings depend on, besides their graph."""
+        described = {
+            **self.lasting,
+            "backend": self.target.backend,
+            "disable": sorted(self.disable),
+            "kernels": dict(sorted(self.chosen.items())),
+            "rules": list(map(name_of, self.rules)),
+            "passes": [step.name for step in self.passes],
+        }
+        is_named = isinstance(self.backend, str) and self.backend != AUTO
+        return {
+            **versions(),
+            "the platform": f"{platform.name}{source_of(type(platform))}",
+            **platform.requirements(self.target),
+            **{f"the option {name}": str(described[name]) for name in described if name not in _NOT_IN_A_GRAPH},
+            "the backend's code": source_of(self._chosen_backend().compile) if is_named else "",
+        }
+
+    def fingerprint(self, platform_name: str) -> object:
+        return platform_named(platform_name).fingerprint(self.target)
+
+    @property
     def is_for_real(self) -> bool:
         """Whether graphs are made to be used, and not to be looked at."""
         return not (self.preview or self.keep_graphs or self.intercept)
+
+    @property
+    def why_not_storable(self) -> str:
+        if callable(self.backend):
+            return "the backend is a function of yours, and what it returns is not known"
+        return "" if self.is_for_real else "the graphs are only looked at"
+
+    @property
+    def caches(self) -> bool:
+        return self.is_for_real and os.environ.get("REWRITER_CACHE_GRAPHS") != "0"
 
     @property
     def checks(self) -> bool:
@@ -190,9 +245,8 @@ class Options:
         return detect_platform(x.device for x in tensors) if self.platform == AUTO else find_platform(self.platform)
 
     def enabled_passes(self, platform: Platform) -> list[Pass]:
-        return [
-            step for step in (*import_module(_BUILT_IN).PASSES, *platform.passes()) if step.name not in self.disable
-        ]
+        passes = [*import_module(_BUILT_IN).PASSES, *platform.passes(), *self.passes]
+        return [step for step in passes if step.name not in self.disable]
 
     def kernels_for(self, platform: Platform, faults: Faults = MappingProxyType({})) -> list[Kernel]:
         """One that is at fault declines, and says what it did."""
@@ -202,15 +256,8 @@ class Options:
             for kernel in ranked(enabled, self.chosen, self._ops, platform)
         ]
 
-    def multipliers_for(self, platform: Platform) -> list[Multiplier]:
-        assert self.precision
-        own = [x for x in platform.multipliers(self.target, self.precision) if x.name not in self.disable]
-        return [*own, Multiplier(self.precision)]
-
-    def equipment(self, platform_name: str) -> Equipment:
-        platform = platform_named(platform_name)
-        kernels = [x for x in self.kernels_for(platform) if x.op is ops.linear]
-        return Equipment(self.multipliers_for(platform), {kernel.name: kernel for kernel in reversed(kernels)})
+    def kernels_on(self, platform_name: str) -> list[Kernel]:
+        return self.kernels_for(platform_named(platform_name))
 
     def backend_for(self, platform: Platform, faults: Faults) -> Backend:
         backend = platform.backend() if self.backend == AUTO else self._chosen_backend()

@@ -4,14 +4,14 @@ import shutil
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
-from weakref import WeakSet
 
 import pytest
 import torch
 import torch._dynamo
 from stand_in_clock import on  # noqa: F401
 
-from rewriter.compiler.tuner import Tuner
+from rewriter.cache.artifacts import stop_sharing
+from rewriter.compiler.tuner import Ranking
 from rewriter.platforms.registry import platforms, unregister_platform
 
 pytest.register_assert_rewrite("helpers")
@@ -42,7 +42,7 @@ def own_graphs(monkeypatch, tmp_path_factory, pytestconfig):
     for build in shared.glob("cpu-*[!k]"):  # the C++ kernels, which take long to build, without their locks
         shutil.copy(build, folder)
     monkeypatch.setenv("REWRITER_CACHE_DIR", str(folder))
-    monkeypatch.setattr("rewriter.cache.artifacts._everyones", WeakSet())
+    stop_sharing()
     yield
     shared.mkdir(parents=True, exist_ok=True)
     for build in folder.glob("cpu-*[!k]"):
@@ -73,7 +73,7 @@ def measured(monkeypatch):
     def give(of_kind=None, **seconds):
         timings = SimpleNamespace(get=lambda kind, default: of_kind(kind) if of_kind else seconds)
         monkeypatch.setattr("rewriter.compiler.trials.LEAST_ELEMENTS", 0)
-        monkeypatch.setattr("rewriter.compiler.tuner.Autotuner.tune", lambda *_: Tuner(timings))
-        return Tuner(timings)
+        monkeypatch.setattr("rewriter.compiler.tuner.Autotuner.tune", lambda *_: Ranking(timings))
+        return Ranking(timings)
 
     return give

@@ -13,9 +13,10 @@ from rewriter.errors import summary
 from rewriter.ir.prologue import Program
 from rewriter.numerics.bisection import CompileAgain, Culprit, approximations
 from rewriter.numerics.check import Compiled, Rewrite
-from rewriter.numerics.reference import Outcome, Reference, Replay
+from rewriter.numerics.reference import Reference
+from rewriter.numerics.snapshot import Outcome, Replay
+from rewriter.plan.fallback import Reporting
 from rewriter.plan.graph import Names
-from rewriter.platforms.backends import Reporting
 
 _APPROXIMATE = "it is stored code that holds an approximation, which may differ from the original"
 
@@ -52,7 +53,7 @@ class Artifact:
     @property
     def size(self) -> int:
         """That of the largest call that its kernels were chosen for."""
-        return (self.graph.pace and self.graph.pace.size) or 0
+        return (self.graph.tuned_range and self.graph.tuned_range.size) or 0
 
     @property
     def has_passed(self) -> bool:
@@ -62,7 +63,7 @@ class Artifact:
     def pickled(self) -> bytes:
         if not self.key:
             raise Unstorable(self.why_no_key)
-        graph, pace = self.graph, self.graph.pace
+        graph, tuned_range = self.graph, self.graph.tuned_range
         try:
             if graph.rewrite and not self.code:
                 self.code = dumps(graph.rewrite.run.prologue), dumps(graph.rewrite.run.main)
@@ -70,19 +71,21 @@ class Artifact:
             raise
         except Exception as error:
             raise Unstorable(f"its compiled code cannot be stored: {summary(error)}") from error
-        pace = pace and replace(pace, would_choose_otherwise=pace.would_choose_otherwise and _always)
-        return pickle.dumps(replace(self, graph=Compiled(graph.plan, _always, graph.effects, pace=pace)))
+        tuned_range = tuned_range and replace(
+            tuned_range, would_choose_otherwise=tuned_range.would_choose_otherwise and _always
+        )
+        return pickle.dumps(replace(self, graph=Compiled(graph.plan, _always, graph.effects, tuned_range=tuned_range)))
 
     def for_trace(
         self, captured: Callable[..., Any], fakes: Sequence[Any], names: Names, checks: bool, may_grow: bool
     ) -> "Artifact":
         """A copy with a check and a Plan of its own. If it `may_grow`, a much larger call asks for a new graph."""
-        plan, pace = self.graph.plan.renamed(self.names, names), self.graph.pace
-        if pace:
-            was_timed, has_given_way = bool(pace.would_choose_otherwise), pace.has_given_way and may_grow
-            pace = replace(pace, may_give_way=False, is_due=False, has_given_way=has_given_way)
-            pace.would_choose_otherwise = _always if was_timed and may_grow else None
-        graph = Restored(plan, captured, self.graph.effects, pace=pace)
+        plan, tuned_range = self.graph.plan.renamed(self.names, names), self.graph.tuned_range
+        if tuned_range:
+            was_timed, has_given_way = bool(tuned_range.would_choose_otherwise), tuned_range.has_given_way and may_grow
+            tuned_range = replace(tuned_range, may_give_way=False, is_due=False, has_given_way=has_given_way)
+            tuned_range.would_choose_otherwise = _always if was_timed and may_grow else None
+        graph = Restored(plan, captured, self.graph.effects, tuned_range=tuned_range)
         if program := self._program(fakes):
             if isinstance(program.main, Reporting) and program.main.fallbacks is None:
                 program.main.fallbacks = plan.fallbacks

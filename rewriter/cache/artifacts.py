@@ -2,12 +2,11 @@
 
 import json
 import logging
-import os
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakSet
 
 from rewriter._torch.tensors import meets
@@ -17,10 +16,8 @@ from rewriter.cache.key import Key, Unstorable
 from rewriter.cache.requirements import first_difference
 from rewriter.errors import summary
 from rewriter.numerics.bisection import Culprit
-from rewriter.options import Options
 from rewriter.plan.fallback import Trait
 from rewriter.plan.graph import CACHE, FILE, SHARED, Names
-from rewriter.platforms.registry import platform_named
 
 log = logging.getLogger("rewriter")
 OpenFloats = list[frozenset[str]]  # the sets of floats that graphs have taken as inputs, the latest last
@@ -28,8 +25,31 @@ _GRAPHS, _FLOATS = "graph", "floats"
 _everyones: WeakSet["Cache"] = WeakSet()
 
 
+class Settings(Protocol):
+    """What a cache needs of the options."""
+
+    @property
+    def is_for_real(self) -> bool: ...
+
+    @property
+    def caches(self) -> bool: ...
+
+    @property
+    def checks(self) -> bool: ...
+
+    @property
+    def why_not_storable(self) -> str: ...
+
+    def fingerprint(self, platform_name: str) -> object: ...
+
+
+def stop_sharing() -> None:
+    """From now on, no model draws on the graphs of those that exist now. So it is as in a new process."""
+    _everyones.clear()
+
+
 class Cache:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Settings) -> None:
         self._options = options
         self._own: defaultdict[str, list[Artifact]] = defaultdict(list)  # by key
         self._dropped: set[str] = set()
@@ -40,14 +60,8 @@ class Cache:
             _everyones.add(self)
 
     @property
-    def why_not_storable(self) -> str:
-        if callable(self._options.backend):
-            return "the backend is a function of yours, and what it returns is not known"
-        return "" if self._options.is_for_real else "the graphs are only looked at"
-
-    @property
     def _uses_the_disk(self) -> bool:
-        return not self.why_not_storable and os.environ.get("REWRITER_CACHE_GRAPHS") != "0"
+        return self._options.caches and not self._options.why_not_storable
 
     def find(
         self,
@@ -83,14 +97,14 @@ class Cache:
         for other in [x for x in list(_everyones) if x is not self and self._options.is_for_real]:
             yield from ((x, SHARED) for x in other._own.get(key.digest, ()) if _is_lasting(x))
         on_disk: list[Artifact] = []
-        for pickled in get_all(_GRAPHS, self._shelf(key, platform)) if self._uses_the_disk else ():
+        for pickled in get_all(_GRAPHS, self._disk_key(key, platform)) if self._uses_the_disk else ():
             with suppress(Exception):
                 on_disk.append(pickle.loads(pickled))
         yield from ((x, CACHE) for x in sorted(on_disk, key=lambda x: x.size))
 
-    def _shelf(self, key: Key, platform: str) -> str:
+    def _disk_key(self, key: Key, platform: str) -> str:
         """Machines that can run the same code may share a folder, and still prefer other kernels."""
-        return digest(key.digest, platform_named(platform).fingerprint(self._options.target))
+        return digest(key.digest, self._options.fingerprint(platform))
 
     def add(self, artifact: Artifact) -> Artifact:
         self._own[artifact.key.digest if artifact.key else ""].append(artifact)
@@ -112,7 +126,7 @@ class Cache:
 
     def _put(self, artifact: Artifact, pickled: bytes | None) -> None:
         if artifact.key:
-            put(_GRAPHS, self._shelf(artifact.key, artifact.graph.plan.platform), artifact.name, pickled)
+            put(_GRAPHS, self._disk_key(artifact.key, artifact.graph.plan.platform), artifact.name, pickled)
 
     def artifacts(self) -> list[Artifact]:
         """All that it has used or loaded and that have not failed, the loaded ones first."""

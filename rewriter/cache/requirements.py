@@ -1,4 +1,4 @@
-"""What stored code depends on besides its graph: versions, the machine and the user's options."""
+"""The versions and the code that stored graphs depend on, in words that can explain a misfit."""
 
 import inspect
 import os
@@ -14,27 +14,15 @@ import torch
 
 import rewriter
 from rewriter.cache.disk import digest
-from rewriter.ir.rule import name_of
-from rewriter.options import Options
-from rewriter.platforms.platform import Platform
 
 Requirements = Mapping[str, str]  # by what a message calls them
 
 
-def requirements(options: Options, platform: Platform) -> Requirements:
-    is_named = isinstance(options.backend, str) and options.backend != "auto"
+def versions() -> Requirements:
     return {
         "rewriter": release(),
         "torch": f"{torch.__version__} ({(torch.version.git_version or '')[:8]})",
         "Python": f"{host.python_version_tuple()[0]}.{host.python_version_tuple()[1]} on {host.machine()}",
-        "the platform": f"{platform.name}{_source_of(type(platform))}",
-        **platform.requirements(options.target),
-        "the option backend": options.target.backend,
-        "the backend's code": _source_of(options.backend_for(platform, {}).compile) if is_named else "",
-        **{f"the option {name}": str(getattr(options, name)) for name in ("chip", "precision", "originals")},
-        "the option disable": str(sorted(options.disable)),
-        "the option kernels": str(dict(sorted(options.chosen.items()))),
-        "the option rules": str([name_of(rule) for rule in options.rules]),
     }
 
 
@@ -57,7 +45,7 @@ def _own_code() -> str:
     return digest(sorted(digest(Path(file).read_bytes()) for file in files))[:8]
 
 
-def _source_of(thing: Any) -> str:
+def source_of(thing: Any) -> str:
     """A digest of the whole file that defines it, where it has one that is not ours."""
     with suppress(TypeError, OSError):
         if not thing.__module__.startswith("rewriter."):

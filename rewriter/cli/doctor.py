@@ -2,7 +2,6 @@
 
 import multiprocessing
 import signal
-import statistics
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,31 +14,27 @@ import torch
 from rich.console import RenderableType
 
 import rewriter
-from rewriter import ops
 from rewriter._torch.tensors import adjust_fake_results, fake_mode
-from rewriter.compiler.lower import Offer, lowering
-from rewriter.compiler.pipeline import run_passes
+from rewriter.compiler.lower import lowering
 from rewriter.errors import summary
 from rewriter.ir.edit import trace
 from rewriter.ir.kernel import Kernel
 from rewriter.ir.nodes import arguments, dtype_name, value
+from rewriter.ir.offer import Offer
+from rewriter.ir.passes import run_passes
 from rewriter.ir.unit import Unit
-from rewriter.lossy.arithmetic import Multiplier
-from rewriter.lossy.operator import Input, Layer
-from rewriter.lossy.trial import why_unfit
-from rewriter.numerics.tolerance import error, is_within_policy
+from rewriter.numerics.tolerance import TOLERANCE
 from rewriter.ops.op import Op
 from rewriter.ops.samples import SIZES, Case, Draw
-from rewriter.plan.graph import BROKEN, Plan
-from rewriter.plan.precision import PRECISIONS
+from rewriter.plan.graph import BROKEN, PLAIN, Plan
 from rewriter.platforms.platform import Capability, Platform, Target
 from rewriter.platforms.registry import find_platform, platforms
 from rewriter.platforms.selection import offered
 from rewriter.reports.table import grid, paragraph
-from rewriter.timing.race import seconds_of
+from rewriter.timing.race import race
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_ROUNDS = 3
+ROUNDS = 3
 _PATIENCE = 600  # seconds for one kernel
 _Result = TypeVar("_Result")
 
@@ -155,21 +150,18 @@ def _survey(platform: Platform) -> tuple[str, dict[str, str]] | None:
     if not (device := platform.device()):
         return None
     names = {kernel.name: kernel.op_name for kernel in offered(platform, Target())}
-    names |= {x.name: ops.linear.name for kind in PRECISIONS for x in platform.multipliers(Target(), kind)}
     return f"{platform.name} on {device}", names
 
 
 def _rows_of(platform: Platform, name: str, op: str) -> list[Check]:
-    rows = _apart(platform, lambda: [*_check_kernels(platform, name), *_check_multipliers(platform, name)])
+    rows = _apart(platform, lambda: list(_check_kernels(platform, name)))
     return [Check(op, name, "", "", "FAILED", rows)] if isinstance(rows, str) else rows
 
 
 def _check_kernels(platform: Platform, name: str) -> Iterator[Check]:
     """Those of one name, each beside its op's plain form, against fp64 on the CPU."""
-    kernels, device = (
-        [kernel.chosen() for kernel in offered(platform, Target()) if kernel.name == name],
-        platform.device(),
-    )
+    kernels = [kernel.chosen() for kernel in offered(platform, Target()) if kernel.name == name]
+    device = platform.device()
     assert device
     for kernel in kernels:
         rows = []
@@ -179,18 +171,6 @@ def _check_kernels(platform: Platform, name: str) -> Iterator[Check]:
                     if any(map(kernel.concerns, (unit := _unit(platform, case)).graph.nodes)):
                         rows.append(_check(unit, kernel, kernels, case, dtype))
         yield from rows or [Check(kernel.op_name, name, "", "", "UNTESTED", "its op has no sample calls; try `verify`")]
-
-
-def _check_multipliers(platform: Platform, name: str) -> Iterator[Check]:
-    """An 8-bit kernel has to agree with its plain form."""
-    device = platform.device()
-    assert device
-    for precision, dtype in product(PRECISIONS, _DTYPES):
-        for kernel in (x for x in platform.multipliers(Target(), precision) if x.name == name):
-            x, weight, bias = next(iter(ops.linear.samples(Draw(SIZES[0], dtype, device)))).arguments
-            reason = why_unfit(kernel, Multiplier(precision), Input(x, None), Layer(weight, bias, True, ""))
-            verdict = "approximate" if not reason else "FAILED" if reason.startswith(BROKEN) else "declined"
-            yield Check(ops.linear.name, name, dtype_name(dtype), precision, verdict, reason)
 
 
 def _unit(platform: Platform, case: Case) -> Unit:
@@ -209,14 +189,11 @@ def _check(unit: Unit, kernel: Kernel, kernels: Sequence[Kernel], case: Case, dt
         run_passes(unit, [lowering(Offer([kernel, *for_inner_ops]))])
         if reason := next(site for site in unit.plan.sites if site.op == kernel.op_name).declined.get(kernel.name):
             return Check(*names, "FAILED" if reason.startswith(BROKEN) else "declined", reason)
-        exact = case(*(x.cpu().double() if x.is_floating_point() else x.cpu() for x in tensors))
-        errors = error(unit.module(*tensors), exact), error(case(*tensors), exact)
-        forms = [partial(form, *tensors) for form in (case, unit.module)]
-        rounds = [[seconds_of(form, tensors[0].device) for form in forms] for _ in range(_ROUNDS)]
+        forms = {PLAIN: partial(case, *tensors), kernel.name: partial(unit.module, *tensors)}
+        judgement = TOLERANCE.judge(forms[kernel.name](), forms[PLAIN](), case.exactly())
+        plain, ours = race(forms, tensors[0].device, ROUNDS).best.values()
     except Exception as failure:
         return Check(*names, "FAILED", summary(failure))
-    # The plain forms round once, and a model's own code at every step. One more rounding is no fault.
-    allowed = max(errors[1], torch.finfo(dtype).eps / 2)
-    verdict = "approximate" if kernel.approximation else "ok" if is_within_policy(errors[0], allowed) else "FAILED"
-    speed_up, best = statistics.median(plain / ours for plain, ours in rounds), min(ours for _, ours in rounds)
-    return Check(*names, verdict, kernel.approximation, *errors, speed_up, flops / best / 1e9 or None)
+    verdict = "approximate" if kernel.approximation else "ok" if judgement.is_right else "FAILED"
+    errors = judgement.error, judgement.original_error
+    return Check(*names, verdict, kernel.approximation, *errors, plain / ours, flops / ours / 1e9 or None)

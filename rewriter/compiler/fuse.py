@@ -10,11 +10,11 @@ from torch.fx import Node
 
 from rewriter._torch import pytree
 from rewriter._torch.tensors import symbolically
-from rewriter.compiler.lower import Offer, assign, first_that_takes, sites_of
 from rewriter.ir.driver import Candidate, drive
 from rewriter.ir.edit import origins, replace_all
 from rewriter.ir.kernel import Kernel, call_with, named, require_suited
 from rewriter.ir.nodes import arguments, is_tensor, value
+from rewriter.ir.offer import Offer, assign, first_that_takes, sites_of
 from rewriter.ir.passes import Pass, Stage
 from rewriter.ir.refusal import Refusal, require
 from rewriter.ir.rule import Fusion
@@ -25,7 +25,9 @@ from rewriter.plan.graph import Group
 
 def fusing(fusions: Sequence[Fusion], offer: Offer) -> Pass:
     offered = [fusion for fusion in fusions if any(kernel.op is fusion.op for kernel in offer.kernels)]
-    return Pass("fusions", Stage.LOWER, partial(drive, offered, partial(_take, offer)))
+    names = ", ".join(dict.fromkeys(fusion.op.name for fusion in offered)) or "none on this platform"
+    about = f"Gives groups of ops to one kernel: {names}."
+    return Pass("fusions", Stage.LOWER, partial(drive, offered, partial(_take, offer)), about)
 
 
 def _take(offer: Offer, unit: Unit, candidate: Candidate, taken: set[Node]) -> set[Node] | None:

@@ -26,7 +26,10 @@ def recognizing(rules: Sequence[Rule]) -> list[Pass]:
     groups: dict[Any, list[Rule]] = {}
     for rule in rules:
         groups.setdefault((rule.op.name, rule.stage), []).append(rule)
-    return [Pass(name, stage, partial(drive, group, _take)) for (name, stage), group in groups.items()]
+    return [
+        Pass(name, stage, partial(drive, group, _take), f"Rules: {', '.join(type(x).__name__ for x in group)}.")
+        for (name, stage), group in groups.items()
+    ]
 
 
 def _take(unit: Unit, candidate: Candidate, taken: set[Node]) -> set[Node]:

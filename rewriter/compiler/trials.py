@@ -4,6 +4,7 @@ A kernel so meets its real operands, with caches as cold as they are in the mode
 first run has plain forms only. Each later one tries what has not been tried, or else what has been timed least.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,25 +18,25 @@ from torch.fx import GraphModule, Node
 from rewriter._torch import pytree
 from rewriter._torch.tensors import size_hint
 from rewriter.compiler.concrete import alone
-from rewriter.compiler.lower import Rank
 from rewriter.errors import RewriteError, summary
 from rewriter.ir.edit import KERNEL, ORIGIN, WITHIN
 from rewriter.ir.effects import calls_in, effects_of, why_only_once
-from rewriter.ir.kernel import Kernel, Planner, TimedKernel
+from rewriter.ir.kernel import Kernel, TimedKernel
+from rewriter.ir.offer import Rank
 from rewriter.ir.prologue import split_prologue
 from rewriter.ir.unit import Unit
-from rewriter.numerics.reference import Outcome, Reference, Replay, agree
+from rewriter.numerics.reference import Reference
+from rewriter.numerics.snapshot import Outcome, Replay, private_inputs
+from rewriter.numerics.tolerance import TOLERANCE
 from rewriter.plan.graph import PLAIN, Group, Site
-from rewriter.timing.race import device_of, seconds_of
+from rewriter.timing.race import Race, device_of, race
 from rewriter.timing.stepping import Seconds, is_heavy, step_through
 
 BUDGET_IN_CALLS, LEAST_BUDGET = 8, 0.5  # calls of the graph with its fastest kernels, and seconds
 LEAST_ELEMENTS = 1 << 16  # in a site's operands; a smaller site takes microseconds, which is below the noise
 _ENOUGH_RUNS = 5
 _HOPELESS = 1.5  # times the best time; such a kernel is not run a third time
-# The seconds that a library may spend on a first call; a kernel that loses by more runs only once.
-_WARM_UP_ON_A_CPU, _WARM_UP_ELSEWHERE = 1.0, 60.0
-_PLAN_SECONDS, _CALLS_OF_A_SIZE = (0.055, 1.0), 1000  # cuDNN's range; and some fifty blocks in twenty steps
+_WARM_UP_ON_A_CPU = 1.0  # seconds that a library may spend on a first call; a kernel that loses by more runs once
 _WORTH_A_COMPILE = 0.02  # the share of the graph's time
 
 Verdict = dict[str, float | str]  # by kernel: its seconds, or why it must not be used
@@ -55,30 +56,24 @@ def kind_of(op: str, operands: Sequence[Any]) -> str | None:
 
 @dataclass
 class _Kind:
+    """The race among the kernels for one kind of site. Each run of the graph is a round."""
+
     untried: list[str]
     warm_up: float
-    best: dict[str, float] = field(default_factory=dict)
-    runs: Counter[str] = field(default_factory=Counter)
-    worst: dict[str, float] = field(default_factory=dict)
-    planners: set[str] = field(default_factory=set)
+    times: Race = field(default_factory=Race)
     banned: dict[str, str] = field(default_factory=dict)
-    refusals: dict[str, str] = field(default_factory=dict)  # of challengers, which else would only say "not timed"
+    refusals: dict[str, str] = field(default_factory=dict)  # of timed kernels, which else would only say "not timed"
 
-    @property
-    def costs(self) -> dict[str, float]:
-        """The best times, with a share of any plan. The plain form may call the same library, and then pays too."""
-        least, most = _PLAN_SECONDS
-        first = {name: min(self.worst[name] - time, most) for name, time in self.best.items()}
-        payers = self.planners | ({PLAIN} if self.planners and first.get(PLAIN, 0) >= least else set())
-        shares = dict.fromkeys(payers, max([least, *(first.get(name, 0) for name in payers)]))  # the first builds it
-        return {name: time + shares.get(name, 0) / _CALLS_OF_A_SIZE for name, time in self.best.items()}
+    def runs(self, name: str) -> int:
+        return len(self.times[name])
 
     @property
     def contenders(self) -> list[str]:
         """Those that have run least come first."""
-        limit = _HOPELESS * min(self.best.values(), default=0)
-        names = (name for name, time in self.best.items() if time <= limit + self.warm_up * (self.runs[name] < 2))
-        return sorted(names, key=self.runs.__getitem__)
+        best = self.times.best
+        limit = _HOPELESS * min(best.values(), default=0)
+        names = (name for name, time in best.items() if time <= limit + (self.warm_up if self.runs(name) < 2 else 0))
+        return sorted(names, key=self.runs)
 
 
 @dataclass
@@ -102,8 +97,7 @@ class Trials:
         """`fuse` is the backend, if it merges light operators into loops of its own."""
         self._graph, self._original, self._lower, self._fuse = graph, original, lower, fuse
         self._effects, self._device = effects_of(original), device_of(inputs)
-        private = [x.clone() if i in self._effects.written else x for i, x in enumerate(inputs)]
-        self._replay = Replay(private, self._effects.written, self._effects.may_draw)
+        self._replay = Replay(private_inputs(inputs, self._effects.written), self._effects)
         self._kinds: dict[str, _Kind] = {}
         self._variants: dict[str, _Variant] = {}
         self._durations: list[float] = []
@@ -127,11 +121,11 @@ class Trials:
                 self._compile_plain_forms(plain)
         finally:
             self._replay.rewind()
-        return {key: {**kind.refusals, **kind.costs, **kind.banned} for key, kind in self._kinds.items()}
+        return {key: {**kind.refusals, **kind.times.best, **kind.banned} for key, kind in self._kinds.items()}
 
     def _needs_another_run(self, twice: int) -> bool:
         """A first call may be slow for once, so each kernel has a second even past the budget."""
-        runs = [kind.runs[kind.contenders[0]] for kind in self._kinds.values() if len(kind.contenders) > 1]
+        runs = [kind.runs(kind.contenders[0]) for kind in self._kinds.values() if len(kind.contenders) > 1]
         fewest, done = min(runs, default=_ENOUGH_RUNS), len(self._durations)
         has_time = sum(self._durations) < max(LEAST_BUDGET, BUDGET_IN_CALLS * min(self._durations))
         return (fewest < 2 and done < twice) or (fewest < _ENOUGH_RUNS and has_time and done < 3 * twice)
@@ -162,8 +156,11 @@ class Trials:
             raise
         except Exception as error:
             return f"it failed to run: {summary(error)}"
-        if not agree(outcome, self._plain, 1) and not self._reference.accepts(outcome):
-            return f"with it the result is outside the accuracy policy, with {self._reference.judge(outcome)}"
+        if not TOLERANCE.agree(outcome.seen, self._plain.seen):
+            # In 8 bits the plain forms have an error of their own, which a kernel may have too.
+            judgement = self._reference.judge(outcome)
+            if not judgement.is_right and not self._reference.accepts(outcome, baseline=self._plain):
+                return f"with it the result is outside the accuracy policy, with {judgement}"
         self._record(variant, seconds)
         return None
 
@@ -185,9 +182,8 @@ class Trials:
             }
             if (key := kind_of(site.op, operands)) is None or not by_name:
                 return []
-            warm_up = _WARM_UP_ON_A_CPU if self._device.type == "cpu" else _WARM_UP_ELSEWHERE
+            warm_up = _WARM_UP_ON_A_CPU if self._device.type == "cpu" else math.inf
             self._kinds.setdefault(key, _Kind(list(reversed(by_name)), warm_up))
-            self._kinds[key].planners |= {name for name, kernel in by_name.items() if isinstance(kernel, Planner)}
             ranked[site] = key, by_name
             names = [*wishes.get(key, ()), PLAIN]
             return [by_name[name] for name in names[: names.index(PLAIN)] if name in by_name]
@@ -198,7 +194,7 @@ class Trials:
                 raise RewriteError("a plain form in it may not be safe to call again")
             self._unrepeatable |= names
             return self._variant(wishes)
-        prologue = split_prologue(unit.module)  # what blocks share costs next to nothing
+        prologue = split_prologue(unit.module)  # like sites share it, so it counts for none
         for site, (key, offered) in ranked.items():
             site.kernel = site.kernel or PLAIN  # a group that stays apart
             refusals = {name: why for name, why in site.declined.items() if isinstance(offered.get(name), TimedKernel)}
@@ -217,13 +213,13 @@ class Trials:
         return outcome, seconds
 
     def _record(self, variant: _Variant, seconds: Seconds) -> None:
-        """Noise only ever adds time, so the least counts."""
+        """Of like sites, the quickest counts."""
+        least: dict[tuple[str, str], float] = {}
         for key, site, nodes in variant.sites:
-            kind, time = self._kinds[key], sum(seconds.get(node, 0) for node in nodes)
-            kind.best[site.kernel] = min(kind.best.get(site.kernel, time), time)
-            kind.worst[site.kernel] = max(kind.worst.get(site.kernel, time), time)
-        for key, name in {(key, site.kernel) for key, site, _ in variant.sites}:
-            self._kinds[key].runs[name] += 1
+            time = sum(seconds.get(node, 0) for node in nodes)
+            least[key, site.kernel] = min(time, least.get((key, site.kernel), time))
+        for (key, name), time in least.items():
+            self._kinds[key].times.setdefault(name, []).append(time)
 
     def _time(self, variant: _Variant) -> Outcome:
         outcome, seconds = self._run(variant)
@@ -234,12 +230,12 @@ class Trials:
         """A backend calls the same matmuls, but may run a plain form of light operators several times as fast."""
         counts = Counter(key for key, _, _ in plain.sites)
         for key, nodes in {key: nodes for key, _, nodes in plain.sites}.items() if self._fuse else ():
-            best = self._kinds[key].best
+            best = self._kinds[key].times.best
             is_at_stake = counts[key] * min(best.values()) >= _WORTH_A_COMPILE * min(self._durations)
             if is_at_stake and min(best.values()) < best[PLAIN] and not any(is_heavy(node.target) for node in nodes):
                 module, inputs = alone(nodes)
                 compiled = partial(self._fuse(module, inputs), *inputs)  # type: ignore[misc]
-                best[PLAIN] = min(best[PLAIN], *(seconds_of(compiled, self._device) for _ in range(_ENOUGH_RUNS)))
+                self._kinds[key].times[PLAIN] += race({PLAIN: compiled}, self._device, _ENOUGH_RUNS)[PLAIN]
 
 
 def _nodes_of(site: Site, module: GraphModule) -> Iterator[Node]:

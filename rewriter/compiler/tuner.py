@@ -1,7 +1,7 @@
 """Chooses kernels by timing them on a graph's real call. The times are cached, so a later process only reads them."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,27 +11,32 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-import rewriter
 from rewriter._torch import OpOverload, pytree
 from rewriter._torch.dispatch import has_function_override, without_function_overrides
 from rewriter._torch.tensors import outside_dynamo, size_hint
 from rewriter.cache.disk import cached_file, digest
 from rewriter.compiler.concrete import at_real_sizes
-from rewriter.compiler.lower import Rank
+from rewriter.compiler.lower import lowering
+from rewriter.compiler.manager import PassManager
 from rewriter.compiler.trials import Timings, Trials, Verdict, kind_of
 from rewriter.errors import summary
 from rewriter.ir.effects import calls_in, is_foreign
-from rewriter.ir.kernel import Kernel, TimedKernel, call_with
+from rewriter.ir.kernel import Kernel, TimedKernel, call_with, suits
 from rewriter.ir.nodes import value
+from rewriter.ir.offer import Rank
+from rewriter.ir.passes import Stage, run_passes
 from rewriter.ir.refusal import Refusal, Unsound
 from rewriter.ir.unit import Unit
+from rewriter.lossy.rewrite import without_switches
+from rewriter.ops import quantized
 from rewriter.ops.numerics import autocast_dtype
 from rewriter.ops.op import Op
 from rewriter.plan.graph import PLAIN, Plan, Site
-from rewriter.timing.race import device_of, hardware
+from rewriter.platforms.backends import INDUCTOR
+from rewriter.timing.hardware import hardware
+from rewriter.timing.race import device_of, winner
 
 _MARGIN = 1.03  # a smaller lead is noise
-Lower = Callable[[Sequence[Kernel], Unit, Rank], None]
 
 
 class _NotToBeKept(Exception):
@@ -39,8 +44,8 @@ class _NotToBeKept(Exception):
 
 
 @dataclass
-class Tuner:
-    """Without timings, kernels come in the order in which they are offered, and no challenger is used."""
+class Ranking:
+    """Without timings, kernels come in the order in which they are offered, and no TimedKernel is used."""
 
     timings: Timings = field(default_factory=dict)
     why_untimed: str = "it has not been timed at this site"
@@ -52,9 +57,9 @@ class Tuner:
         site.seconds = {name: time for name, time in verdict.items() if not isinstance(time, str)}
         untimed = self.why_untimed if kind else _why_too_small(operands)
         incumbent = next((k.name for k in kernels if k.name in site.seconds and not isinstance(k, TimedKernel)), PLAIN)
-        in_play = [name for name in (*(kernel.name for kernel in kernels), PLAIN) if name in site.seconds]
-        winner = min(in_play, key=lambda name: site.seconds[name] / (_MARGIN if name == incumbent else 1), default="")
-        return [_judged(kernel, verdict, winner, untimed) for kernel in kernels]
+        in_play = {name: site.seconds[name] for name in (*(x.name for x in kernels), PLAIN) if name in site.seconds}
+        fastest = winner(in_play, incumbent, _MARGIN) if in_play else ""
+        return [_judged(kernel, verdict, fastest, untimed) for kernel in kernels]
 
 
 def _why_too_small(operands: Sequence[Any]) -> str:
@@ -62,15 +67,15 @@ def _why_too_small(operands: Sequence[Any]) -> str:
     return "the site is too small to time it" if is_known else "the site's size depends on the data"
 
 
-def _judged(kernel: Kernel, verdict: Verdict, winner: str, untimed: str) -> Kernel:
+def _judged(kernel: Kernel, verdict: Verdict, fastest: str, untimed: str) -> Kernel:
     if (time := verdict.get(kernel.name)) is None or not kernel.run:
         reason = f"it is used only where it measures faster, and {untimed}"
         return _left_out(kernel, reason) if isinstance(kernel, TimedKernel) else kernel
     if isinstance(time, str):
         return _left_out(kernel, time, Unsound)
-    rival, ratio = "the plain form" if winner == PLAIN else winner, time / (float(verdict[winner]) or 1)
-    reason = f"it measured {ratio:.2f} times the time of {rival}" + ", which is no clear lead" * (ratio < 1)
-    return kernel if kernel.name == winner else _left_out(kernel, reason)
+    rival, ratio = "the plain form" if fastest == PLAIN else fastest, time / (float(verdict[fastest]) or 1)
+    reason = f"it measured {ratio:.2f} times the time of {rival}{', which is no clear lead' if ratio < 1 else ''}"
+    return kernel if kernel.name == fastest else _left_out(kernel, reason)
 
 
 def _left_out(kernel: Kernel, reason: str, kind: type[Refusal] = Refusal) -> Kernel:
@@ -85,63 +90,86 @@ def _left_out(kernel: Kernel, reason: str, kind: type[Refusal] = Refusal) -> Ker
 
 @dataclass(frozen=True)
 class Autotuner:
-    """What it takes to time one graph's kernels, on this call or on a later one."""
+    """Times one graph's kernels, on its first call or on a later and larger one."""
 
     graph: Unit  # as it is before lowering
     captured: Unit
-    kernels: Sequence[Kernel]
-    chosen: Mapping[str, str]
-    lower: Lower
-    fuse: Callable[..., Callable[..., Any]] | None  # the backend, if it merges light operators
-    fake_result: Callable[..., Any]
-    fingerprint: object  # of the platform's libraries and of what the user has disabled
+    manager: PassManager
 
     def is_worth_timing(self) -> bool:
-        nodes = filter(self._is_offered, self.graph.graph.nodes) if any(kernel.run for kernel in self.kernels) else ()
+        nodes = filter(self._is_offered, self.graph.graph.nodes) if any(x.run for x in self.manager.kernels) else ()
         return any(kind_of("", value(node.args)) for node in nodes)
 
     def _is_offered(self, node: Node) -> bool:
-        return bool(Op.of(node)) or any(kernel.concerns(node) for kernel in self.kernels)
+        return bool(Op.of(node)) or any(kernel.concerns(node) for kernel in self.manager.kernels)
 
-    def _for_trials(self, kernel: Kernel) -> Kernel:
-        """The plain form stands in for the user's choice, which may be an approximation or hold a collective."""
-        if self.chosen.get(kernel.op_name) != kernel.name or not kernel.run:
-            return kernel
-        return replace(kernel, run=kernel.op.plain if isinstance(kernel.op, Op) else kernel.op)
-
-    def tune(self, inputs: Sequence[Any]) -> Tuner:
+    def tune(self, inputs: Sequence[Any]) -> Ranking:
         """One process measures. Others on the machine, such as the ranks of a job, wait for it and read its times."""
         inputs = list(map(size_hint, inputs))
         if any(isinstance(x, Tensor) and x.is_meta for x in inputs):
-            return Tuner(why_untimed="a model on the meta device cannot be timed")
-
-        def measured() -> bytes:
-            # A custom operator may keep state of its own, and its time decides nothing.
-            skipped = {n.target for n in calls_in(self.graph.module) if is_foreign(n) and not self._is_offered(n)}
-            graph, original = (at_real_sizes(x, inputs, self.fake_result, skipped) for x in (self.graph, self.captured))
-            lower = partial(self.lower, list(map(self._for_trials, self.kernels)))
-            timings = (trials := Trials(graph, original.module, inputs, lower, self.fuse)).run()
-            if trials.has_found_a_fault:
-                raise _NotToBeKept(timings)
-            return json.dumps(timings).encode()
-
+            return Ranking(why_untimed="a model on the meta device cannot be timed")
         overrides = without_function_overrides() if any(map(has_function_override, inputs)) else nullcontext()
         try:
             with outside_dynamo(), overrides, torch.no_grad():
-                return Tuner(json.loads(cached_file("timings", self._key(inputs), measured).read_bytes()))
+                file = cached_file("timings", self._key(inputs), partial(self._measure, inputs))
+                return Ranking(json.loads(file.read_bytes()))
         except _NotToBeKept as fresh:
-            return Tuner(fresh.args[0])
+            return Ranking(fresh.args[0])
         except Exception as error:
-            return Tuner(why_untimed=f"timing this graph failed: {summary(error)}", has_failed=True)
+            return Ranking(why_untimed=f"timing this graph failed: {summary(error)}", has_failed=True)
 
-    def would_choose_otherwise(self, plan: Plan, lower: Lower, inputs: Sequence[Any]) -> bool:
-        tuner = self.tune(inputs)
+    def _measure(self, inputs: Sequence[Any]) -> bytes:
+        # A custom operator may keep state of its own, and its time decides nothing.
+        skipped = {n.target for n in calls_in(self.graph.module) if is_foreign(n) and not self._is_offered(n)}
+        fake_result = self.manager.platform.fake_result
+        graph, original = (at_real_sizes(x, inputs, fake_result, skipped) for x in (self.graph, self.captured))
+        # Any linear may have to run in high precision, so those kernels are always chosen too.
+        every = [Trials(graph, original.module, inputs, self._lower, self._fusing_backend(inputs))]
+        if self.manager.options.precision:
+            every.append(Trials(graph, original.module, inputs, self._lower_in_eight_bits, None))
+        timings = {kind: verdict for trials in every for kind, verdict in trials.run().items()}
+        if any(trials.has_found_a_fault for trials in every):
+            raise _NotToBeKept(timings)
+        return json.dumps(timings).encode()
+
+    def _lower(self, unit: Unit, rank: Rank) -> None:
+        offer = self.manager.offer(rank, list(map(self._for_trials, self.manager.kernels)))
+        run_passes(unit, self.manager.lowering(offer), since=Stage.LOWER)
+
+    def _lower_in_eight_bits(self, unit: Unit, rank: Rank) -> None:
+        """Their plain forms only show the quality, so a kernel with no rival is not timed."""
+
+        def among_rivals(site: Site, operands: Sequence[Any], kernels: Sequence[Kernel]) -> Sequence[Kernel]:
+            suited = [kernel for kernel in kernels if suits(kernel, operands)]
+            return rank(site, operands, suited) if len(suited) > 1 else []
+
+        kernels = [self._for_trials(kernel) for kernel in self.manager.kernels if kernel.op in quantized.OPS]
+        offer = self.manager.offer(among_rivals, kernels)
+        run_passes(unit, [without_switches(str(self.manager.options.precision), offer), lowering(offer)], Stage.LOWER)
+
+    def _for_trials(self, kernel: Kernel) -> Kernel:
+        """The plain form stands in for the user's choice, which may be an approximation or hold a collective."""
+        if self.manager.options.chosen.get(kernel.op_name) != kernel.name or not kernel.run:
+            return kernel
+        return replace(kernel, run=kernel.op.plain if isinstance(kernel.op, Op) else kernel.op)
+
+    def _fusing_backend(self, inputs: Sequence[Any]) -> Callable[..., Callable[..., Any]] | None:
+        """The backend, if it merges light operators. A preview may be for a device that the inputs are not on."""
+        manager = self.manager
+        if not manager.platform.owns(device_of(inputs)):
+            return None
+        backend = manager.options.backend_for(manager.platform, manager.faults)
+        return INDUCTOR.compile if backend.name.startswith(INDUCTOR.name) else None
+
+    def would_choose_otherwise(self, plan: Plan, inputs: Sequence[Any]) -> bool:
+        ranking = self.tune(inputs)
         try:
             with outside_dynamo():
-                lower(self.kernels, unit := at_real_sizes(self.graph, inputs, self.fake_result), tuner.rank)
+                unit = at_real_sizes(self.graph, inputs, self.manager.platform.fake_result)
+                run_passes(unit, self.manager.passes(ranking.rank), since=Stage.LOWER)
         except Exception:  # then it could not be timed either
             return False
-        return bool(tuner.timings) and _choices(unit.plan) != _choices(plan)
+        return bool(ranking.timings) and _choices(unit.plan) != _choices(plan)
 
     def _key(self, inputs: Sequence[Any]) -> str:
         """Unread inputs and names are left out: a rank's shard lies at an offset, which Dynamo makes an input."""
@@ -157,10 +185,10 @@ class Autotuner:
             for node in graph.nodes
             if node.op == "call_function"
         ]
-        offered = [(kernel.name, kernel.op_name) for kernel in self.kernels if kernel.run]
-        device = device_of(inputs)
-        machine = rewriter.__version__, hardware(device), autocast_dtype(device), self.fingerprint, bool(self.fuse)
-        return digest(machine, self.chosen, offered, calls, read)
+        options, platform, device = self.manager.options, self.manager.platform, device_of(inputs)
+        offered = [(kernel.name, kernel.op_name) for kernel in self.manager.kernels if kernel.run]
+        machine = hardware(device), platform.fingerprint(options.target), bool(self._fusing_backend(inputs))
+        return digest(options.key(platform), machine, autocast_dtype(device), offered, calls, read)
 
 
 def _name_of(target: Any) -> str:
@@ -169,4 +197,5 @@ def _name_of(target: Any) -> str:
 
 
 def _choices(plan: Plan) -> list[tuple[str, str]]:
-    return sorted((site.op, site.kernel) for site in plan.sites if site.kernel != PLAIN)
+    of_sites = [(site.op, site.kernel) for site in plan.sites if site.kernel != PLAIN]
+    return sorted([*of_sites, *((linear.module, linear.kernel) for linear in plan.precision)])

@@ -14,8 +14,8 @@ from rewriter._torch.limits import stop_counting
 from rewriter._torch.tensors import adjust_fake_results, conditions_on, fake_mode
 from rewriter.cache.artifact import Artifact
 from rewriter.cache.key import Key, Unstorable, key_of, names_of, text_of
-from rewriter.cache.requirements import requirements
 from rewriter.compiler import pipeline
+from rewriter.compiler.manager import PassManager
 from rewriter.errors import RewriteError, summary
 from rewriter.frontend.call import Call, at_the_limit, current_call
 from rewriter.frontend.floats import fix, open_floats
@@ -145,9 +145,10 @@ class _Request:
         if not options.is_for_real:  # nothing is stored, and a listing holds the names
             return key_of(unit, {}, platform.name, unit.is_block, names_of(unit))
         own_backend = id(options.backend) if callable(options.backend) else None
-        key = key_of(unit, requirements(options, platform), unit.is_block, own_backend)
+        key = key_of(unit, options.key(platform), unit.is_block, own_backend)
         if key.digest not in (known := self._context.keys):
-            made = [(text_of(x.module), x.plan.outline()) for x in pipeline.with_extensions(unit, options, platform)]
+            copies = pipeline.with_extensions(unit, PassManager(options, platform))
+            made = [(text_of(x.module), x.plan.outline()) for x in copies]
             known[key.digest] = key.including(made)
         return key._replace(digest=known[key.digest])
 
@@ -164,8 +165,9 @@ class _Request:
         self._tracing.until_a_compile.close()
         unit, options, faults, names = graph.unit, self._options, self._context.faults, names_of(graph.unit)
         unit.plan, inputs = plan, graph.inputs.of(self._example_inputs)
+        manager = PassManager(options, platform, dict(faults))
         with compiling(self._call.title, options.is_for_real):
-            compiled = pipeline.compile_graph(unit, inputs, self._original(graph.inputs), options, platform, faults)
+            compiled = pipeline.compile_graph(unit, inputs, self._original(graph.inputs), manager)
         self._tracing.origins.append(COMPILED)
         artifact = Artifact(compiled, graph.key, conditions_on(graph.fakes), names, frozenset(faults), graph.why_no_key)
         self._call.to_store += (self._cache.add(artifact),)
@@ -176,7 +178,7 @@ class _Request:
 
         def matches(more: Collection[Node]) -> int:
             module, _ = to_aten(self._captured, self._example_inputs, {}, {*fixed, *more}, is_for_good=False)
-            return pipeline.count_matches(Unit(module, Plan(), {}, ""), self._options, platform)
+            return pipeline.count_matches(Unit(module, Plan(), {}, ""), PassManager(self._options, platform))
 
         floats = [read for read in open_floats(self._captured) if read not in fixed]
         if not floats or matches([]) >= (most := matches(floats)):

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
+from rewriter._torch import pytree
 from rewriter.cache.artifact import Artifact
 from rewriter.cache.artifacts import Cache, OpenFloats
 from rewriter.cache.disk import digest
 from rewriter.frontend.glue import Recording
-from rewriter.lossy.switches import Switchboard
+from rewriter.lossy.switches import Switches
 from rewriter.numerics.bisection import Culprit
 from rewriter.numerics.check import Compiled
 from rewriter.options import Options
@@ -31,7 +32,7 @@ class CompileContext:
 
     options: Options
     cache: Cache
-    switchboard: Switchboard | None
+    switches: Switches | None
     faults: dict[Culprit, str] = field(default_factory=dict)
     keys: dict[str, str] = field(default_factory=dict)  # with what others' code makes of a graph, by those without
 
@@ -117,6 +118,10 @@ class Call:
         """Blocks are alike if this is. It holds no adapter's name, and is the same in every process."""
         return digest(type(self.module).__name__, [(tuple(x.shape), x.dtype) for x in self.module.parameters()])
 
+    def signature(self) -> Hashable:
+        """Calls with one signature are likely to fare alike under Dynamo."""
+        return self.region.signature(self.forward, self.args, self.kwargs)
+
     def parameters(self) -> tuple[str, ...]:
         code = getattr(self.forward, "__code__", None)
         return code.co_varnames[: code.co_argcount] if code else ()
@@ -133,6 +138,14 @@ class Call:
     def source(self) -> str:
         code = getattr(inspect.unwrap(type(self.module).forward), "__code__", Call.source.__code__)
         return f"{code.co_filename}:{code.co_firstlineno}"
+
+
+def tensors_of(*values: Any) -> list[Tensor]:
+    return [x for x in pytree.tree_leaves(values) if isinstance(x, Tensor)]
+
+
+def sizes_of(*values: Any) -> Hashable:
+    return tuple(x.shape for x in tensors_of(*values))
 
 
 def size_of(values: Iterable[Any], depth: int = 4) -> int:

@@ -7,9 +7,8 @@ from rewriter._torch.dynamo import GRAPH_BREAKS
 from rewriter._torch.frames import Frame
 from rewriter._torch.limits import MAX_LOOP_STEPS, MAX_NODES, Limit
 from rewriter.errors import summary
-from rewriter.frontend.call import Call
+from rewriter.frontend.call import Call, sizes_of
 from rewriter.plan.fallback import Fallback, Kind
-from rewriter.runtime.signature import signature, sizes_of
 
 OTHER_TOOL = Fallback(Kind.TRACED, "another tool is recording the model, and gets the original code")
 _LIMITS = {
@@ -64,14 +63,14 @@ class Failures:
             return self._of_pieces.get(frame.code)
         if not self._of_regions:
             return None
-        alike = signature(call.module, call.forward, call.args, call.kwargs)
+        alike = call.signature()
         return self._of_regions.get(alike) or self._of_regions.get((alike, _extent(call)))
 
     def key(self, call: Call, frame: Frame, limit: Limit | None) -> Hashable:
         """Taken before the call runs, which may change the module."""
         if call.in_pieces:
             return frame.code
-        alike = signature(call.module, call.forward, call.args, call.kwargs)
+        alike = call.signature()
         return (alike, _extent(call)) if limit else alike  # a shorter input may be within it
 
     def remember(self, key: Hashable, why: Fallback) -> None:

@@ -1,11 +1,9 @@
 """Finds the sites in the code that calls the blocks. That code stays Python, so they are listed as near misses."""
 
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,16 +14,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from rewriter._torch import TorchDispatchMode, pytree
 from rewriter._torch.dispatch import depends_on_values, dispatch_modes, push_dispatch_mode, remove_dispatch_mode
-from rewriter._torch.frames import is_forced_eager
-from rewriter._torch.modules import CALL_IMPL
 from rewriter._torch.tensors import new_fake_mode
 from rewriter.compiler import pipeline
+from rewriter.compiler.manager import PassManager
 from rewriter.ir.edit import trace
 from rewriter.ir.nodes import aten
 from rewriter.ir.unit import NOT_THE_USERS, Unit
 from rewriter.options import Options
 from rewriter.plan.graph import NearMiss, Plan
-from rewriter.runtime.stand_in import StandIn
 
 _MOST_CALLS = 2000
 _REASON = "it is in the code that calls the blocks, which stays Python"
@@ -109,7 +105,7 @@ class Recording(TorchDispatchMode):
             with torch.inference_mode(False), torch.no_grad(), new_fake_mode(), fx_traceback.preserve_node_meta():
                 unit = Unit(trace(self._replay, [value.fake() for value in self._inputs]), Plan(), {}, "")
             with torch.inference_mode(False), torch.no_grad():
-                pipeline.count_matches(unit, options, options.platform_for([]))
+                pipeline.count_matches(unit, PassManager(options, options.platform_for([])))
             self.found = Plan(near_misses=[NearMiss(x.op, x.place, _REASON, []) for x in unit.plan.matches])
         return self.found or Plan()
 
@@ -126,45 +122,6 @@ class Recording(TorchDispatchMode):
                 if value:
                     known[value] = made[index] if index < len(made) else value.fake()
         return [x for value, x in known.items() if not value.is_used]
-
-
-class Watcher(StandIn):
-    """Records the first whole call of a module that calls blocks, and then goes. Its `forward` stays the user's own.
-
-    Hooks would not do, since none of them hears of an interrupt, and the recording would stay on.
-    """
-
-    method = CALL_IMPL
-
-    def __init__(self, module: nn.Module, recording: Recording) -> None:
-        super().__init__(module)
-        self._recording, self._is_busy = recording, threading.Lock()
-
-    def _slots(self) -> list[tuple[dict[str, Any], str]]:
-        return [(vars(self.module), CALL_IMPL)] if CALL_IMPL in vars(self.module) else []
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return deepcopy(self.original, memo)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return self.call_original(args, kwargs)
-        if of_a_copy := self.of_a_copy(sys._getframe(1)):
-            return of_a_copy(*args, **kwargs)
-        if is_intercepted() or is_forced_eager() or not self._is_busy.acquire(blocking=False):
-            return self.original(*args, **kwargs)
-        try:
-            # An outer module's recording has this call too, and a loaded file has what was found.
-            if dispatch_modes() or not self.installed or self._recording.found or self._recording.is_complete:
-                result = self.original(*args, **kwargs)
-            else:
-                self._recording.start_afresh()
-                result = self._recording.run(self.original, *args, **kwargs)
-                self._recording.is_complete = True
-            self.uninstall()
-            return result
-        finally:
-            self._is_busy.release()
 
 
 def is_intercepted() -> bool:

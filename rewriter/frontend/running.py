@@ -17,7 +17,7 @@ from rewriter.timing.tuned_range import Outgrown
 def runner(artifact: Artifact, inputs: Inputs, traced: Call, has_overrides: bool) -> Callable[..., Any]:
     """Dynamo may keep the result for as long as the process lives, so it does not hold the model."""
     graph, options = artifact.graph, traced.context.options
-    may_grow = graph.pace is not None and graph.suits(traced.size)  # if not, no better one could be had
+    may_grow = graph.tuned_range is not None and graph.suits(traced.size)  # if not, no better one could be had
     is_direct = not (options.intercept or options.precision)
 
     def run(*captured: Any) -> Any:
@@ -46,11 +46,11 @@ def runner(artifact: Artifact, inputs: Inputs, traced: Call, has_overrides: bool
 
 def _note_size(call: Call, artifact: Artifact, inputs: Sequence[Any]) -> None:
     """Raises Outgrown if the call can start again with a graph that suits its size."""
-    if pace := artifact.graph.pace:
-        if pace.note(call.size, inputs):
+    if tuned_range := artifact.graph.tuned_range:
+        if tuned_range.note(call.size, inputs):
             call.to_store += (artifact,)
-        if pace.limit and call.size >= pace.limit and call.may_trace:
-            call.outgrown = pace.limit
+        if tuned_range.limit and call.size >= tuned_range.limit and call.may_trace:
+            call.outgrown = tuned_range.limit
             if not call.in_pieces:
                 raise Outgrown
 
@@ -66,11 +66,9 @@ def _note_failure(call: Call, artifact: Artifact, failure: CompileAgain) -> None
 
 
 def _run_with_switches(call: Call, graph: Compiled, inputs: Sequence[Any]) -> Any:
-    if not (call.context.switchboard and graph.plan.precision):
-        return _run(call, graph, *inputs)
-    result, loss = call.context.switchboard.run(call.path, call.module, graph, inputs, partial(_run, call, graph))
-    call.fallbacks += (loss,) if loss else ()
-    return result
+    if (switches := call.context.switches) and graph.plan.precision:
+        return switches.run(call.path, call.module, graph, inputs, partial(_run, call, graph))
+    return _run(call, graph, *inputs)
 
 
 def _run(call: Call, graph: Compiled, *inputs: Any) -> Any:

@@ -8,7 +8,8 @@ from torch.fx import GraphModule, Node
 from rewriter._torch import OpOverload, pytree
 from rewriter._torch.operators import schema
 from rewriter.ir.aliasing import Memory, is_pure, storages, written_inputs
-from rewriter.ir.nodes import aten, value
+from rewriter.ir.nodes import aten, operator_name, value
+from rewriter.ops.op import Effect, Op
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem")
 _SELF_CONTAINED = ("aten", "prims", "rewriter", "npu", "mindiesd")
@@ -21,6 +22,11 @@ class Effects(NamedTuple):
     decides: bool  # it turns real numbers into indices or masks, so one rounding can change a whole row
     unrepeatable: str  # why it must run exactly once, if it must
     may_hide_state: bool  # it calls a custom operator
+
+    def including(self, rewritten: "Effects") -> "Effects":
+        """Rules and passes may bring in ops with effects of their own."""
+        unrepeatable = self.unrepeatable or rewritten.unrepeatable
+        return self._replace(may_draw=self.may_draw or rewritten.may_draw, unrepeatable=unrepeatable)
 
 
 def effects_of(module: GraphModule) -> Effects:
@@ -49,8 +55,12 @@ def _decides(node: Node) -> bool:
     return is_discrete and any(x.is_floating_point() for x in given)
 
 
+def _declares(node: Node, effect: Effect) -> bool:
+    return (op := Op.of(node)) is not None and effect in op.effects
+
+
 def _may_draw(node: Node) -> bool:
-    if is_foreign(node):  # custom operators seldom say so
+    if _declares(node, Effect.RANDOM) or is_foreign(node):  # custom operators seldom say so
         return True
     if node.target in (aten.dropout.default, aten.dropout_.default):
         return bool(node.args[1] and node.args[2])
@@ -60,6 +70,8 @@ def _may_draw(node: Node) -> bool:
 def why_only_once(node: Node) -> str:
     assert isinstance(node.target, OpOverload)
     operator = node.target
+    if _declares(node, Effect.ONCE):
+        return f"the op {operator_name(node)} declares that it must run only once"
     # One rank may compile where another does not, so a second run would leave it waiting.
     if operator.namespace in _COLLECTIVES:
         return f"it holds the collective {operator}, which every rank must call equally often"

@@ -76,10 +76,6 @@ class TimedKernel(Kernel):
     """Stands against a tuned library of PyTorch's own, and so is used only where it has been timed and has won."""
 
 
-class Planner(TimedKernel):
-    """Builds a plan on its first call at each size. The choice counts that time, spread over the calls of a request."""
-
-
 class Epilogue(TimedKernel):
     """Runs a linear itself, with the next step as its epilogue. So it gives way to a user's kernel for linears."""
 
@@ -106,6 +102,15 @@ def require_suited(kernel: Kernel, fakes: Mapping[str, Any]) -> None:
         require_not_false(call_with(kernel.worthwhile, fakes))
     except Refusal as refusal:
         raise NoGain(refusal.reason) if type(refusal) is Refusal else refusal from None
+
+
+def suits(kernel: Kernel, args: Sequence[Any]) -> bool:
+    """Whether it would take a call. One that is broken counts as unsuited."""
+    try:
+        require_suited(kernel, named(kernel, args))
+    except Exception:
+        return False
+    return True
 
 
 def call_with(function: Callable[..., Any], given: Mapping[str, Any]) -> Any:

@@ -1,1 +1,1 @@
-"""Linears in int8 or fp8. Like blocks share a graph, so each linear's precision is a switch that is read as it runs."""
+"""What changes the results on request: the budget for the error, and linears in 8 bits as its knobs."""

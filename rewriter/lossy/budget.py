@@ -1,64 +1,122 @@
-"""Finds the most linears that can run in 8 bits with the whole output's error within a budget."""
+"""Turns on as many knobs as fit a budget for the error of the whole output. It knows nothing of what they do."""
 
+import threading
+from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from rewriter.lossy.switches import Setting, Switchboard
+from torch import nn
 
 MARGIN = 0.85  # a choice may use this much of the budget, since other inputs have other errors
 SEARCH_PASSES = 6
-MOST_PASSES = 3 + SEARCH_PASSES  # the choice so far, all linears, their effects, and the search
-_CLOSE_ENOUGH = 0.95
-ErrorWith = Callable[[Setting], float]  # one pass of the whole model
+MOST_PASSES = 3 + SEARCH_PASSES  # the choice so far, all knobs, their estimates, and the search
+_CLOSE_ENOUGH = 0.95  # of the target; the search stops there
+
+
+class Knob(NamedTuple):
+    name: str
+    saving: float  # in any unit
+    harm: float  # an estimate of the relative error that it causes
+
+
+@dataclass
+class Setting:
+    """Which knobs are on for some calls."""
+
+    is_on: Callable[[str], bool] | None  # None: the calls are lossless, and nothing is measured in them either
+    is_a_trial: bool = True  # it overrides the choice, and may meet knobs that the budget has not seen
+    estimates: bool = False  # the calls are to estimate each knob's harm
+    met: set[str] = field(default_factory=set)  # the knobs that could have been on
+
+
+class Knobs(ABC):
+    """One model's knobs of one technique, and the choice among them."""
+
+    def __init__(self, has_budget: bool) -> None:
+        self.off: dict[str, str] = {}  # for the budget's sake, with the reason
+        self.confirmed: set[str] | None = set() if has_budget else None  # to fit it; None if all may be on
+        self.error = 0.0  # of the whole output, when `off` was chosen
+        self.has_news = False  # a knob waits to be measured against the budget
+        self._thread = threading.local()
+
+    @abstractmethod
+    def known(self) -> Mapping[str, Knob]:
+        """Those that calls have met so far."""
+
+    @abstractmethod
+    def forget_changed(self) -> bool:
+        """Forgets the knobs whose measurements no longer hold. Returns whether there were any."""
+
+    @abstractmethod
+    def forget(self, names: Collection[str]) -> None: ...
+
+    @abstractmethod
+    def state(self) -> dict[str, Any]:
+        """The measurements and the choice, as JSON can hold them."""
+
+    @abstractmethod
+    def adopt(self, state: Mapping[str, Any], model: nn.Module) -> None:
+        """Takes the `state` of a model with the same weights."""
+
+    def turn_off(self, name: str, reason: str) -> None:
+        self.off[name] = reason
+
+    def is_on(self, name: str) -> bool:
+        return self.confirmed is None or name in self.confirmed
+
+    @property
+    def setting(self) -> Setting | None:
+        """This thread's, while a call of the whole model is under way."""
+        return getattr(self._thread, "setting", None)
+
+    @contextmanager
+    def under(self, setting: Setting) -> Iterator[None]:
+        before, self._thread.setting = self.setting, setting
+        try:
+            yield
+        finally:
+            self._thread.setting = before
 
 
 class Fit(NamedTuple):
     error: float
-    possible: int  # the linears of this call that could run in 8 bits
-    admitted: int
+    possible: int  # the knobs that this call could have on
+    chosen: int
 
 
-def fit(board: Switchboard, max_error: float, error_with: ErrorWith, is_new: bool) -> Fit:
-    """Sets the switches.
+def fit(knobs: Knobs, max_error: float, error_with: Callable[[Setting], float], is_new: bool) -> Fit:
+    """Makes the choice. `error_with` is one pass of the whole model.
 
     A choice that `is_new`, or was made for other weights, has to meet the margin. It is made afresh if its error has
     halved. Otherwise a choice only tightens.
     """
     target = MARGIN * max_error
-    error = error_with(tried := Setting(lambda name: name not in board.kept))
-    if is_new and board.kept and not error >= board.error / 2:
-        board.kept = {}
+    error = error_with(tried := Setting(lambda name: name not in knobs.off))
+    if is_new and knobs.off and not error >= knobs.error / 2:
+        knobs.off = {}
         error = error_with(tried := Setting(lambda name: True))
-    names = tried.met - board.kept.keys()
+    names = tried.met - knobs.off.keys()
     if names and not error <= (target if is_new else max_error):
-        order, costs = _ranked(board, names, error_with)
+        error_with(Setting(lambda name: False, estimates=True))
+        # The least harm for the saving comes first. The errors are about independent, so their squares add up.
+        ranked = sorted(map(knobs.known().__getitem__, names), key=lambda x: (x.harm**2 / x.saving, x.name))
+        order, costs = [x.name for x in ranked], list(accumulate((x.harm**2 for x in ranked), initial=0.0))
         count, error = _search(costs, error, target, lambda count: error_with(Setting(set(order[:count]).__contains__)))
-        reason = f"with it the output's error would be over {MARGIN:.0%} of max_error={max_error}"
-        board.kept, board.error = board.kept | dict.fromkeys(order[count:], reason), error or target
+        knobs.error = error or target
         for name in order[count:]:
-            board.weights.drop(name)
-    board.admitted = board.measured.keys() - board.kept.keys()
-    return Fit(error, len(tried.met), len(tried.met - board.kept.keys()))
-
-
-def _ranked(board: Switchboard, names: set[str], error_with: ErrorWith) -> tuple[list[str], list[float]]:
-    """The least harm for the work first, with the squared effects so far: the errors are about independent."""
-    effects: dict[str, float] = {}
-    error_with(Setting(lambda name: False, effects))
-    for name in names:
-        board.measured[name] = replace(board.measured[name], effect=effects.get(name, board.measured[name].error))
-    squares = {name: (board.measured[name].effect or 0) ** 2 for name in names}
-    order = sorted(names, key=lambda name: (squares[name] / board.measured[name].flops, name))
-    return order, list(accumulate((squares[name] for name in order), initial=0.0))
+            knobs.turn_off(name, f"with it the output's error would be over {MARGIN:.0%} of max_error={max_error}")
+    knobs.confirmed = knobs.known().keys() - knobs.off.keys()
+    return Fit(error, len(tried.met), len(tried.met - knobs.off.keys()))
 
 
 def _search(
     costs: Sequence[float], of_all: float, target: float, error_of: Callable[[int], float]
 ) -> tuple[int, float]:
-    """How many of the linears fit, and their error. It interpolates, and halves where that makes no headway."""
+    """How many of the knobs fit, and their error. It interpolates, and halves where that makes no headway."""
     (low, low_error), (high, high_error), misses = (0, 0.0), (len(costs) - 1, of_all), 0
     for _ in range(SEARCH_PASSES):
         if high - low < 2 or low_error > _CLOSE_ENOUGH * target:

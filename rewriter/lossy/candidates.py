@@ -51,7 +51,8 @@ def linears_of(node: Node) -> list[Linear]:
     given: Any = list(arguments(node).values()) if node.target in _READ else None
     if node.target == ops.gelu_mlp.target and given[1] is not None:
         x, up, up_bias, down, down_bias = given
-        return [Linear(x, up, up_bias, gelu=True), *[Linear(node, down, down_bias)] * (down is not None)]
+        first = Linear(x, up, up_bias, gelu=True)
+        return [first] if down is None else [first, Linear(node, down, down_bias)]
     if node.target == ops.linear.target:
         return [Linear(*given)]
     if node.target == aten.addmm.default and given[3:] == [1, 1]:

@@ -1,8 +1,8 @@
 """Puts one operator in the place of all the linears that read one input, with the norm before them and GELU after."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,26 +10,43 @@ from torch import Tensor
 from torch.fx import Node
 
 from rewriter import ops
-from rewriter._torch.tensors import is_ordinary, size_hint
-from rewriter.compiler.lower import Offer, sites_of
+from rewriter._torch.dispatch import on_fakes_alone
+from rewriter._torch.tensors import is_ordinary, size_hint, symbolically
 from rewriter.ir.aliasing import between, is_opaque, written_by
 from rewriter.ir.edit import KERNEL, SITES, WITHIN, erase_unused, marking, origins, replace_all
-from rewriter.ir.kernel import named, require_suited
+from rewriter.ir.kernel import Kernel, named, require_suited, suits
 from rewriter.ir.nodes import arguments, aten, broadcasts_to, dtype_name, same_size, value
+from rewriter.ir.offer import Offer, assign, first_that_takes, sites_of
 from rewriter.ir.passes import Pass, Stage
 from rewriter.ir.refusal import Refusal
 from rewriter.ir.unit import Unit
 from rewriter.lossy.candidates import Linear, adapters, linears_of, require_suitable
-from rewriter.lossy.operator import FEW_ROWS, LEAST_ROWS, eight_bit_linears
+from rewriter.lossy.switched import (
+    FEW_ROWS,
+    LEAST_ROWS,
+    Input,
+    KernelNames,
+    Layer,
+    eight_bit_linears,
+    keeps_copies,
+    through,
+)
 from rewriter.ops.op import Op
+from rewriter.ops.quantized import DTYPES, OPS, quantize, quantized_weight
 from rewriter.plan.graph import PLAIN, Site
 from rewriter.plan.precision import LinearPrecision
 
 _NORM_OPERANDS = ("scale", "shift", "weight", "bias")
 
 
-def in_eight_bits(precision: str, offer: Offer, joins_norms: bool) -> Pass:
-    return Pass(precision, Stage.LOWER, partial(_rewrite, precision, offer, joins_norms))
+def in_eight_bits(precision: str, offer: Offer) -> Pass:
+    about = f"Puts the linears of a block behind switches, to run in {precision} or in high precision."
+    return Pass(precision, Stage.LOWER, _Rewrite(precision, offer, has_switches=True), about)
+
+
+def without_switches(precision: str, offer: Offer) -> Pass:
+    """The same with every switch on, which leaves the ops themselves in the graph for the autotuner to time."""
+    return Pass(precision, Stage.LOWER, _Rewrite(precision, offer, has_switches=False))
 
 
 @dataclass
@@ -37,28 +54,139 @@ class _Member:
     node: Node
     linears: Sequence[Linear]  # an MLP's second follows in an operator of its own
     site: Site
+    records: Sequence[int]  # the linears' positions in the Plan's `precision`
     kernel: str  # for high precision
 
 
-def _rewrite(precision: str, offer: Offer, joins_norms: bool, unit: Unit) -> None:
-    of_adapters, groups = adapters(unit.graph), list[list[_Member]]()
-    for node in [node for node in unit.graph.nodes if node.users] if unit.is_block else ():
+@dataclass(frozen=True)
+class _Rewrite:
+    precision: str
+    offer: Offer
+    has_switches: bool
+
+    def __call__(self, unit: Unit) -> None:
+        of_adapters, groups = adapters(unit.graph), list[list[_Member]]()
+        for node in [node for node in unit.graph.nodes if node.users] if unit.is_block else ():
+            if member := self._member(unit, node, of_adapters):
+                if group := next((group for group in groups if _may_join(group[0], member)), None):
+                    group.append(member)
+                else:
+                    groups.append([member])
+        for group in groups:
+            self._replace(unit, group)
+
+    def _member(self, unit: Unit, node: Node, of_adapters: set[Node]) -> _Member | None:
         if not (linears := linears_of(node)) or not all(x.label for x in linears):
-            continue
+            return None
         try:
             for linear in linears:
                 require_suitable(node, linear, of_adapters)
         except Refusal as refusal:
-            unit.plan.precision += (_record(node, x, precision, refusal.reason) for x in linears)
-            continue
+            unit.plan.precision += (_record(node, x, self.precision, refusal.reason) for x in linears)
+            return None
         rows = size_hint(math.prod(value(node).shape[:-1]))
         reason = FEW_ROWS if rows is not None and rows < LEAST_ROWS else ""
-        unit.plan.precision += (_record(node, x, precision, reason) for x in linears)
-        member = _Member(node, linears, site := _site(unit, node), _exact_kernel(offer, node, site))
-        group = next((group for group in groups if _may_join(group[0], member)), None)
-        groups.append([member]) if group is None else group.append(member)
-    for group in groups:
-        _replace(unit, group, precision, joins_norms)
+        if reason and not self.has_switches:
+            return None
+        records = range(len(unit.plan.precision), len(unit.plan.precision) + len(linears))
+        unit.plan.precision += (_record(node, x, self.precision, reason) for x in linears)
+        return _Member(node, linears, site := _site(unit, node), records, self._exact_kernel(node, site))
+
+    def _exact_kernel(self, node: Node, site: Site) -> str:
+        """The one that would have run the site. A library that has won an MLP also has a kernel for its linears."""
+        offer, operands = self.offer, value(list(arguments(node).values()))
+        if choice := offer.chosen.get(ops.linear.name):
+            return choice
+        kernels = offer.ranked(
+            site, operands, [x for x in offer.kernels if x.concerns(node)], offer.chosen.get(site.op)
+        )
+        return next((kernel.name for kernel in kernels if suits(kernel, operands)), PLAIN)
+
+    def _replace(self, unit: Unit, group: Sequence[_Member]) -> None:
+        first, sites = group[0].node, [member.site for member in group]
+        linears = [linears_of(member.node) for member in group]  # earlier groups have changed their operands
+        x, dtype = linears[0][0].x, value(first).dtype
+        if norm := self._norm_to_join(x, group):
+            sites += sites_of(unit, x)
+            for user in [user for user in x.users if user.target == aten.sym_size.int]:
+                user.replace_input_with(x, norm["x"])
+
+        def run(source: Input, members: Sequence[int], depth: int, operands: Any) -> list[Tensor]:
+            layers = []
+            for index in members:
+                (weight, bias), linear = operands[index][depth], linears[index][depth]
+                layers.append(Layer(weight.t() if turned[index][depth] else weight, bias, linear.gelu))
+            if not self.has_switches:
+                return through(_as_ops, source, layers)
+            return self._switched(unit, source, layers, [group[index] for index in members], depth)
+
+        def replacement(x: Tensor, norm: Any, operands: Any) -> list[Tensor]:
+            results = run(self._input(x.to(dtype), norm), range(len(group)), 0, operands)
+            for index in (index for index, each in enumerate(linears) if len(each) > 1):
+                (results[index],) = run(Input(results[index], self.precision), [index], 1, operands)
+            return results
+
+        turned = [[linear.stored[1] for linear in each] for each in linears]
+        operands = [[(linear.stored[0], linear.bias) for linear in each] for each in linears]
+        with marking(first, {KERNEL: self.precision, WITHIN: tuple(sites[:1])} if self.has_switches else {}):
+            added = replace_all([m.node for m in group], first, replacement, norm["x"] if norm else x, norm, operands)
+        if self.has_switches:
+            next(node for node in added if isinstance(value(node), list | tuple)).meta[SITES] = sites
+        erase_unused(added)
+        for site in sites:
+            site.kernel = self.precision
+
+    def _input(self, x: Tensor, norm: Mapping[str, Any] | None) -> Input:
+        if not norm:
+            return Input(x, self.precision)
+        return Input(x, self.precision, list(map(norm.get, _NORM_OPERANDS)), norm["eps"], norm.get("rms", True))
+
+    def _norm_to_join(self, x: Node, group: Sequence[_Member]) -> dict[str, Any] | None:
+        """Only if a kernel can quantize a norm's rows as it makes them."""
+        if not (norm := _private_norm(x, group)):
+            return None
+        source = self._input(value(norm["x"]), value(norm))
+        operands = source.x, source.norm, source.eps, source.rms, source.group(), DTYPES[self.precision]
+        return norm if any(kernel.op is quantize and suits(kernel, operands) for kernel in self.offer.kernels) else None
+
+    def _switched(
+        self, unit: Unit, source: Input, layers: Sequence[Layer], members: Sequence[_Member], depth: int
+    ) -> list[Tensor]:
+        names = []
+        for layer, member in zip(layers, members, strict=True):
+            sites = self._chosen_kernels(source, layer, member)
+            names.append("\t".join(KernelNames(member.kernel, *(site.kernel for site in sites))))
+            record, declined = unit.plan.precision[member.records[depth]], sites[1].declined
+            unit.plan.precision[member.records[depth]] = replace(record, kernel=sites[1].kernel, declined=declined)
+        weights, biases, gelus, _ = map(list, zip(*layers, strict=True))
+        of_norm = list(source.norm), source.eps, source.rms
+        return eight_bit_linears(source.x, *of_norm, weights, biases, gelus, "\n".join(names), self.precision)
+
+    def _chosen_kernels(self, source: Input, layer: Layer, member: _Member) -> list[Site]:
+        """A site for each of the two ops. They get their kernels as in any lowering, but are not put in the graph."""
+        sites = [Site(op.name, member.site.place) for op in OPS]
+
+        def choosing(op: Op, site: Site, *operands: Any) -> Any:
+            def apply(kernel: Kernel) -> None:
+                require_suited(kernel, named(kernel, operands))
+
+            kernels = [kernel for kernel in self.offer.kernels if kernel.op is op]
+            ranked = self.offer.ranked(site, operands, kernels, self.offer.chosen.get(op.name))
+            assign(first_that_takes(ranked, apply, member.node, site, [site]), [site])
+            return op.plain(*operands) if op is quantize else operands[0]
+
+        with on_fakes_alone(), symbolically(source.x):
+            functions = [partial(choosing, op, site) for op, site in zip(OPS, sites, strict=True)]
+            _as_ops(Input(source.x, self.precision, source.norm, source.eps, source.rms), layer, functions)
+        return sites
+
+
+def _as_ops(source: Input, layer: Layer, functions: Sequence[Callable[..., Any]] = OPS) -> Tensor:
+    """A weight's copy is made outside the ops, so that it is not timed with them."""
+    x, group, copy = source.x, source.group(), None
+    if keeps_copies(x):
+        copy = quantized_weight(layer.weight.to(x), None, group, DTYPES[source.precision])
+    return source.times(layer, group, functions, copy)
 
 
 def _record(node: Node, linear: Linear, precision: str, reason: str) -> LinearPrecision:
@@ -70,20 +198,6 @@ def _site(unit: Unit, node: Node) -> Site:
     if not (sites := sites_of(unit, node)):
         unit.plan.other_sites += (sites := [Site(ops.linear.name, unit.place(node), origins([node]))])
     return sites[0]
-
-
-def _exact_kernel(offer: Offer, node: Node, site: Site) -> str:
-    """The one that would have run the site. A library that has won an MLP also has a kernel for its linears."""
-    if choice := offer.chosen.get(ops.linear.name):
-        return choice
-    operands, kernels = value(list(arguments(node).values())), [k for k in offer.kernels if k.concerns(node)]
-    for kernel in offer.ranked(site, operands, kernels, offer.chosen.get(site.op)):
-        try:
-            require_suited(kernel, named(kernel, operands))
-        except Exception:
-            continue
-        return kernel.name
-    return PLAIN
 
 
 def _may_join(first: _Member, later: _Member) -> bool:
@@ -98,7 +212,7 @@ def _is_quiet(first: Node, last: Node) -> bool:
     return not any(written_by(node) or is_opaque(node) for node in between(first, last))
 
 
-def _norm_to_join(x: Node, group: Sequence[_Member]) -> dict[str, Any] | None:
+def _private_norm(x: Node, group: Sequence[_Member]) -> dict[str, Any] | None:
     """One with a scale that is picked by token is left to the fusion that saves making that scale."""
     if Op.of(x) not in (ops.modulated_norm, ops.rms_norm) or value(x).dtype != value(group[0].node).dtype:
         return None
@@ -113,35 +227,3 @@ def _norm_to_join(x: Node, group: Sequence[_Member]) -> dict[str, Any] | None:
     fits = value(x).dim() <= 4 and all(is_a_row(name) and operands[name].target != aten.where.self for name in operands)
     is_private = all(user.target == aten.sym_size.int for user in users)
     return given if fits and is_private and _is_quiet(x, group[0].node) else None
-
-
-def _replace(unit: Unit, group: Sequence[_Member], precision: str, joins_norms: bool) -> None:
-    first, linears = group[0].node, [linears_of(member.node) for member in group]  # earlier groups have changed them
-    x, dtype, sites = linears[0][0].x, value(first).dtype, [member.site for member in group]
-    norm = _norm_to_join(x, group) if joins_norms else None
-    turned = [[linear.stored[1] for linear in each] for each in linears]
-
-    def call(x: Tensor, norm: Any, layers: Sequence[tuple[int, int]], operands: Any) -> list[Tensor]:
-        weights = [operands[i][j][0].t() if turned[i][j] else operands[i][j][0] for i, j in layers]
-        of_norm = [norm.get(name) for name in _NORM_OPERANDS] if norm else []
-        return eight_bit_linears(
-            *(x.to(dtype), of_norm, norm["eps"] if norm else 0.0, bool(norm) and norm.get("rms", True)),
-            *(weights, [operands[i][j][1] for i, j in layers], [linears[i][j].gelu for i, j in layers]),
-            *("\n".join(group[i].kernel for i, _ in layers), precision),
-        )
-
-    def replacement(x: Tensor, norm: Any, operands: Any) -> list[Tensor]:
-        firsts = call(x, norm, [(i, 0) for i in range(len(group))], operands)
-        return [call(y, None, [(i, 1)], operands)[0] if len(linears[i]) > 1 else y for i, y in enumerate(firsts)]
-
-    if norm:
-        sites += sites_of(unit, x)
-        for user in [user for user in x.users if user.target == aten.sym_size.int]:
-            user.replace_input_with(x, norm["x"])
-    operands = [[(linear.stored[0], linear.bias) for linear in each] for each in linears]
-    with marking(first, {KERNEL: precision, WITHIN: tuple(sites[:1])}):
-        added = replace_all([m.node for m in group], first, replacement, norm["x"] if norm else x, norm, operands)
-    next(node for node in added if isinstance(value(node), list | tuple)).meta[SITES] = sites
-    erase_unused(added)
-    for site in sites:
-        site.kernel = precision

@@ -1,286 +1,218 @@
-"""Which of one model's linears run in 8 bits, and how. Each is measured the first time that it has enough rows."""
+"""The knobs of `precision=`: which of one model's linears run in 8 bits. Each is measured once it has enough rows."""
 
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
+from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
-from rewriter import ops
-from rewriter.ir.kernel import Kernel, call_with, named, require_suited
+from rewriter.ir.kernel import Kernel
 from rewriter.ir.nodes import dtype_name
-from rewriter.ir.refusal import Refusal
-from rewriter.lossy.arithmetic import Multiplier, group_for
+from rewriter.lossy.budget import Knob, Knobs, Setting
+from rewriter.lossy.estimates import effects_on_block, row_error, sampled
 from rewriter.lossy.host import Hosted
-from rewriter.lossy.operator import FEW_ROWS, LEAST_ROWS, Input, Layer, wired
-from rewriter.lossy.trial import EXACT, Race, effects_on_block, race, row_error, sampled
-from rewriter.lossy.weights import Slot, Weights
+from rewriter.lossy.kernels import Kernels
+from rewriter.lossy.switched import FEW_ROWS, LEAST_ROWS, Input, Layer, current_switch, keeps_copies
+from rewriter.lossy.weights import Slot, Slots, Weights
 from rewriter.numerics.check import Compiled
+from rewriter.ops.quantized import DTYPES, quantized_weight
 from rewriter.plan.fallback import Fallback, Kind
+from rewriter.plan.graph import PLAIN, Plan
 from rewriter.plan.precision import LinearPrecision
-from rewriter.timing.tuned_range import is_clear_loss
+from rewriter.timing.race import clear_loss, device_of
+from rewriter.timing.tuned_range import is_worth_timing
 
 _VERSION = 1  # of `state`
 _RUINOUS = 0.2  # a linear's own error
 _UNCONFIRMED = "no call of the whole model has yet shown that it fits `max_error`"
-Admits = Callable[[str], bool]  # by the weight's name
-
-
-class Equipment(NamedTuple):
-    """What a platform offers."""
-
-    multipliers: Sequence[Multiplier]  # the plain form comes last
-    exact: Mapping[str, Kernel]  # for linears
-
-
-@dataclass
-class Setting:
-    """Overrides the switches for some calls."""
-
-    admits: Admits | None  # None: nothing is measured either
-    effects: dict[str, float] | None = None  # if given, it gets each linear's effect, and the call stays exact
-    met: set[str] = field(default_factory=set)  # the linears that could have run in 8 bits
-
-
-_setting: ContextVar[Setting | None] = ContextVar("setting", default=None)
-
-
-@contextmanager
-def switched(setting: Setting) -> Iterator[None]:
-    token = _setting.set(setting)
-    try:
-        yield
-    finally:
-        _setting.reset(token)
-
-
-def is_switched() -> bool:
-    return _setting.get() is not None
+_LOSSLESS = Setting(None)
 
 
 @dataclass
 class _Run:
     """One run of a graph."""
 
-    path: str
-    module: nn.Module
-    equipment: Equipment
-    setting: Setting
-    races: list[Race] = field(default_factory=list)
-    large: list[tuple[Slot, torch.device]] = field(default_factory=list)
+    slots: Slots
+    plan: Plan
+    kernels: Kernels
+    large: list[tuple[Slot, torch.device]]  # the weights that had enough rows, each with its input's device
 
 
-class Switchboard:
-    def __init__(self, precision: str, has_budget: bool, hosts: bool, equip: Callable[[str], Equipment]) -> None:
-        self.measured: dict[str, LinearPrecision] = {}  # by weight, each with the dtype of its high precision
-        self.kept: dict[str, str] = {}  # in high precision for the budget's sake, with the reason
-        self.admitted: set[str] | None = set() if has_budget else None  # None: all
-        self.error = 0.0  # of the whole output, when `kept` was chosen
-        self.has_news = False  # a linear waits to be measured against the budget
+class Switches(Knobs):
+    """The knobs go by the names of the weights."""
+
+    def __init__(self, precision: str, has_budget: bool, hosts: bool, offer: Callable[[str], Sequence[Kernel]]) -> None:
+        """`offer` gives the kernels of a platform, by its name."""
+        super().__init__(has_budget)
         self.weights, self.hosted = Weights(), Hosted()
-        self.overseen = threading.local()  # has `is_on` while a call of the whole model is under way
-        self._precision, self._hosts, self._equip = precision, hosts, equip
-        self._equipment: dict[str, Equipment] = {}
+        self._precision, self._hosts = precision, hosts
+        self._kernels = cache(lambda platform: Kernels(offer(platform)))
+        self._measured: dict[str, LinearPrecision] = {}  # each with the dtype of its high precision
         self._waiting: dict[str, LinearPrecision] = {}
-        self._slots: dict[str, dict[int, Slot]] = {}  # by region, and then by address
-        self._graphs: dict[str, object] = {}  # the latest of each region
-        self._names: dict[str, set[str]] = {}  # of each region's weights
-        self._races: dict[object, Race] = {}
-        self._latest: dict[str, Race] = {}
-        self._exact: dict[object, Kernel | None] = {}
+        self._latest: dict[str, tuple[Plan, str, str]] = {}  # each linear's graph, its kernel, and any fault of that
+        self._slots: dict[str, Slots] = {}  # by region
+        self._raced: WeakSet[Plan] = WeakSet()
 
     def run(
         self, path: str, module: nn.Module, graph: Compiled, inputs: Sequence[Any], call: Callable[..., Any]
-    ) -> tuple[Any, Fallback | None]:
+    ) -> Any:
         """`call(*inputs)` runs the graph. Its first call is checked in high precision, like any other graph's."""
-        if (platform := graph.plan.platform) not in self._equipment:
-            self._equipment[platform] = self._equip(platform)
-        if not getattr(self.overseen, "is_on", False):
+        if self.setting is None:  # the region is called by itself, and not by the model
             self.forget_changed(path and f"{path}.")
-        if self._graphs.get(path) is not graph.plan:  # an adapter may have come or gone
-            self._graphs[path] = graph.plan
-            self._find_slots(path, module)
-        setting = _setting.get() or Setting(self._is_admitted)
-        run = _Run(path, module, self._equipment[platform], setting)
+        if path not in self._slots:
+            self._slots[path] = Slots(path, module, self.forget)
+        self._slots[path].follow(graph.plan)
+        setting = self.setting or Setting(self.is_on, is_a_trial=False)
+        run = _Run(self._slots[path], graph.plan, self._kernels(graph.plan.platform), [])
+        under = partial(self._under, run, call)
 
-        def under(setting: Setting, *given: Any) -> Any:
-            with wired(partial(self._linear, replace(run, setting=setting))):
-                return call(*given)
-
-        is_repeatable = bool(graph.effects and not graph.effects.unrepeatable)
-        if setting.admits and is_repeatable and (new := graph.rewrite) and new.needs_check and not new.has_run:
-            (replay := graph.replay(inputs)).run(partial(under, Setting(None)))
+        rewrite = graph.rewrite if graph.effects and not graph.effects.unrepeatable else None
+        if setting.is_on and rewrite and rewrite.needs_check and not rewrite.has_run:
+            (replay := graph.replay(inputs)).run(partial(under, _LOSSLESS))
             replay.rewind()
-        if setting.effects is not None:
-            setting.effects |= self._effects(graph, inputs, under) if is_repeatable else {}
-        result = under(setting, *inputs)
+        if setting.estimates:
+            self._estimate(graph if rewrite else None, inputs, under)
+        if setting.is_a_trial or graph.plan in self._raced or not (graph.may_be_timed and is_worth_timing(inputs)):
+            result = under(setting, *inputs)
+        else:
+            result = self._race(run, graph, inputs, under, setting)
         for slot, device in run.large if self._hosts else ():
             self.hosted.add(slot, device)
-        return result, self._loss(run.races)
+        return result
 
-    def _effects(self, graph: Compiled, inputs: Sequence[Any], under: Callable[..., Any]) -> dict[str, float]:
-        replay = graph.replay(inputs)
-        exact = replay.run(partial(under, none := Setting(lambda name: False))).returned
-        runs = {name: partial(under, Setting(name.__eq__)) for name in sorted(none.met - self.kept.keys())}
-        effects = effects_on_block(replay, exact, runs)
-        replay.rewind()
-        return effects
+    def _under(self, run: _Run, call: Callable[..., Any], setting: Setting, *inputs: Any) -> Any:
+        token = current_switch.set(partial(self._switch, run, setting))
+        try:
+            return call(*inputs)
+        finally:
+            current_switch.reset(token)
 
-    def _is_admitted(self, name: str) -> bool:
-        return self.admitted is None or name in self.admitted
+    def _estimate(self, graph: Compiled | None, inputs: Sequence[Any], under: Callable[..., Any]) -> None:
+        """Runs the graph with one linear at a time in 8 bits."""
+        if graph:
+            replay = graph.replay(inputs)
+            exact = replay.run(partial(under, none := Setting(lambda name: False))).returned
+            runs = {name: partial(under, Setting(name.__eq__)) for name in sorted(none.met - self.off.keys())}
+            effects = effects_on_block(replay, exact, runs)
+            for name in runs:
+                self._measured[name] = replace(old := self._measured[name], effect=effects.get(name, old.error))
+            replay.rewind()
 
-    def _linear(self, run: _Run, source: Input, layer: Layer) -> Tensor:
-        slot, setting = self._slot(run, layer.weight), run.setting
-        if slot is None or setting.admits is None:
-            return self._exactly(run, source, layer)
+    def _race(self, run: _Run, graph: Compiled, inputs: Sequence[Any], under: Callable[..., Any], on: Setting) -> Any:
+        """Runs the graph, and says so if 8 bits make it slower."""
+        self._raced.add(graph.plan)
+        outcome = (replay := graph.replay(inputs)).run(partial(under, on))
+        if rewrite := graph.rewrite:
+            exact, ours = (partial(self._under, run, rewrite.run, setting, *inputs) for setting in (_LOSSLESS, on))
+            if times := clear_loss(exact, ours, device_of(inputs), replay.rewound):
+                reason = f"its graph took {times} with the linears in high precision; they still run in"
+                graph.plan.fallbacks.append(Fallback(Kind.SLOWER, f"{reason} {self._precision}, as was asked"))
+        return outcome.settle()
+
+    def _switch(self, run: _Run, setting: Setting, source: Input, layer: Layer) -> Tensor:
+        if setting.is_on is None or (slot := run.slots.of(layer.weight)) is None:
+            return run.kernels.exactly(source, layer)
         if source.rows < LEAST_ROWS:
-            self._wait(slot, source, FEW_ROWS)
-            return self._exactly(run, source, layer)
+            self._waiting.setdefault(slot.name, _record(slot, source, reason=FEW_ROWS))
+            return run.kernels.exactly(source, layer)
         run.large.append((slot, source.x.device))
-        if slot.name not in self.measured and self.admitted is not None and not is_switched():
-            self.has_news |= getattr(self.overseen, "is_on", False)
-            self._wait(slot, source, _UNCONFIRMED)
+        if slot.name not in self._measured and self.confirmed is not None and not setting.is_a_trial:
+            self.has_news |= self.setting is not None
+            self._waiting[slot.name] = _record(slot, source, reason=_UNCONFIRMED)
             return self._exactly(run, source, layer, slot)
-        self._latest[slot.name] = contest = self._race(run, source, layer)
-        record = self.measured.get(slot.name) or self._measure(run, contest.winner, source, layer, slot)
+        functions, fault = run.kernels.in_eight_bits(source, layer)
+        self._latest[slot.name] = run.plan, layer.kernels.quantized_linear, fault
+        record = self._measured.get(slot.name) or self._measure(run, functions, source, layer, slot)
         if not record.reason:
             setting.met.add(slot.name)
-        if record.reason or not setting.admits(slot.name):
+        if record.reason or not setting.is_on(slot.name):
             return self._exactly(run, source, layer, slot)
-        run.races.append(contest)
-        multiplier, x = contest.winner, source.x
-        if x.is_cpu:  # a CPU quantizes the weight as it reads it
-            return source.afresh(multiplier, layer, record.rotated)
-        group = group_for(x.size(-1), record.rotated)
-        kind = multiplier.name, group, x.device, x.dtype, layer.weight.stride()
-        copy = self.weights.once_per_weight(slot, kind, lambda: multiplier.prepare(layer.weight.to(x), group))
-        return source.times(multiplier, copy, layer, group)
+        x, group, copy = source.x, source.group(record.rotated), None
+        if keeps_copies(x):
+            form, dtype = (group, x.device, x.dtype, layer.weight.stride()), DTYPES[self._precision]
+            copy = self.weights.copy(slot, form, lambda: quantized_weight(layer.weight.to(x), None, group, dtype))
+        return source.times(layer, group, functions, copy)
 
-    def _slot(self, run: _Run, weight: Tensor) -> Slot | None:
-        """By its memory, since the pieces of a broken graph serve several linears."""
-        slot = self._slots.get(run.path, {}).get(address := weight.data_ptr())
-        if slot is None or (now := slot.weight) is None or now.data_ptr() != address:
-            self._find_slots(run.path, run.module)
-        return self._slots[run.path].get(address)
+    def _exactly(self, run: _Run, source: Input, layer: Layer, slot: Slot) -> Tensor:
+        """The device keeps a copy of a weight that is on the host."""
+        x, weight = source.x, layer.weight
+        if weight.device != x.device:
+            (weight,) = self.weights.copy(slot, (x.device, x.dtype, weight.stride()), lambda: [layer.weight.to(x)])
+        return run.kernels.exactly(source, layer._replace(weight=weight))
 
-    def _find_slots(self, path: str, module: nn.Module) -> None:
-        """It also forgets the linears that the region no longer has."""
-        slots = [
-            Slot(".".join(filter(None, [inner, name])), owner, name)
-            for inner, owner in module.named_modules(prefix=path)
-            for name, x in owner.named_parameters(recurse=False)
-            if x.dim() == 2
-        ]
-        self._slots[path] = {x.data_ptr(): slot for slot in slots if (x := slot.weight) is not None}
-        names = {slot.name for slot in slots}
-        if self._names.setdefault(path, names) != names:
-            self.forget(self._names[path] - names)
-            self._names[path] = names
-
-    def _wait(self, slot: Slot, source: Input, reason: str) -> None:
-        if slot.name not in self._waiting or reason != FEW_ROWS:
-            self._waiting[slot.name] = LinearPrecision(_module(slot.name), dtype_name(source.x.dtype), reason=reason)
-
-    def _exactly(self, run: _Run, source: Input, layer: Layer, slot: Slot | None = None) -> Tensor:
-        """With a `slot`, the device keeps a copy of a weight that is on the host."""
-        x, weight = source.values(run.equipment.multipliers[0]), layer.weight
-        if slot and weight.device != x.device:
-            form = EXACT, x.device, x.dtype, weight.stride()
-            (weight,) = self.weights.once_per_weight(slot, form, lambda: [layer.weight.to(x)])
-        operands = x, weight.to(x), layer.bias
-        if (kind := (layer.exact_kernel, x.dim(), x.dtype, x.device, weight.shape)) not in self._exact:
-            self._exact[kind] = _if_suited(run.equipment.exact.get(layer.exact_kernel), operands)
-        kernel = self._exact[kind]
-        y = call_with(kernel.run, named(kernel, operands)) if kernel and kernel.run else ops.linear(*operands)
-        return ops.gelu_mlp.plain(y, None, None, None, None) if layer.gelu else y
-
-    def _race(self, run: _Run, source: Input, layer: Layer) -> Race:
-        x = source.x
-        kind = x.device, x.dtype, layer.weight.shape, layer.gelu, source.rows.bit_length() // 2
-        if kind not in self._races:
-            here = layer._replace(weight=layer.weight.to(x))
-            exact = partial(self._exactly, run, source, here)
-            self._races[kind] = race(run.equipment.multipliers, source, here, exact)
-        return self._races[kind]
-
-    def _measure(self, run: _Run, multiplier: Multiplier, source: Input, layer: Layer, slot: Slot) -> LinearPrecision:
-        sample, layer = sampled(source.values(multiplier)), layer._replace(weight=layer.weight.to(source.x))
-        exact = self._exactly(run, sample, layer)
-        rotated, straight = (row_error(sample.afresh(multiplier, layer, x), exact) for x in (True, False))
+    def _measure(self, run: _Run, functions: Any, source: Input, layer: Layer, slot: Slot) -> LinearPrecision:
+        sample = Input(sampled(run.kernels.normed(source)), self._precision)
+        layer = layer._replace(weight=layer.weight.to(source.x))
+        exact = run.kernels.exactly(sample, layer)
+        rotated, straight = (row_error(sample.times(layer, sample.group(x), functions), exact) for x in (True, False))
         is_rotated = rotated < 1.25 * straight + 1e-6  # in a near tie, other inputs are likelier to need it
         error = rotated if is_rotated else straight
-        reason = f"its own error would be {min(error, 1):.0%} or more, with and without the rotation"
+        record = _record(slot, source, error=error, rotated=is_rotated, flops=2 * source.rows * layer.weight.numel())
+        if error > _RUINOUS:
+            reason = f"its own error would be {min(error, 1):.0%} or more, with and without the rotation"
+            record = replace(record, reason=reason)
         self.weights.watch(slot)
-        self.measured[slot.name] = record = LinearPrecision(
-            *(_module(slot.name), dtype_name(source.x.dtype), error, reason * (error > _RUINOUS), is_rotated),
-            flops=2 * source.rows * layer.weight.numel(),
-        )
+        self._measured[slot.name] = record
         return record
 
-    def _loss(self, races: Sequence[Race]) -> Fallback | None:
-        timed = [x for x in races if x.seconds]
-        ours, exact = sum(x.seconds[x.winner.name] for x in timed), sum(x.seconds[EXACT] for x in timed)
-        if not is_clear_loss(exact, ours):
-            return None
-        times = f"{ours * 1e3:.1f} ms in {self._precision}, against {exact * 1e3:.1f} ms in high precision"
-        return Fallback(Kind.SLOWER, f"its linears measured {times}; they still run in {self._precision}, as was asked")
+    def known(self) -> dict[str, Knob]:
+        harms = {name: x.error if x.effect is None else x.effect for name, x in self._measured.items()}
+        return {name: Knob(name, self._measured[name].flops, harm or 0.0) for name, harm in harms.items()}
+
+    def turn_off(self, name: str, reason: str) -> None:
+        super().turn_off(name, reason)
+        self.weights.drop(name)
 
     def forget_changed(self, within: str = "") -> bool:
-        """A linear whose weight has changed is measured again."""
+        """A linear whose weight has changed is measured again, but stays off until the budget finds otherwise."""
         for name in (changed := self.weights.forget_changed(within)):
-            self.measured.pop(name, None)
-            (self.admitted or set()).discard(name)
+            self._measured.pop(name, None)
+            (self.confirmed or set()).discard(name)
         return bool(changed)
 
-    def forget(self, names: Iterable[str]) -> None:
+    def forget(self, names: Collection[str]) -> None:
         for name in list(names):
             self.weights.forget(name)
-            (self.admitted or set()).discard(name)
-            for known in (self.measured, self.kept, self._waiting):
+            (self.confirmed or set()).discard(name)
+            for known in (self._measured, self.off, self._waiting):
                 known.pop(name, None)
 
     def records(self, model: nn.Module) -> dict[str, LinearPrecision]:
         """By module."""
         copies, hosted, found = self.weights.copy_bytes(), self.hosted.bytes(model), {}
-        for name, record in {**self._waiting, **self.measured}.items():
-            reason = record.reason or self.kept.get(name) or _UNCONFIRMED * (not self._is_admitted(name))
+        for name, record in {**self._waiting, **self._measured}.items():
+            reason = record.reason or self.off.get(name) or ("" if self.is_on(name) else _UNCONFIRMED)
             record = replace(record, reason=reason, copy_bytes=copies.get(name, 0), host_bytes=hosted.get(name, 0))
             record = replace(record, rotated=False) if reason else replace(record, dtype=self._precision)
-            if not reason and (latest := self._latest.get(name)):
-                record = replace(record, kernel=latest.winner.name, declined=dict(latest.declined))
-            found[record.module] = record
+            found[record.module] = record if reason or name not in self._latest else _ran(record, *self._latest[name])
         return found
 
     def state(self) -> dict[str, Any]:
-        """The choices, as JSON can hold them."""
-        measured = {name: asdict(record) for name, record in self.measured.items()}
-        return {"version": _VERSION, "measured": measured, "kept": dict(self.kept), "error": self.error}
+        measured = {name: asdict(record) for name, record in self._measured.items()}
+        return {"version": _VERSION, "measured": measured, "kept": dict(self.off), "error": self.error}
 
     def adopt(self, state: Mapping[str, Any], model: nn.Module) -> None:
-        """Takes the `state` of a model with the same weights."""
         if state["version"] == _VERSION:
             there = dict(model.named_parameters(remove_duplicate=False))
-            self.measured = {name: LinearPrecision(**x) for name, x in state["measured"].items() if name in there}
-            self.kept, self.error = dict(state["kept"]), state["error"]
-            self.admitted = None if self.admitted is None else self.measured.keys() - self.kept.keys()
-            for name in self.measured:
+            self._measured = {name: LinearPrecision(**x) for name, x in state["measured"].items() if name in there}
+            self.off, self.error = dict(state["kept"]), state["error"]
+            self.confirmed = None if self.confirmed is None else self._measured.keys() - self.off.keys()
+            for name in self._measured:
                 path, _, attribute = name.rpartition(".")
                 self.weights.watch(Slot(name, model.get_submodule(path), attribute))
 
 
-def _module(weight: str) -> str:
-    return weight.removesuffix(".weight")
+def _record(slot: Slot, source: Input, **fields: Any) -> LinearPrecision:
+    return LinearPrecision(slot.name.removesuffix(".weight"), dtype_name(source.x.dtype), **fields)
 
 
-def _if_suited(kernel: Kernel | None, operands: Sequence[Any]) -> Kernel | None:
-    try:
-        if kernel:
-            require_suited(kernel.chosen(), named(kernel, [x if x is None else x.detach() for x in operands]))
-    except Refusal:
-        return None
-    return kernel
+def _ran(record: LinearPrecision, plan: Plan, kernel: str, fault: str) -> LinearPrecision:
+    """With its kernel and the others' reasons. A broken graph's piece knows only the first linear that it ran."""
+    alike = [x for x in plan.precision if x.kernel == kernel]
+    foreseen = next((x for x in alike if f".{record.module}".endswith(f".{x.module}")), alike[0] if alike else record)
+    if fault:
+        return replace(record, kernel=PLAIN, declined={**foreseen.declined, kernel: fault})
+    return replace(record, kernel=kernel, declined=dict(foreseen.declined))

@@ -36,6 +36,39 @@ class Slot(NamedTuple):
         return weight if is_there else None
 
 
+class Slots:
+    """Finds a region's weights by their memory, since the pieces of a broken graph serve several linears."""
+
+    def __init__(self, path: str, module: nn.Module, on_gone: Callable[[set[str]], None]) -> None:
+        self._path, self._module, self._on_gone = path, module, on_gone
+        self._by_address: dict[int, Slot] = {}
+        self._names: set[str] = set()
+        self._graph: object = None
+
+    def follow(self, graph: object) -> None:
+        """With another graph, an adapter may have come or gone."""
+        if graph is not self._graph:
+            self._graph = graph
+            self._search()
+
+    def of(self, weight: Tensor) -> Slot | None:
+        slot = self._by_address.get(address := weight.data_ptr())
+        if slot is None or (now := slot.weight) is None or now.data_ptr() != address:
+            self._search()
+        return self._by_address.get(address)
+
+    def _search(self) -> None:
+        slots = [
+            Slot(".".join(filter(None, [inner, name])), owner, name)
+            for inner, owner in self._module.named_modules(prefix=self._path)
+            for name, x in owner.named_parameters(recurse=False)
+            if x.dim() == 2
+        ]
+        self._by_address = {x.data_ptr(): slot for slot in slots if (x := slot.weight) is not None}
+        earlier, self._names = self._names, {slot.name for slot in slots}
+        self._on_gone(earlier - self._names)
+
+
 class _Copy(NamedTuple):
     of: Hashable
     tensors: Sequence[Tensor]
@@ -54,7 +87,7 @@ class Weights:
         self._watched: dict[str, _Watched] = {}
         self._moves: Counter[str] = Counter()
 
-    def once_per_weight(self, slot: Slot, kind: Hashable, work: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
+    def copy(self, slot: Slot, kind: Hashable, work: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
         """Each weight has one copy, of the kind that was asked for last."""
         if (weight := slot.weight) is None:
             return work()

@@ -1,1 +1,1 @@
-"""How far one computation is from another, and how long it takes: the check, the tuner and `verify`."""
+"""Whether a result is right: the tolerance, undoing a run, the check of a first call, bisection and `verify`."""

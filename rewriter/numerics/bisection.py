@@ -13,7 +13,8 @@ from rewriter.ir.edit import KERNEL
 from rewriter.ir.kernel import Kernel
 from rewriter.ir.passes import Pass, Stage
 from rewriter.ir.rule import Fusion, Rule, name_of
-from rewriter.numerics.reference import Reference, Replay
+from rewriter.numerics.reference import Reference
+from rewriter.numerics.snapshot import Replay
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import PLAIN, Plan
 

@@ -24,12 +24,15 @@ from rewriter.numerics.bisection import (
     is_accepted,
     left_out,
 )
-from rewriter.numerics.reference import Outcome, Reference, Replay, agree
+from rewriter.numerics.reference import Reference
+from rewriter.numerics.snapshot import Outcome, Replay
+from rewriter.numerics.tolerance import Tolerance
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import NO_BACKEND, Plan
-from rewriter.timing.tuned_range import TunedRange
+from rewriter.timing.race import clear_loss, device_of
+from rewriter.timing.tuned_range import TunedRange, is_worth_timing
 
-_APPROXIMATELY = 8  # roundings that a backend may move the result of an approximation by, which amplifies them
+_APPROXIMATELY = Tolerance(roundings=8)  # a backend moves roundings, and an approximation amplifies them
 _OVERLAP = Fallback(Kind.ALIASES, "it writes to an input that shares memory with another, so that call ran as captured")
 
 
@@ -51,18 +54,25 @@ class Compiled:
     effects: Effects | None = None  # None if they are not known
     snapshots: Mapping[str, GraphModule] | None = None
     rewrite: Rewrite | None = None
-    pace: TunedRange | None = None
+    tuned_range: TunedRange | None = None
 
     def suits(self, size: int) -> bool:
-        return self.pace is None or self.pace.limit is None or size < self.pace.limit
+        return self.tuned_range is None or self.tuned_range.limit is None or size < self.tuned_range.limit
 
     @property
     def is_at_fault(self) -> bool:
-        return self.plan.has_given_up and self.pace is None
+        return self.plan.has_given_up and self.tuned_range is None
+
+    @property
+    def may_be_timed(self) -> bool:
+        """Whether it was compiled in this process, and nothing is changed by running it some more times."""
+        if not (self.rewrite and self.rewrite.lowered and self.effects) or self.effects.unrepeatable:
+            return False
+        return self.rewrite.needs_check or not self.effects.may_hide_state
 
     def replay(self, inputs: Sequence[Any]) -> Replay:
         assert self.effects
-        return Replay(inputs, self.effects.written, self.effects.may_draw)
+        return Replay(inputs, self.effects)
 
     def reference(self, replay: Replay) -> Reference:
         assert self.effects
@@ -76,7 +86,7 @@ class Compiled:
             if _OVERLAP not in self.plan.fallbacks:
                 self.plan.fallbacks.append(_OVERLAP)
             return self.captured(*inputs)
-        if not effects.unrepeatable and (not rewrite.has_run or (self.pace and self.pace.is_due)):
+        if not effects.unrepeatable and (not rewrite.has_run or (self.tuned_range and self.tuned_range.is_due)):
             return self._first_call(rewrite, inputs)
         if rewrite.needs_check and not rewrite.has_run:
             self.plan.unchecked.append(effects.unrepeatable)
@@ -105,11 +115,21 @@ class Compiled:
             if reference:
                 outcome = self._passed(rewrite, replay, reference, outcome)
             with suppress(torch.OutOfMemoryError):  # of the original, which is then no way out
-                if self.rewrite and self.pace and (loss := self.pace.loss(replay, self.captured, rewrite.run)):
-                    self.give_up(loss)
+                self._give_way_if_slower(replay)
             rewrite.has_run = True
-            return replay.settle_on(outcome)
+            return outcome.settle()
         return self._recover(rewrite, failure, replay)
+
+    def _give_way_if_slower(self, replay: Replay) -> None:
+        if not (self.rewrite and (tuned := self.tuned_range)):
+            return
+        tuned.is_due, inputs = False, replay.inputs
+        if tuned.may_give_way and is_worth_timing(inputs):
+            original, ours = partial(self.captured, *inputs), partial(self.rewrite.run, *inputs)
+            if times := clear_loss(original, ours, device_of(inputs), replay.rewound):
+                tuned.has_given_way = True
+                reason = f"the compiled graph took {times} for the original, so it runs as captured"
+                self.give_up(Fallback(Kind.SLOWER, reason))
 
     def _reference_if_possible(self, replay: Replay) -> Reference | None:
         reason = "its tensors hold no values"
@@ -141,7 +161,7 @@ class Compiled:
             return reference.outcome
         if allowed:
             is_sound = is_accepted(partial(bisection.without, allowed), replay, reference)
-            if is_sound and agree(outcome, replay.run(lowered), _APPROXIMATELY):
+            if is_sound and _APPROXIMATELY.agree(outcome.seen, replay.run(lowered).seen):
                 return outcome
         else:
             is_sound = is_accepted(lambda: lowered, replay, reference)
@@ -169,8 +189,10 @@ class Compiled:
 
     def give_up(self, fallback: Fallback) -> None:
         self.rewrite = None
-        if self.pace and not self.pace.has_given_way:  # a larger call may be faster, but will be no more right
-            self.pace = None
+        if (
+            self.tuned_range and not self.tuned_range.has_given_way
+        ):  # a larger call may be faster, but will be no more right
+            self.tuned_range = None
         self.plan.give_up(fallback)
 
 

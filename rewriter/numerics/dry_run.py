@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
@@ -12,46 +12,54 @@ import torch
 from torch import nn
 
 from rewriter._torch import pytree
+from rewriter.numerics.snapshot import Generator, Snapshot, global_generators
 
 _NOT_THE_MODELS = {"torch", "rewriter", *sys.stdlib_module_names}
 _CONTAINERS = (list, dict, set, deque, defaultdict, OrderedDict, Counter)
-_MOST_BYTES = 1 << 28
+_DEPTH = 7  # references from a module to a helper's state; what lies further away belongs to the application
 
 
 @contextmanager
-def leaving_no_trace(model: nn.Module) -> Iterator[None]:
-    """Undoes changes to the model's attributes, to its tensors other than parameters, and to the CPU's random state."""
+def dry_run(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Iterator[tuple[Any, Any]]:
+    """Gives copies of the arguments for a call that leaves no trace in them, the model or the random state."""
+    leaves = pytree.tree_leaves((args, kwargs))
+    with leaving_no_trace(nn.ModuleList([model, *(x for x in leaves if isinstance(x, nn.Module))]), leaves):
+        yield copied((args, kwargs or {}))
+
+
+@contextmanager
+def leaving_no_trace(model: nn.Module, inputs: Sequence[Any] = ()) -> Iterator[None]:
+    """Undoes changes to the model's attributes, to its tensors other than parameters, and to the random state."""
     modules, torchs_own = list(model.modules()), vars(nn.Module())
     own = [(m, name, x) for m in modules for name, x in vars(m).items() if name not in torchs_own]
     buffers = [(m, *named) for m in modules for named in m.named_buffers(recurse=False, remove_duplicate=False)]
-    tensors = [*buffers, *(entry for entry in own if type(entry[2]) is torch.Tensor)]
+    # The model gets copies of these. A helper's tensors cannot be swapped, so their values are put back.
+    swapped = [*buffers, *(entry for entry in own if type(entry[2]) is torch.Tensor)]
     reached = list(_reached([x for *_, x in own]))
-    containers = [(x, x.copy()) for x in (*map(vars, modules), *reached) if type(x) in _CONTAINERS]
-    generators = [(x, x.get_state()) for x in reached if isinstance(x, torch.Generator)]
-    swapped = {id(x) for *_, x in tensors}
-    inner = [(x, x.clone()) for x in _smallest(x for x in reached if id(x) not in swapped)]
+    spared = {id(x) for *_, x in swapped} | _offloaded_weights([model, *model.children()], reached)
+    snapshot = Snapshot(
+        [x for x in reached if id(x) not in spared and _holds_values(x)],
+        [
+            *global_generators([*inputs, *model.parameters(), *model.buffers()]),
+            *filter(None, map(Generator.of, reached)),
+        ],
+        [x for x in (*map(vars, modules), *reached) if type(x) in _CONTAINERS],
+    )
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            for owner, name, tensor in tensors:
+        with torch.no_grad():
+            for owner, name, tensor in swapped:
                 setattr(owner, name, tensor.clone())
             yield
     finally:
         for owner, name, buffer in buffers:
             setattr(owner, name, buffer)
-        for current, saved in containers:
-            _restore(current, saved)
-        for generator, state in generators:
-            generator.set_state(state)
-        for tensor, saved in inner:
-            if (tensor.shape, tensor.device) == (saved.shape, saved.device) and not torch.equal(tensor, saved):
-                with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                    tensor.copy_(saved)
+        snapshot.restore()
 
 
-def _reached(things: list[Any], depth: int = 7) -> Iterator[Any]:
+def _reached(things: list[Any]) -> Iterator[Any]:
     """These, and what is inside them and inside helper objects, such as the hooks of a step cache."""
     seen: set[int] = set()
-    for _ in range(depth):
+    for _ in range(_DEPTH):
         level = {id(x): _as_state(x) for x in things if id(x) not in seen}
         seen |= level.keys()
         yield from level.values()
@@ -65,28 +73,16 @@ def _as_state(thing: Any) -> Any:
     return getattr(thing, "__dict__", thing) if has_own else thing
 
 
-def _smallest(things: Iterable[Any]) -> Iterator[torch.Tensor]:
-    """The tensors among them, up to a limit: a hook for offloading holds all the weights."""
-    room = _MOST_BYTES
-    tensors = (
-        x
-        for x in things
-        if type(x) is torch.Tensor and not x.requires_grad and x.layout == torch.strided and not x.is_meta
-    )
-    for x in sorted(tensors, key=lambda x: x.nbytes):
-        if (room := room - x.nbytes) >= 0 and 0 not in x.stride() and x.untyped_storage().nbytes():
-            yield x
+def _offloaded_weights(models: Iterable[nn.Module], reached: Sequence[Any]) -> set[int]:
+    """An offload hook holds all the weights once more, under the parameters themselves or under their paths."""
+    paths = {path for model in models for path, _ in model.named_parameters(remove_duplicate=False) if "." in path}
+    entries = (entry for x in reached if isinstance(x, dict) for entry in list(x.items()))
+    return {id(x) for key, x in entries if isinstance(key, nn.Parameter) or (isinstance(key, str) and key in paths)}
 
 
-def _restore(current: Any, saved: Any) -> None:
-    if isinstance(current, dict):
-        for key, item in saved.items():
-            current[key] = item
-        for key in current.keys() - saved.keys():
-            del current[key]
-    else:
-        current.clear()
-        (current.update if isinstance(current, set) else current.extend)(saved)
+def _holds_values(x: Any) -> bool:
+    is_plain = type(x) is torch.Tensor and not x.requires_grad and x.layout == torch.strided and not x.is_meta
+    return is_plain and 0 not in x.stride() and x.untyped_storage().nbytes() > 0
 
 
 def copied(inputs: Any) -> Any:

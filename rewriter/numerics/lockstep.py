@@ -13,7 +13,8 @@ from torch.fx import GraphModule, Interpreter, Node
 from rewriter._torch import pytree
 from rewriter.ir.aliasing import written_inputs
 from rewriter.ir.edit import ORIGIN
-from rewriter.numerics.tolerance import error, is_within_policy
+from rewriter.numerics.snapshot import private_inputs
+from rewriter.numerics.tolerance import TOLERANCE, error
 from rewriter.numerics.widening import higher_precision
 from rewriter.plan.graph import Group, Plan, Site
 
@@ -56,10 +57,8 @@ def compare_sites(
             first, worst = _compare_group(group, original, lowered, reference)
             for site in (plan.matches[index] for index in group.members):
                 if alone := waiting.pop(site, None):
-                    yield (
-                        site,
-                        Errors(first, alone.rule, worst) if is_within_policy(alone.rule, alone.original) else alone,
-                    )
+                    is_sound = TOLERANCE.allows(alone.rule, alone.original)
+                    yield site, Errors(first, alone.rule, worst) if is_sound else alone
 
 
 def _compare_group(group: Group, original: "_Walker", lowered: "_Walker", reference: Any) -> tuple[float, float]:
@@ -69,19 +68,13 @@ def _compare_group(group: Group, original: "_Walker", lowered: "_Walker", refere
         references.values(), lowered.swap(references), original.precisely(group, group.results, reference), strict=True
     )
     errors = [(error(old, exact, old), error(new, exact, old)) for old, new, exact in results]
-    return max(errors, key=lambda pair: (not is_within_policy(pair[1], pair[0]), pair[1]))
-
-
-def _private_inputs(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
-    """Copies of the inputs that the graph writes to, so that it can be run more than once."""
-    written = written_inputs(module.graph)
-    return [x.clone() if i in written else x for i, x in enumerate(inputs)]
+    return max(errors, key=lambda pair: (not TOLERANCE.allows(pair[1], pair[0]), pair[1]))
 
 
 class _Walker(Interpreter):
     def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
         super().__init__(module)
-        self.args_iter = iter(_private_inputs(module, inputs))
+        self.args_iter = iter(private_inputs(inputs, written_inputs(module.graph)))
         self._nodes = {node.name: node for node in self.graph.nodes}
         self._pending = iter(self._nodes.values())
         self._last_use = {arg: node for node in self.graph.nodes for arg in node.all_input_nodes}

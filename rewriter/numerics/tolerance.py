@@ -1,9 +1,9 @@
-"""The error policy: against higher precision, a rewrite may have 1.5 times the original's error."""
+"""When a result is close enough: the one rule that the check, the tuner, `verify`, `doctor` and the exports share."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import is_dataclass
-from typing import Any
+from dataclasses import dataclass, is_dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,70 @@ from rewriter._torch import pytree
 
 ALLOWED_RATIO = 1.5
 FLOOR = 1e-5  # fp32 sums in another order differ by this much, however exact the original happened to be
+
+
+class Judgement(NamedTuple):
+    is_right: bool
+    error: float
+    original_error: float
+    why_not_exact: str = ""  # if so, the error is against the original
+
+    def __str__(self) -> str:
+        if self.why_not_exact:
+            return f"a difference of {self.error:.1e}, over the one rounding that is allowed as {self.why_not_exact}"
+        return f"an error of {self.error:.1e}, where the original has {self.original_error:.1e}"
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A result is right if it differs from the original by roundings, or has little more error than the original."""
+
+    roundings: int = 1
+    outlier_rows: float = 0.0  # the share of the rows, the worst first, that do not count
+
+    def agree(self, new: Any, old: Any) -> bool:
+        news, olds = pytree.tree_leaves(new), pytree.tree_leaves(old)
+        pairs = ((x, y) for x, y in zip(news, olds, strict=True) if isinstance(y, Tensor))
+        return _are_alike(news, olds) and all(error(x, y) <= self.roundings * _rounding(y.dtype) for x, y in pairs)
+
+    def allows(self, new_error: float, old_error: float, count: float = math.inf) -> bool:
+        """The errors are of `count` numbers. Those of a few are no steady measure, and get more room."""
+        return new_error <= max(FLOOR, ALLOWED_RATIO * (1 + 8 / math.sqrt(count or 1)) * old_error)
+
+    def judge(self, new: Any, old: Any, exact: Any) -> Judgement:
+        """Gives the errors of the worst tensor. `exact` is `old` in higher precision, or a reason why there is none."""
+        trees = [pytree.tree_leaves(results) for results in (new, old, exact)]
+        if not _are_alike(trees[0], trees[1]):
+            return Judgement(False, math.inf, 0.0)
+        if isinstance(exact, str):
+            return Judgement(self.agree(new, old), error(new, old), 0.0, exact)
+        judgements = [self._judge(*triple) for triple in zip(*trees, strict=True) if isinstance(triple[1], Tensor)]
+        return max(judgements, key=lambda x: (not x.is_right, x.error), default=Judgement(True, 0.0, 0.0))
+
+    def _judge(self, new: Tensor, old: Tensor, exact: Tensor) -> Judgement:
+        width = new.size(-1) if new.dim() > 1 else 1
+        if self.outlier_rows and width and new.numel() >= 2 * width:
+            new, old, exact = (x.cpu().reshape(-1, width) for x in (new, old, exact))
+            distances = (new.to(torch.complex64) - exact.to(torch.complex64)).abs().nan_to_num(0).sum(1)
+            kept = distances.argsort()[: -math.ceil(self.outlier_rows * len(distances))]
+            new, old, exact = new[kept], old[kept], exact[kept]
+        errors = error(new, exact, old), error(old, exact, old)
+        return Judgement(self.allows(*errors, old.numel()) or self.agree(new, old), *errors)
+
+
+TOLERANCE = Tolerance()
+WITH_NEAR_TIES = Tolerance(outlier_rows=0.05)  # for a graph that decides, as a router does: a tie may fall either way
+
+
+def _rounding(dtype: torch.dtype) -> float:
+    return max(FLOOR, torch.finfo(dtype).eps) if dtype.is_floating_point or dtype.is_complex else 0.0
+
+
+def _are_alike(news: Sequence[Any], olds: Sequence[Any]) -> bool:
+    def kind(x: Any) -> Any:
+        return (x.shape, x.dtype) if isinstance(x, Tensor) else x if isinstance(x, int) else type(x)
+
+    return list(map(kind, news)) == list(map(kind, olds))
 
 
 def _tensors(values: Any) -> list[Tensor]:
@@ -63,7 +127,3 @@ def _is_fill(x: Tensor) -> Tensor:
 
 def _slices(x: Tensor) -> Sequence[Tensor]:
     return (x if x.layout == torch.strided else x.to_dense()).detach().flatten().split(1 << 18)
-
-
-def is_within_policy(new_error: float, old_error: float) -> bool:
-    return new_error <= max(FLOOR, ALLOWED_RATIO * old_error)

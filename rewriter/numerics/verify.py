@@ -7,8 +7,7 @@ from typing import Any
 from rewriter.numerics.bisection import Culprit, approximations
 from rewriter.numerics.check import Compiled
 from rewriter.numerics.lockstep import compare_sites
-from rewriter.numerics.reference import agree
-from rewriter.numerics.tolerance import FLOOR, is_within_policy
+from rewriter.numerics.tolerance import FLOOR, TOLERANCE
 from rewriter.plan.graph import NO_BACKEND, PLAIN, Site
 from rewriter.reports.report import Report
 from rewriter.reports.verification import Fault, GraphCheck, SiteCheck, Verification
@@ -32,10 +31,10 @@ class Checker:
         assert graph.snapshots
         for site, errors in compare_sites(graph.plan, graph.snapshots, inputs):
             module = ".".join(filter(None, [region, site.place.module]))
-            is_right = is_within_policy(errors.kernel, errors.original)
+            is_right = TOLERANCE.allows(errors.kernel, errors.original)
             self.sites.append(SiteCheck(site.op, module, site.place.source, site.kernel, *errors, is_right))
             if not is_right:
-                is_rule = not is_within_policy(errors.rule, errors.original)
+                is_rule = not TOLERANCE.allows(errors.rule, errors.original)
                 blame, name = ("rule", site.op) if is_rule else ("kernel", _wrong_kernel(site, graph, inputs))
                 where = site.op, module, site.place.source
                 self.faults.append(Fault(blame, name, *where, errors.original, errors.kernel, f'disable=["{name}"]'))
@@ -52,18 +51,19 @@ class Checker:
         self.graphs.append(
             GraphCheck(region, backend, compiled.original_error, lowered.error, compiled.error, is_right)
         )
+        is_the_backends = compiled.error > lowered.error and not TOLERANCE.agree(outcomes[1].seen, outcomes[0].seen)
         is_unexplained = not lowered.is_right and not has_faulty_site
         if is_unexplained and (culprit := search(replay, reference, approximations(graph.plan))):
             self.faults.append(Fault(*culprit, "", region, "", lowered.original_error, lowered.error, _option(culprit)))
-        elif not compiled.is_right and not agree(outcomes[1], outcomes[0], 1) and compiled.error > lowered.error:
+        elif not compiled.is_right and is_the_backends:
             self.faults.append(Fault("backend", backend, "", region, "", *errors, 'backend="eager"'))
         elif not is_right and not has_faulty_site:
             self.faults.append(Fault("accumulation", "", "", region, "", *errors, self.advice()))
-        return replay.settle_on(reference.outcome)
+        return reference.outcome.settle()
 
     def verdict(self, original_error: float, error: float, report: Report, in_eight_bits: float | None) -> Verification:
         """The errors are those of the whole model. The last is against the original, as `max_error` is."""
-        if not is_within_policy(error, original_error):
+        if not TOLERANCE.allows(error, original_error):
             self.faults.append(Fault("accumulation", "", "", "", "", original_error, error, self.advice()))
         most = report.budget[0].max_error if report.budget else 1
         if in_eight_bits is not None and not in_eight_bits <= most:

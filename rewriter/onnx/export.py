@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 from rewriter._torch.tensors import formula
-from rewriter.compiler.pipeline import passes_for, run_passes
+from rewriter.compiler.manager import PassManager
 from rewriter.errors import RewriteError, summary
 from rewriter.frontend.progress import log
 from rewriter.ir.nodes import value
+from rewriter.ir.passes import run_passes
 from rewriter.ir.unit import Unit
 from rewriter.numerics.tolerance import FLOOR, error
 from rewriter.onnx.capture import FlatCall, Program, TakenForFixed, capture_call, real_results
@@ -136,7 +137,7 @@ def _times_run(program: Program) -> dict[str, int]:
 def _rewrite(program: Program, options: Options, stage: str) -> Plan:
     platform = options.platform_for(program.tensors.values())
     unit = Unit(program.module, Plan(), {}, "")
-    run_passes(unit, [step for step in passes_for(options, platform) if step.stage <= SNAPSHOTS.index(stage)])
+    run_passes(unit, [step for step in PassManager(options, platform).passes() if step.stage <= SNAPSHOTS.index(stage)])
     return unit.plan
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from enum import Flag, auto
 from functools import update_wrapper
 from typing import Any, ClassVar
 
@@ -11,6 +12,14 @@ from rewriter._torch import OpOverload, OpOverloadPacket
 from rewriter.ops.samples import Draw, Sample
 
 _LIBRARY = torch.library.Library("rewriter", "FRAGMENT")
+
+
+class Effect(Flag):
+    """What a call does besides giving its results."""
+
+    NONE = 0
+    RANDOM = auto()  # it draws random numbers
+    ONCE = auto()  # it cannot be undone or repeated, as with a collective that every rank must call equally often
 
 
 class Op:
@@ -25,6 +34,7 @@ class Op:
         self.parameters = list(inspect.signature(plain).parameters)
         self.target = self._define()
         self.flops: Callable[..., int] = lambda **arguments: 0  # unknown
+        self.effects = Effect.NONE
         update_wrapper(self, plain)
 
     def _define(self) -> OpOverload:
@@ -49,6 +59,11 @@ class Op:
     def register_flops(self, flops: Callable[..., int]) -> None:
         """The function gets the op's arguments by name. It counts matmuls exactly, and other work roughly."""
         self.flops = flops
+
+    def register_effects(self, effects: Effect) -> None:
+        """Its calls are then never dropped, merged or moved. Nothing runs a call with `Effect.ONCE` a second time."""
+        self.effects = effects
+        torch.fx.node.has_side_effect(self.target)
 
     @classmethod
     def of(cls, node: torch.fx.Node) -> "Op | None":

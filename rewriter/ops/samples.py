@@ -1,6 +1,6 @@
 """What an op's sample calls are made from. `rewriter doctor --check` and the tests run kernels on them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ class Sample(NamedTuple):
     arguments: tuple[Any, ...]
     note: str = ""
     function: Callable[..., Any] | None = None  # takes them instead of the op, if a kernel looks at what precedes it
+    exact: Callable[..., Any] | None = None  # what a lossy op approximates
 
 
 class Case:
@@ -23,14 +24,23 @@ class Case:
 
     def __init__(self, op: Any, sample: Sample) -> None:
         self.op, self._function = op, sample.function or op
+        self._exact = sample.exact or self._function
         self._leaves, self._spec = pytree.tree_flatten(sample.arguments)
         self.tensors = [x for x in self._leaves if isinstance(x, Tensor)]
         self.label = ", ".join(filter(None, ["x".join(map(str, self.tensors[0].shape)), sample.note]))
 
     def __call__(self, *tensors: Tensor) -> Any:
+        return self._function(*self._arguments(tensors))
+
+    def exactly(self) -> Any:
+        """In fp64 on the CPU."""
+        return self._exact(
+            *self._arguments(x.cpu().double() if x.is_floating_point() else x.cpu() for x in self.tensors)
+        )
+
+    def _arguments(self, tensors: Iterable[Tensor]) -> Any:
         given = iter(tensors)
-        leaves = [next(given) if isinstance(x, Tensor) else x for x in self._leaves]
-        return self._function(*pytree.tree_unflatten(leaves, self._spec))
+        return pytree.tree_unflatten([next(given) if isinstance(x, Tensor) else x for x in self._leaves], self._spec)
 
 
 class Draw:

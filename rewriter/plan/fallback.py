@@ -77,3 +77,13 @@ class Kind(str, Enum):
 class Fallback:
     kind: Kind
     reason: str
+
+
+class Reporting:
+    """Compiled code that finds out more as it runs. It is given its Plan's list of fallbacks."""
+
+    fallbacks: list[Fallback] | None = None
+
+    def tell(self, fallback: Fallback) -> None:
+        if self.fallbacks is not None and all(known.kind != fallback.kind for known in self.fallbacks):
+            self.fallbacks.append(fallback)

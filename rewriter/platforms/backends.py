@@ -12,7 +12,6 @@ from rewriter.cache.disk import digest
 from rewriter.errors import unknown
 from rewriter.ir.aliasing import is_view
 from rewriter.ir.nodes import aten, holds, is_cast, is_tensor, is_widening, tests_values, value
-from rewriter.plan.fallback import Fallback
 from rewriter.plan.graph import NO_BACKEND
 
 CompileFunction = Callable[[GraphModule, list[Any]], Callable[..., Any]]
@@ -23,16 +22,6 @@ class Backend:
     name: str
     compile: CompileFunction
     replays: bool = False  # it records launches, and then runs no Python
-
-
-class Reporting:
-    """Compiled code that finds out more as it runs. It is given its Plan's list of fallbacks."""
-
-    fallbacks: list[Fallback] | None = None
-
-    def tell(self, fallback: Fallback) -> None:
-        if self.fallbacks is not None and all(known.kind != fallback.kind for known in self.fallbacks):
-            self.fallbacks.append(fallback)
 
 
 def _as_it_is(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:

@@ -10,7 +10,6 @@ import torch
 from rewriter._torch import OpOverload
 from rewriter.ir.kernel import Kernel
 from rewriter.ir.passes import Pass
-from rewriter.lossy.arithmetic import Multiplier
 from rewriter.platforms.backends import EAGER, Backend
 
 
@@ -94,10 +93,6 @@ class Platform:
 
         Listing them must import no vendor package when `target.preview` and `target.chip` are set.
         """
-        return ()
-
-    def multipliers(self, target: Target, precision: str) -> Sequence[Multiplier]:
-        """Its kernels for 8-bit linears. Without any, the plain form runs."""
         return ()
 
     def passes(self) -> Sequence[Pass]:

@@ -6,7 +6,7 @@ import torch
 
 from rewriter.errors import unknown
 from rewriter.ir import sdpa_choice  # noqa: F401 (exported code imports this module for every kernel's operator)
-from rewriter.lossy import operator  # noqa: F401 (as for the next one)
+from rewriter.lossy import switched  # noqa: F401 (as for the next one)
 from rewriter.platforms.ascend import Ascend
 from rewriter.platforms.cpu import CPU
 from rewriter.platforms.gpu import CUDA, MPS, ROCm

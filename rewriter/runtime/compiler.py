@@ -9,7 +9,7 @@ from rewriter.cache.artifacts import Cache
 from rewriter.errors import RewriteError, RewriteWarning
 from rewriter.frontend.call import CompileContext
 from rewriter.frontend.tracer import Tracer
-from rewriter.lossy.switches import Switchboard
+from rewriter.lossy.switches import Switches
 from rewriter.options import HOST, Options
 from rewriter.plan.fallback import Fallback, Trait
 
@@ -19,11 +19,11 @@ class Compiler:
         self.options = options
         self.is_lone = is_lone  # it is that of a block which was copied without its model
         self.cache = Cache(options)
-        self.switchboard = None
+        self.switches = None
         if options.precision:
             has_budget = options.max_error is not None
             hosts = options.originals == HOST and options.is_for_real and not is_lone
-            self.switchboard = Switchboard(options.precision, has_budget, hosts, options.equipment)
+            self.switches = Switches(options.precision, has_budget, hosts, options.kernels_on)
         self.tracers: dict[type, Tracer] = {}
         self._warned: set[str] = set()
         # Dynamo keeps what it has compiled, and the weights that it was compiled with, until it is told to forget.
@@ -31,7 +31,7 @@ class Compiler:
 
     def tracer(self, module: nn.Module) -> Tracer:
         if (kind := type(module)) not in self.tracers:
-            self.tracers.setdefault(kind, Tracer(CompileContext(self.options, self.cache, self.switchboard)))
+            self.tracers.setdefault(kind, Tracer(CompileContext(self.options, self.cache, self.switches)))
         return self.tracers[kind]
 
     def close(self) -> None:

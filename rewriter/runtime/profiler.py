@@ -21,7 +21,7 @@ from rewriter._torch import TorchDispatchMode
 from rewriter._torch.tensors import new_fake_mode
 from rewriter.ir.edit import KERNEL, ORIGIN, SITES, WITHIN
 from rewriter.numerics.check import Compiled
-from rewriter.numerics.reference import Replay
+from rewriter.numerics.snapshot import Replay
 from rewriter.ops.op import Op
 from rewriter.plan.graph import NO_BACKEND, PLAIN, Group, Plan, Site
 from rewriter.plan.precision import PRECISIONS

@@ -19,7 +19,7 @@ from rewriter._torch.dynamo import when_traced
 from rewriter._torch.frames import is_forced_eager
 from rewriter._torch.modules import has_global_hooks
 from rewriter.frontend.backend import NEEDS_GRADIENTS, TRANSFORMED
-from rewriter.frontend.call import Band, Call, current_call
+from rewriter.frontend.call import Band, Call, current_call, sizes_of, tensors_of
 from rewriter.frontend.failures import OTHER_TOOL, Refused
 from rewriter.frontend.glue import is_intercepted, unrecorded
 from rewriter.frontend.progress import log
@@ -31,7 +31,7 @@ from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import COMPILED, Plan
 from rewriter.runtime.compiler import Compiler
 from rewriter.runtime.history import History
-from rewriter.runtime.signature import signature, sizes_of, tensors_of
+from rewriter.runtime.signature import signature
 from rewriter.runtime.stand_in import StandIn
 from rewriter.stored.pickles import region_state, saved_as
 from rewriter.timing.tuned_range import Outgrown
@@ -51,9 +51,9 @@ _as_written = ContextVar("as_written", default=False)
 
 
 @contextmanager
-def running_as_written() -> Iterator[None]:
+def running_as_written(is_on: bool = True) -> Iterator[None]:
     """In this thread, optimized models run their original code, and record nothing."""
-    token = _as_written.set(True)
+    token = _as_written.set(is_on)
     try:
         yield
     finally:
@@ -119,6 +119,9 @@ class Region(StandIn):
         while isinstance(below, StandIn) and not isinstance(below, Region):
             below = below.wrapped
         return self.compiler.options.originals == HOST or (isinstance(below, Region) and below._may_be_hosted)
+
+    def signature(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+        return signature(self.module, forward, args, kwargs)
 
     def fall_back(self, fallback: Fallback) -> None:
         self.history.fallbacks[fallback] = None
@@ -231,7 +234,7 @@ class Region(StandIn):
         if self.matchless and self.traces >= _MAX_MATCHLESS:
             self.history.remark = f"it showed none in {_MAX_MATCHLESS} compiles, and is no longer searched"
             return True
-        if not self._unpromising or (alike := signature(self.module, forward, args, kwargs)) not in self._unpromising:
+        if not self._unpromising or (alike := self.signature(forward, args, kwargs)) not in self._unpromising:
             return False
         return self._unpromising[alike] != sizes_of(args, kwargs)
 
@@ -263,8 +266,7 @@ class Region(StandIn):
         self.history.remark = graph_break.reason if graph_break else ""  # worth a line in the report, but no warning
         self.history.branches_on_sizes |= call.branches_on_sizes
         if graph_break or not self.history.branches_on_sizes:
-            alike = signature(call.module, call.forward, call.args, call.kwargs)
-            self._unpromising[alike] = None if graph_break else sizes_of(call.args, call.kwargs)
+            self._unpromising[call.signature()] = None if graph_break else sizes_of(call.args, call.kwargs)
         return True
 
 

@@ -1,7 +1,7 @@
 """Puts all that a model's calls have compiled into a file, and gives a file's contents to another model."""
 
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,16 +9,13 @@ from typing import Any
 from rewriter.cache import bundle
 from rewriter.cache.bundle import Code, Saved, SavedRegion
 from rewriter.cache.key import Unstorable
-from rewriter.cache.requirements import first_difference, release, requirements
+from rewriter.cache.requirements import first_difference, release
 from rewriter.errors import RewriteError
 from rewriter.plan.fallback import Kind, Trait
 from rewriter.plan.graph import Plan
 from rewriter.platforms.registry import platform_named
 from rewriter.runtime.region import Region, State
 from rewriter.runtime.session import Session
-
-# Those that decide what is compiled.
-_OPTIONS = "platform backend disable kernels rules chip regions precision max_error originals".split()  # noqa: SIM905
 
 
 def save(sessions: Mapping[str, Session], path: Path) -> dict[str, str]:
@@ -35,7 +32,7 @@ def save(sessions: Mapping[str, Session], path: Path) -> dict[str, str]:
 
 def _packed(session: Session) -> tuple[Saved, dict[str, str]]:
     options, cache = session.compiler.options, session.compiler.cache
-    if reason := cache.why_not_storable:
+    if reason := options.why_not_storable:
         raise RewriteError(f"the compiled code cannot be saved: {reason}")
     pickled, unstorable, names = dict[str, bytes](), dict[Plan, str](), set[str]()
     for artifact in cache.artifacts():
@@ -55,18 +52,17 @@ def _packed(session: Session) -> tuple[Saved, dict[str, str]]:
         regions={region.path: _saved(region) for region in session.regions},
         glue={path: recording.search(options) for path, recording in session.callers.items()},
     )
-    needs = {platform.name: requirements(options, platform) for platform in platforms}
-    precision = session.overseer.state() if session.overseer else None
-    return Saved(
-        release(), needs, pickle.dumps(dict(_picklable(vars(options)))), precision, pickle.dumps(code)
-    ), lacking
+    needs = {platform.name: options.key(platform) for platform in platforms}
+    precision = session.controller.state() if session.controller else None
+    pickled_options = pickle.dumps(dict(_picklable(options.lasting)))
+    return Saved(release(), needs, pickled_options, precision, pickle.dumps(code)), lacking
 
 
 def _picklable(options: Mapping[str, Any]) -> Iterator[tuple[str, bytes]]:
     """`load` has to be given the others again."""
-    for name in _OPTIONS:
+    for name, choice in options.items():
         with suppress(pickle.PicklingError, AttributeError, TypeError):
-            yield name, pickle.dumps(options[name])
+            yield name, pickle.dumps(choice)
 
 
 def _saved(region: Region) -> SavedRegion:
@@ -79,22 +75,20 @@ def _saved(region: Region) -> SavedRegion:
 def load(session: Session, file: Saved) -> str | None:
     """Returns why the file's code is of no use, if another release wrote it. Any other misfit raises RewriteError."""
     options, cache = session.compiler.options, session.compiler.cache
-    if reason := cache.why_not_storable:
+    if reason := options.why_not_storable:
         raise RewriteError(reason)
     for name in file.needs:
         platform_named(name).set_up(options.target)
-    if session.overseer:
-        session.overseer.take_up(file.precision)
+    if session.controller:
+        session.controller.take_up(file.precision)
     if file.release != release():
         return f"it was written by rewriter {file.release}, and this is {release()}"
     for name, needs in file.needs.items():
-        if difference := first_difference(needs, requirements(options, platform_named(name))):
+        if difference := first_difference(needs, options.key(platform_named(name))):
             raise RewriteError(difference)
     code = file.code()
-    paths = code.regions, [region.path for region in session.regions]
-    if difference := first_difference(
-        *({f"the region {x or 'that is the model'}": "there" for x in of} for of in paths)
-    ):
+    then, now = _regions(code.regions), _regions(region.path for region in session.regions)
+    if difference := first_difference(then, now):
         raise RewriteError(difference)
     for name, libraries in code.libraries.items():
         platform_named(name).adopt(libraries)
@@ -106,6 +100,10 @@ def load(session: Session, file: Saved) -> str | None:
     for region in session.regions:
         _take_up(region, code.regions[region.path])
     return None
+
+
+def _regions(paths: Iterable[str]) -> dict[str, str]:
+    return {f"the region {path or 'that is the model'}": "there" for path in paths}
 
 
 def _take_up(region: Region, saved: SavedRegion) -> None:

@@ -24,14 +24,6 @@ def signature(module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: di
     return _kind(forward), tuple(parts), tuple(arguments), tuple(kwargs)
 
 
-def tensors_of(*values: Any) -> list[torch.Tensor]:
-    return [x for x in pytree.tree_leaves(values) if isinstance(x, torch.Tensor)]
-
-
-def sizes_of(*values: Any) -> Hashable:
-    return tuple(x.shape for x in tensors_of(*values))
-
-
 def _state(thing: Any, depth: int = 2) -> Any:
     fields = getattr(thing, "__dict__", {}).items()
     own = ((name, x) for name, x in fields if name not in _BOOKKEEPING and not isinstance(x, StandIn))

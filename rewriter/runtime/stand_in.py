@@ -54,6 +54,8 @@ class StandIn:
         return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
 
     def _slots(self) -> list[tuple[dict[str, Any], str]]:
+        if self.method != "forward":
+            return [(vars(self.module), self.method)] if self.method in vars(self.module) else []
         return _slots(self.module)
 
     def install(self) -> None:

@@ -9,13 +9,13 @@ from torch import nn
 import rewriter
 from rewriter.frontend.glue import Recording
 from rewriter.frontend.split import BLOCK, CALLER, LEFT, split
+from rewriter.lossy.controller import Controller
 from rewriter.options import Options
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import Plan
 from rewriter.plan.model import ModelPlan, Part
 from rewriter.plan.precision import LinearPrecision
 from rewriter.platforms.registry import platform_named
-from rewriter.runtime.model_call import Overseer
 from rewriter.runtime.region import Region
 from rewriter.runtime.stand_in import stand_ins
 
@@ -27,7 +27,7 @@ def survey(
     options: Options,
     regions: Sequence[Region],
     callers: Mapping[str, Recording],
-    overseer: Overseer | None = None,
+    controller: Controller | None = None,
 ) -> ModelPlan:
     present = {id(module) for module in model.modules()}
     reached = [region for region in regions if id(region.module) in present and _is_reached(region)]
@@ -49,20 +49,23 @@ def survey(
         *_strays(split(model, options.regions) if callers or not regions else [("", model, BLOCK)], regions, reached),
     ]
     name, assumptions = type(model).__name__, list(machine.assumptions)
-    parts += [Part("", fallbacks=[overseer.fallback])] if overseer and overseer.fallback else []
-    rest = list(_precision(model, reached)), overseer.budget if overseer else None, machine.hardware
+    parts += [Part("", fallbacks=[controller.fallback])] if controller and controller.fallback else []
+    rest = list(_precision(model, reached)), controller.budget if controller else None, machine.hardware
     return ModelPlan(name, platform.name, machine.chip, versions, assumptions, list(positions), parts, *rest)
 
 
 def _precision(model: nn.Module, regions: Sequence[Region]) -> Iterator[LinearPrecision]:
     """What was measured in each block takes the place of what its graph foresaw."""
-    boards = {board: board.records(model) for board in {region.compiler.switchboard for region in regions} if board}
+    measured = {
+        switches: switches.records(model) for switches in {region.compiler.switches for region in regions} if switches
+    }
     for region in regions:
         prefix = region.path and f"{region.path}."
         graphs = [graph for run in region.history.current[-1:] for graph in run]
-        records = {prefix + x.module: x for graph in graphs for x in graph.precision}
-        if records and (board := region.compiler.switchboard):
-            records |= {module: x for module, x in boards[board].items() if module.startswith(prefix)}
+        foreseen = (replace(x, kernel="", declined={}) if x.reason else x for graph in graphs for x in graph.precision)
+        records = {prefix + x.module: x for x in foreseen}
+        if records and (switches := region.compiler.switches):
+            records |= {module: x for module, x in measured[switches].items() if module.startswith(prefix)}
         yield from (replace(record, module=module) for module, record in records.items())
 
 

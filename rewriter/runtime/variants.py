@@ -1,16 +1,17 @@
 """Calls one model as written, optimized or under torch.compile by turns, with the same weights."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
 from rewriter._torch.dynamo import forget_compiled
-from rewriter.numerics.dry_run import copied, leaving_no_trace
+from rewriter.numerics.dry_run import dry_run
 from rewriter.runtime.region import running_as_written
 from rewriter.runtime.session import Session
+from rewriter.timing.hardware import noting_memory
 
 PEERS = ("compile",)
 
@@ -32,14 +33,19 @@ class Variants:
 
     @contextmanager
     def around(self, name: str) -> Iterator[None]:
-        self._inputs, is_ours = copied(self._given), name == "optimized"
+        is_ours = name == "optimized"
         if is_ours:
             self._session.install()
         try:
-            with leaving_no_trace(self._session.model), nullcontext() if is_ours else running_as_written():
+            with dry_run(self._session.model, *self._given) as self._inputs, running_as_written(not is_ours):
                 yield
         finally:
             self._session.step_aside()
+
+    @contextmanager
+    def noting_memory(self, device: torch.device, peaks: dict[str, int], name: str) -> Iterator[None]:
+        with self.around(name), noting_memory(device, peaks, name):
+            yield
 
     def close(self) -> None:
         self._session.uninstall()

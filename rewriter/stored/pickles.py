@@ -18,7 +18,7 @@ VERSION = 2
 _CLASSES = {
     "session": "rewriter.runtime.session:Session",
     "region": "rewriter.runtime.region:Region",
-    "overseer": "rewriter.runtime.model_call:Overseer",
+    "overseer": "rewriter.runtime.model_call:ModelCall",
     "options": "rewriter.options:Options",
     "kernel": "rewriter.ir.kernel:Kernel",
     **dict.fromkeys(["begin step", "end step"], f"{__name__}:_Hook"),

@@ -1,31 +1,67 @@
-"""Times variants of one computation in interleaved rounds, so that a noisy machine slows them all alike."""
+"""Times candidates for one computation in interleaved rounds, so that a noisy machine slows them all alike."""
 
-import ctypes
-import platform
-import re
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-
-from rewriter._torch.operators import onednn_linear, onednn_takes
 
 Run = Callable[[], Any]
-_MATMUL_SIZES = (768, 1536, 3072, 8192)
-_LONG_ENOUGH = 0.1  # seconds for one matmul, after which a larger one is no faster
+Around = Callable[[str], AbstractContextManager[Any]]  # holds each run of the named candidate, and is not timed
+_CLEAR_RATIO, _CLEAR_SECONDS, _CLEAR_ROUNDS = 1.1, 1e-3, 5  # a clear loss has to show in every round
 
 
-def device_of(values: Iterable[Any]) -> torch.device:
-    """An accelerator wins over the CPU, since a model on one may still be handed CPU scalars."""
-    devices = (x.device for x in values if isinstance(x, torch.Tensor))
-    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+class Race(dict[str, list[float]]):
+    """Each candidate's seconds, round by round."""
+
+    @property
+    def best(self) -> dict[str, float]:
+        """Noise only ever adds time, so choices go by the least."""
+        return {name: min(times) for name, times in self.items()}
+
+    @property
+    def medians(self) -> dict[str, float]:
+        return {name: statistics.median(times) for name, times in self.items()}
+
+
+def race(
+    candidates: Mapping[str, Run],
+    device: torch.device,
+    rounds: int,
+    around: Around = nullcontext,
+    until: Callable[[Race], bool] = lambda times: False,
+) -> Race:
+    """The candidates must be warmed up. Each round starts with another of them."""
+    times, names = Race({name: [] for name in candidates}), list(candidates)
+    for index in range(rounds):
+        first = index % len(names)
+        for name in names[first:] + names[:first]:
+            with around(name):
+                times[name].append(seconds_of(candidates[name], device))
+        if until(times):
+            break
+    return times
+
+
+def winner(seconds: Mapping[str, float], incumbent: str, margin: float = 1.0) -> str:
+    """The incumbent, unless another candidate is more than `margin` times as fast."""
+    fastest = min(seconds, key=seconds.__getitem__)
+    return incumbent if incumbent in seconds and seconds[incumbent] <= margin * seconds[fastest] else fastest
+
+
+def clear_loss(old: Run, new: Run, device: torch.device, around: Around) -> str | None:
+    """Both times in words, if `new` is slower beyond doubt. Where it is not, one round usually settles that."""
+
+    def holds_up(times: Race) -> bool:
+        before, after = times.best.values()
+        return after < max(_CLEAR_RATIO * before, before + _CLEAR_SECONDS)
+
+    times = race({"old": old, "new": new}, device, _CLEAR_ROUNDS, around, until=holds_up)
+    before, after = times.best.values()
+    return None if holds_up(times) else f"{after * 1e3:.1f} ms a call, against {before * 1e3:.1f} ms"
 
 
 def seconds_of(run: Run, device: torch.device) -> float:
@@ -38,87 +74,7 @@ def seconds_of(run: Run, device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-@dataclass
-class Timing:
-    times: list[float] = field(default_factory=list)
-    working_bytes: int | None = None  # the most that one call added to what was in use before it, if that is known
-
-    @property
-    def median(self) -> float:
-        return statistics.median(self.times)
-
-
-def interleave(
-    runs: Mapping[str, Run],
-    device: torch.device,
-    rounds: int,
-    around: Callable[[str], AbstractContextManager[Any]] = nullcontext,
-) -> dict[str, Timing]:
-    """`runs` must be warmed up. Each round starts with another of them. `around(name)` holds each, and is not timed."""
-    timings, names = {name: Timing() for name in runs}, list(runs)
-    for index in range(rounds):
-        for name in names[index % len(names) :] + names[: index % len(names)]:
-            with around(name), _noting_memory(device, timings[name]):
-                timings[name].times.append(seconds_of(runs[name], device))
-    return timings
-
-
-def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s of PyTorch's linear on large matrices, in `dtype` or in fp32, whichever is faster.
-
-    On a CPU without bf16 instructions the bf16 figure alone would be far too easy to beat.
-    """
-    linears: list[tuple[Callable[..., Any], torch.dtype]] = [(F.linear, kind) for kind in {dtype, torch.float32}]
-    if device.type == "cpu" and onednn_takes(torch.float32):
-        linears.append((partial(onednn_linear, bias=None, gelu=False), torch.float32))
-    rates = []
-    for linear, kind in linears:
-        for size in _MATMUL_SIZES:
-            x = torch.randn(size, size, generator=torch.Generator(), device="cpu").to(device, kind)
-            seconds = statistics.median(seconds_of(partial(linear, x, x), device) for _ in range(3))
-            rates.append(2 * size**3 / seconds)
-            if seconds > _LONG_ENOUGH:
-                break
-    return max(rates)
-
-
-@contextmanager
-def _noting_memory(device: torch.device, timing: Timing) -> Iterator[None]:
-    added = None
-    with suppress(OSError, AttributeError):  # not every system and device keeps a peak that can be reset
-        added = _watch_resident_memory() if device.type == "cpu" else _watch_allocator(device)
-    yield
-    if added:
-        timing.working_bytes = max(timing.working_bytes or 0, added())
-
-
-def _watch_allocator(device: torch.device) -> Callable[[], int]:
-    allocator = torch.get_device_module(device)
-    allocator.reset_peak_memory_stats(device)
-    before = allocator.memory_allocated(device)
-    return lambda: allocator.max_memory_allocated(device) - before
-
-
-def _watch_resident_memory() -> Callable[[], int]:
-    """It also counts the libraries' own buffers. This needs Linux."""
-
-    def resident(name: str) -> int:
-        return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-    with Path("/proc/self/clear_refs").open("w") as peak:
-        ctypes.CDLL(None).malloc_trim(0)
-        peak.write("5")
-    before = resident("VmRSS")
-    return lambda: resident("VmHWM") - before
-
-
-def processor_name(device: torch.device) -> str:
-    if device.type != "cpu":
-        return getattr(torch.get_device_module(device), "get_device_name", lambda: device.type)()
-    name = torch.cpu.get_capabilities()["cpu_name"] if hasattr(torch.cpu, "get_capabilities") else platform.machine()
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
-
-
-def hardware(device: torch.device) -> str:
-    threads = f", {torch.get_num_threads()} threads" * (device.type == "cpu")
-    return f"{processor_name(device)}{threads}, torch {torch.__version__}"
+def device_of(values: Iterable[Any]) -> torch.device:
+    """An accelerator wins over the CPU, since a model on one may still be handed CPU scalars."""
+    devices = (x.device for x in values if isinstance(x, torch.Tensor))
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))

@@ -10,7 +10,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from rewriter._torch import OpOverload
-from rewriter.timing.race import seconds_of
+from rewriter.timing.race import race
 
 _MATMULS = re.compile(r"mm\b|matmul|linear|einsum|attention|conv")
 _LONG_CALL = 0.02  # seconds; around a shorter one, taking the CPU's pace would cost too much
@@ -67,16 +67,16 @@ def _on_the_cpu(seconds: Seconds, paces: list[float], node: Node, call: Callable
     start, result = time.perf_counter(), call()
     seconds[node] = time.perf_counter() - start
     if seconds[node] > _LONG_CALL and is_heavy(node.target):
-        paces.append(_pace())
+        paces.append(pace())
     if paces and is_heavy(node.target) and 1 / _MOST_DRIFT <= (drift := min(paces[-2:]) / paces[0]) <= _MOST_DRIFT:
         seconds[node] /= drift
     return result
 
 
-def _pace() -> float:
+def pace() -> float:
     """The seconds that a small matmul takes now."""
     x, out = torch.ones(2, 384, 384, dtype=torch.float32, device="cpu")
-    return min(seconds_of(partial(torch.mm, x, x, out=out), x.device) for _ in range(6))
+    return race({"mm": partial(torch.mm, x, x, out=out)}, x.device, 6).best["mm"]
 
 
 def is_heavy(target: Any) -> bool:

@@ -9,7 +9,6 @@ import sys
 import zipfile
 from contextlib import ExitStack
 from types import ModuleType
-from weakref import WeakSet
 
 import pytest
 import torch
@@ -22,6 +21,7 @@ from typer.testing import CliRunner
 
 import rewriter
 from rewriter import RewriteError, RewriteWarning
+from rewriter.cache.artifacts import stop_sharing
 from rewriter.cache.disk import cache_contents, cached_file, digest
 from rewriter.cli import app
 from rewriter.extend import require
@@ -84,7 +84,7 @@ def restart(monkeypatch):
     """Runs the source as a module with a new name, and leaves a model nothing but the disk to draw on."""
 
     def run(old="", new=""):
-        monkeypatch.setattr("rewriter.cache.artifacts._everyones", WeakSet())
+        stop_sharing()
         module = ModuleType(f"user_{next(_serial)}")
         monkeypatch.setitem(sys.modules, module.__name__, module)
         assert old in SOURCE
@@ -240,7 +240,7 @@ def file(tmp_path, monkeypatch):
     model = served(Stack())
     model(X[:1])
     rewriter.save(model, path := tmp_path / "my model.rw")
-    monkeypatch.setattr("rewriter.cache.artifacts._everyones", WeakSet())
+    stop_sharing()
     return path, rewriter.report(model)
 
 
@@ -417,7 +417,7 @@ def test_an_adapter_with_another_name_and_strength_is_served(tmp_path, monkeypat
     first(X[:1])
     at_strength(first, 0.5)(X)
     rewriter.save(first, tmp_path / "file")
-    monkeypatch.setattr("rewriter.cache.artifacts._everyones", WeakSet())
+    stop_sharing()
     plain, model, options = adapted("theirs", 0.7), adapted("theirs", 0.7), {"max_compiles": 0, "strict": True}
     if origin == "file":
         monkeypatch.setenv("REWRITER_CACHE_GRAPHS", "0")

@@ -16,7 +16,7 @@ from rewriter import ops
 from rewriter.api import preview
 from rewriter.compiler import trials
 from rewriter.extend import Backend, Kernel
-from rewriter.ir.kernel import Planner, TimedKernel
+from rewriter.ir.kernel import TimedKernel
 from rewriter.ops import fused
 from rewriter.options import Options
 from rewriter.platforms import registry
@@ -96,7 +96,7 @@ def test_graphs_that_differ_only_in_a_size_have_their_own_times(on, monkeypatch)
 def test_a_drifting_cpu_is_allowed_for_and_noise_takes_no_time_off(on, monkeypatch, paces, slowdowns):
     readings, factors, seconds = iter(paces), iter(slowdowns), {}
     on(steady=lambda x: 10 * next(factors))
-    monkeypatch.setattr(stepping, "_pace", lambda: next(readings))
+    monkeypatch.setattr(stepping, "pace", lambda: next(readings))
     graph = torch.fx.symbolic_trace(lambda x: [torch.ops.test_tuning.spend.default(x, "steady") for _ in paces])
     stepping.step_through(graph, SMALL.device, [], seconds, SMALL)
     assert list(seconds.values()) == pytest.approx([10] * 3, 0.01)
@@ -284,7 +284,7 @@ def test_a_fusion_has_to_beat_its_plain_form_under_the_backend(on, monkeypatch, 
         return lambda x, *_: spend(x, "compiled")
 
     on(compiled=compiled_seconds, group=0.002)
-    monkeypatch.setattr("rewriter.compiler.pipeline.INDUCTOR", Backend("inductor", compile_alone))
+    monkeypatch.setattr("rewriter.compiler.tuner.INDUCTOR", Backend("inductor", compile_alone))
     monkeypatch.setattr(CPU, "kernels", lambda *_: [Kernel("group", fused.norm_rope, fast_group)])
     model = Function(lambda x, cos: ops.rope(norm(x), cos, cos, True))
     report = rewriter.find_matches(model, (LARGE, LARGE[0]), backend="inductor")
@@ -302,15 +302,6 @@ group.register_fake(lambda x, cos: torch.empty_like(x))
 
 def fast_group(streams, cosines, **_):
     return group(streams[0], cosines[0])
-
-
-@pytest.mark.parametrize(("plan", "winner"), [(0.1, "planner"), (0.9, "steady")])
-def test_the_plan_for_a_new_size_counts(on, plan, winner):
-    def planning(x):
-        return plan * (sum(name == "planner" for name, *_ in clock.calls) == 1)
-
-    on(kernel("planner", Planner), kernel("steady", TimedKernel), planner=planning, steady=0.0005)
-    assert run(LARGE).matches[0].kernel == winner
 
 
 def test_a_plain_form_that_begins_with_a_cast_can_be_compiled_alone(on, monkeypatch):

@@ -20,15 +20,17 @@ from torch.utils._pytree import tree_map
 
 import rewriter
 from rewriter._torch.tensors import fake_mode
-from rewriter.compiler.pipeline import passes_for, run_passes
+from rewriter.compiler.manager import PassManager
+from rewriter.compiler.tuner import Ranking
 from rewriter.ir.edit import trace
+from rewriter.ir.passes import run_passes
 from rewriter.ir.unit import Unit
 from rewriter.options import Options
 from rewriter.plan.graph import Plan
 from rewriter.platforms.registry import find_platform
 
 NARROW = (torch.float16, torch.bfloat16, torch.float32)
-PASSES = passes_for(Options("cpu"), find_platform("cpu"))
+PASSES = PassManager(Options("cpu"), find_platform("cpu")).passes(Ranking().rank)
 
 
 class InFloat64(TorchFunctionMode):

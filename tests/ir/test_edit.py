@@ -2,9 +2,8 @@ import pytest
 import torch
 
 from rewriter import RewriteError
-from rewriter.compiler.pipeline import run_passes
 from rewriter.ir.edit import replace, trace
-from rewriter.ir.passes import Pass, Stage
+from rewriter.ir.passes import Pass, Stage, run_passes
 from rewriter.ir.refusal import Refusal
 from rewriter.ir.unit import Unit
 from rewriter.plan.graph import Plan

@@ -11,14 +11,16 @@ import qwen
 import torch
 import torch.nn.functional as F
 from helpers import Spy, error
+from stand_in_clock import clock, spend
 from torch import nn
 from toys import COUNTS, Block, Stack
 from typer.testing import CliRunner
 
 import rewriter
 from rewriter.cli import app
-from rewriter.lossy import budget, trial
-from rewriter.platforms.cpu import int8
+from rewriter.extend import Kernel
+from rewriter.lossy import budget
+from rewriter.ops.quantized import quantized_linear
 
 X = torch.randn(2, 24, 64, generator=torch.Generator().manual_seed(1))
 
@@ -218,20 +220,63 @@ def test_the_extra_passes_leave_no_trace():
     torch.testing.assert_close(seen[1][1:], seen[0][1:], rtol=0, atol=0)
 
 
-def test_a_wrong_kernel_is_left_out(monkeypatch):
-    multiply = int8.CppInt8.multiply
-    monkeypatch.setattr(int8.CppInt8, "multiply", lambda *args: multiply(*args) * 1.05)
-    model = optimized(original := Stack(width=64), disable=["onednn_int8"])
+def times(name, factor=1):
+    def run(*args):
+        return spend(quantized_linear.plain(*args), name) * factor
+
+    return Kernel(name, quantized_linear, run)
+
+
+WIDE = torch.randn(512, 256, generator=torch.Generator().manual_seed(1))
+
+
+def test_a_wrong_kernel_is_left_out(on):
+    on(times("wrong", 1.05), wrong=0)
+    model = optimized(original := Stack(width=64), platform="timed")
     assert error(model(X), original(X)) < 0.01
-    assert {(x.kernel, *x.declined) for x in rewriter.report(model).precision} == {("plain", "cpp_int8")}
+    assert {(x.kernel, *x.declined) for x in rewriter.report(model).precision} == {("plain", "wrong")}
 
 
-def test_a_slower_precision_holds_with_a_warning(monkeypatch):
-    monkeypatch.setattr(trial, "_LEAST_WORK", 0)
-    monkeypatch.setattr(trial, "_times", lambda kernels, *_: {trial.EXACT: 0.01, **{x.name: 0.02 for x in kernels}})
+def test_the_tuner_chooses_among_the_right_kernels(on):
+    on(times("slow"), times("wrong", 1.5), times("quick"), slow=0.5, wrong=-0.015, quick=-0.01)
+    model = optimized(original := Stack(2, width=256), platform="timed", strict=True, check=False)
+    assert error(model(WIDE), original(WIDE)) < 0.01
+    for linear in rewriter.report(model).precision:
+        assert linear.kernel == "quick" and "times the time of quick" in linear.declined["slow"]
+    clock.calls.clear()
+    model(WIDE)
+    assert [name for name, *_ in clock.calls] == ["quick"] * 4
+
+
+@pytest.mark.parametrize(
+    ("options", "kernel"), [({"disable": ["first"]}, "second"), ({"kernels": {"quantized_linear": "plain"}}, "plain")]
+)
+def test_the_kernels_can_be_disabled_and_chosen(on, options, kernel):
+    on(times("first"), times("second"), first=0, second=0)
+    (model := optimized(Stack(width=64), platform="timed", **options))(X)
+    assert {x.kernel for x in rewriter.report(model).precision} == {kernel}
+
+
+def test_a_slower_precision_holds_with_a_warning(on):
+    on(times("slow"), slow=0.5)
     with pytest.warns(rewriter.RewriteWarning, match="they still run in int8"):
-        (model := optimized(Stack(width=64), strict=True))(X)
+        (model := optimized(Stack(2, width=256), platform="timed", strict=True))(WIDE)
     assert not kept(model)
+
+
+def test_the_budget_needs_only_knobs():
+    class Harms(budget.Knobs):
+        forget_changed = forget = state = adopt = None
+
+        def known(self):
+            return {name: budget.Knob(name, 1, harm) for name, harm in {"a": 0.01, "b": 0.2, "c": 0.02}.items()}
+
+    def error_with(setting):
+        setting.met |= knobs.known().keys()
+        return sum(knob.harm**2 for name, knob in knobs.known().items() if setting.is_on(name)) ** 0.5
+
+    assert budget.fit(knobs := Harms(True), 0.05, error_with, True) == (pytest.approx(0.0224, 0.01), 3, 2)
+    assert (knobs.confirmed, list(knobs.off)) == ({"a", "c"}, ["b"])
 
 
 def test_the_choice_is_cached_saved_and_copied(monkeypatch, tmp_path):

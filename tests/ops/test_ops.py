@@ -6,6 +6,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from rewriter import ops
+from rewriter._torch.operators import cpu_has_vnni
 from rewriter.cli import doctor
 from rewriter.ops import fused
 from rewriter.ops.samples import Draw
@@ -36,6 +37,7 @@ def test_every_cpu_kernel_is_right_on_its_ops_samples(monkeypatch):
     monkeypatch.setattr(doctor, "SIZES", [SIZE])
     diagnosis = doctor.examine("cpu", check=True)
     right = [check for check in diagnosis.checks["cpu on cpu"] if check.verdict == "ok"]
+    kernels = [k for k in CPU().kernels(None) if k.name != "onednn_int8" or cpu_has_vnni()]
     assert diagnosis.ok
-    assert {(check.op, check.kernel) for check in right} == {(k.op_name, k.name) for k in CPU().kernels(None)}
+    assert {(check.op, check.kernel) for check in right} == {(k.op_name, k.name) for k in kernels}
     assert all(check.gflops > 0 for check in right)

@@ -19,7 +19,7 @@ X = torch.linspace(-1, 1, 128).view(8, 16)
 
 @pytest.fixture(autouse=True)
 def small_matmuls(monkeypatch):
-    monkeypatch.setattr("rewriter.timing.race._MATMUL_SIZES", [64])
+    monkeypatch.setattr("rewriter.timing.hardware.MATMUL_SIZES", [64])
 
 
 def test_each_op_has_its_time_before_and_after_and_its_cost(on):

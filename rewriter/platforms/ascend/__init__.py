@@ -14,9 +14,7 @@ from rewriter.ir.nodes import dtype_name, is_tensor, value
 from rewriter.ir.passes import Pass, Stage
 from rewriter.ir.prologue import HOIST
 from rewriter.ir.unit import Unit
-from rewriter.lossy.arithmetic import Multiplier
 from rewriter.plan.fallback import Fallback, Kind
-from rewriter.plan.precision import INT8
 from rewriter.platforms.ascend import (
     activations,
     as_written,
@@ -99,12 +97,9 @@ class Ascend(Platform):
 
     def kernels(self, target: Target) -> Sequence[Kernel]:
         chip = Chip.of(target)
-        files = (norm_rope_concat, activations, rms_norm, modulated_norm, rope, attention, gated_residual)
+        files = (norm_rope_concat, activations, rms_norm, modulated_norm, rope, attention, gated_residual, int8)
         kernels = [kernel for file in files for kernel in file.kernels(chip)]
         return [dataclasses.replace(kernel, run=None) for kernel in kernels] if chip.on_paper else kernels
-
-    def multipliers(self, target: Target, precision: str) -> Sequence[Multiplier]:
-        return [int8.QuantMatmul(Chip.of(target))] if precision == INT8 else []
 
     def passes(self) -> Sequence[Pass]:
         dtypes = Pass("unsupported_dtypes", Stage.LOWER, _note_unsupported_dtypes)

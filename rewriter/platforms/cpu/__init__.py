@@ -8,12 +8,10 @@ import torch
 from torch.fx import GraphModule
 
 from rewriter.ir.kernel import Kernel
-from rewriter.lossy.arithmetic import Multiplier
-from rewriter.plan.precision import INT8
 from rewriter.platforms.backends import EAGER, INDUCTOR, Backend, inductors_requirements
 from rewriter.platforms.cpu import attention, convolution, fusions, int8, linear, recurrence, toolchain
 from rewriter.platforms.platform import Capability, Machine, Platform, Target
-from rewriter.timing.race import processor_name
+from rewriter.timing.hardware import processor_name
 
 
 class CPU(Platform):
@@ -51,10 +49,8 @@ class CPU(Platform):
         toolchain.adopt(libraries)
 
     def kernels(self, target: Target) -> Sequence[Kernel]:
-        return [*fusions.KERNELS, *attention.KERNELS, *linear.KERNELS, *convolution.KERNELS, *recurrence.KERNELS]
-
-    def multipliers(self, target: Target, precision: str) -> Sequence[Multiplier]:
-        return [int8.CppInt8(precision), int8.OneDnnInt8(precision)] if precision == INT8 else []
+        files = (fusions, attention, linear, convolution, recurrence, int8)
+        return [kernel for file in files for kernel in file.KERNELS]
 
     def backend(self) -> Backend:
         return Backend(INDUCTOR.name, _inductor) if toolchain.compiler().available else EAGER

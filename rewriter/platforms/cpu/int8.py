@@ -1,18 +1,23 @@
 """int8 linears on a CPU. Both kernels quantize alike, and so give the same result. Neither keeps a copy of a weight."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from ctypes import c_int64, c_void_p
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from rewriter._torch.dispatch import outside_tracing
 from rewriter._torch.operators import cpu_has_vnni, int_mm
+from rewriter.ir.kernel import Kernel
 from rewriter.ir.refusal import Missing, require
-from rewriter.lossy.arithmetic import Multiplier, Norm, Quantized, padded_width
+from rewriter.ops.quantized import padded_width, quantize, quantized_linear
 from rewriter.platforms.cpu import native_rows, toolchain
 from rewriter.platforms.cpu.native import address, dense_rows, fields, in_huge_pages, launch
+from rewriter.platforms.cpu.operands import require_cpu_floats
 
 _SUMS_AT_ONCE = 1 << 22
 
@@ -27,83 +32,87 @@ class _Int8Args(ctypes.Structure):
     )
 
 
-def _as_modulated(x: Tensor, norm: Norm) -> tuple[object, ...]:
-    """The arguments of the C++ norm after x."""
-    rows = [[x.new_zeros(x.size(-1)) if row is None else row] for row in norm[:2]]
-    return None, [], None, *rows, *norm[2:]
+@torch.library.custom_op("rewriter::cpu_quantize", mutates_args=(), device_types="cpu")
+def cpu_quantize(
+    x: Tensor, norm: Sequence[Tensor | None], eps: float, rms: bool, group: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    values, scales = _quantized_like(x)
+    rows, of_norm = x if norm else dense_rows(x.flatten(0, -2)), None
+    if norm:
+        modulation = [[x.new_zeros(x.size(-1)) if row is None else row] for row in norm[:2]]
+        of_norm = native_rows.norm_arguments(x, None, [], None, *modulation, *norm[2:], eps, rms)
+    addresses = rows.data_ptr(), of_norm and ctypes.addressof(of_norm), values.data_ptr(), scales.data_ptr()
+    sizes = len(values), x.size(-1), rows.stride(0), values.size(1), group
+    launch("quantize", x.dtype, _QuantizeArgs(*addresses, *sizes, torch.get_num_threads()))
+    return values, scales
 
 
-class CppInt8(Multiplier):
-    name = "cpp_int8"
-    joins_norms = True
+@cpu_quantize.register_fake
+def _quantized_like(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    count, width = math.prod(x.shape[:-1]), padded_width(int(x.size(-1)))
+    return x.new_empty((count, width), dtype=torch.int8), x.new_empty(count, dtype=torch.float32)
 
-    def check(self, x: Tensor, weight: Tensor) -> None:
-        require(x.is_cpu, "the tensors are not on the CPU")
-        toolchain.library(x.dtype)
 
-    def normed(self, x: Tensor, norm: Norm | None) -> Tensor:
-        if norm is None or not x.is_cpu or not x.numel() or not toolchain.has_library(x.dtype):
-            return super().normed(x, norm)
-        return native_rows.residual_norm(x, *_as_modulated(x, norm))[0]  # type: ignore[arg-type]
-
-    def quantize(self, x: Tensor, norm: Norm | None, group: int) -> Quantized:
-        count, width = x.shape[:-1].numel(), x.size(-1)
-        values = x.new_empty((count, padded_width(width)), dtype=torch.int8)
-        scales, rows = x.new_empty(count, dtype=torch.float32), x if norm else dense_rows(x.flatten(0, -2))
-        of_norm = native_rows.norm_arguments(x, *_as_modulated(x, norm)) if norm else None
-        args = _QuantizeArgs(
-            *(rows.data_ptr(), of_norm and ctypes.addressof(of_norm), values.data_ptr(), scales.data_ptr()),
-            *(count, width, rows.stride(0), values.size(1), group, torch.get_num_threads()),
-        )
-        launch("quantize", x.dtype, args)
-        return Quantized(values, scales, group)
-
-    def prepare(self, weight: Tensor, group: int) -> Sequence[Tensor]:
-        return [dense_rows(weight)]
-
-    def multiply(
-        self, x: Quantized, weight: Sequence[Tensor], bias: Tensor | None, gelu: bool, dtype: torch.dtype
-    ) -> Tensor:
-        out = in_huge_pages(x.values.new_empty((len(x.values), len(weight[0])), dtype=dtype))
-        _launch("linear_int8", x, weight[0], bias, gelu, out)
+@torch.library.custom_op("rewriter::cpu_int8_linear", mutates_args=(), device_types="cpu")
+def cpu_int8_linear(
+    values: Tensor, scales: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, group: int, onednn: bool
+) -> Tensor:
+    out = in_huge_pages(weight.new_empty((len(values), len(weight))))
+    if not onednn:
+        _launch("linear_int8", values, scales, dense_rows(weight), bias, gelu, group, out)
         return out
+    weight, columns = cpu_quantize(weight, [], 0.0, False, group, torch.int8)
+    step = max(_SUMS_AT_ONCE // len(weight), 1024)
+    for rows, row_scales, result in zip(*(each.split(step) for each in (values, scales, out)), strict=True):
+        _launch("rescale", rows, row_scales, weight, bias, gelu, group, result, int_mm(rows, weight.t()), columns)
+    return out
 
 
-class OneDnnInt8(CppInt8):
-    """oneDNN multiplies, with AMX where there is any."""
-
-    name = "onednn_int8"
-
-    def check(self, x: Tensor, weight: Tensor) -> None:
-        super().check(x, weight)
-        if not (torch.backends.mkldnn.enabled and cpu_has_vnni() and _sums_exactly()):
-            raise Missing("PyTorch has no quick and exact int8 matmul here: it needs oneDNN and AVX-512 with VNNI")
-
-    def prepare(self, weight: Tensor, group: int) -> Sequence[Tensor]:
-        return self.quantize(weight, None, group)[:2]
-
-    def multiply(
-        self, x: Quantized, weight: Sequence[Tensor], bias: Tensor | None, gelu: bool, dtype: torch.dtype
-    ) -> Tensor:
-        values, scales = weight
-        out = in_huge_pages(x.values.new_empty((len(x.values), len(values)), dtype=dtype))
-        step = max(_SUMS_AT_ONCE // len(values), 1024)
-        for rows, row_scales, result in zip(*(each.split(step) for each in (x.values, x.scales, out)), strict=True):
-            sums = int_mm(rows, values.t())
-            _launch("rescale", Quantized(rows, row_scales, x.group), values, bias, gelu, result, sums, scales)
-        return out
+@cpu_int8_linear.register_fake
+def _(values: Tensor, scales: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    return weight.new_empty((values.size(0), weight.size(0)))
 
 
 def _launch(
-    name: str, x: Quantized, weight: Tensor, bias: Tensor | None, gelu: bool, out: Tensor, *rest: Tensor
+    name: str,
+    values: Tensor,
+    scales: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gelu: bool,
+    group: int,
+    out: Tensor,
+    *sums_and_scales: Tensor,
 ) -> None:
     bias = None if bias is None else bias.contiguous()
-    args = _Int8Args(
-        *map(address, (x.values, x.scales, weight, bias, out, *(rest or (None, None)))),
-        *(len(out), *weight.shape, x.values.size(1), weight.stride(0), x.group, gelu, uses_vnni()),
-        torch.get_num_threads(),
-    )
-    launch(name, out.dtype, args)
+    addresses = map(address, (values, scales, weight, bias, out, *(sums_and_scales or (None, None))))
+    sizes = len(out), *weight.shape, values.size(1), weight.stride(0), group
+    launch(name, out.dtype, _Int8Args(*addresses, *sizes, gelu, uses_vnni(), torch.get_num_threads()))
+
+
+def _check(onednn: bool, x: Tensor, precision: torch.dtype) -> None:
+    require(precision == torch.int8, "it takes only int8")
+    require_cpu_floats(x)
+    toolchain.library(x.dtype)
+    if onednn and not (torch.backends.mkldnn.enabled and cpu_has_vnni() and _sums_exactly()):
+        raise Missing("PyTorch has no quick and exact int8 matmul here: it needs oneDNN and AVX-512 with VNNI")
+
+
+def _kernels(name: str, onednn: bool) -> list[Kernel]:
+    def check_quantize(x: Tensor, dtype: torch.dtype, **_: Any) -> None:
+        _check(onednn, x, dtype)
+
+    def check(values: Tensor, weight: Tensor, dtype: torch.dtype, **_: Any) -> None:
+        require(weight.dtype == dtype, "it reads the weight in the result's dtype")
+        _check(onednn, weight, values.dtype)
+
+    def run(values: Tensor, scales: Tensor, weight: Tensor, bias: Any, gelu: bool, group: int, **_: Any) -> Tensor:
+        return cpu_int8_linear(values, scales, weight, bias, gelu, group, onednn)
+
+    return [Kernel(name, quantize, cpu_quantize, check_quantize), Kernel(name, quantized_linear, run, check)]
+
+
+KERNELS = [*_kernels("cpp_int8", onednn=False), *_kernels("onednn_int8", onednn=True)]  # oneDNN uses any AMX
 
 
 def uses_vnni() -> bool:
@@ -113,5 +122,6 @@ def uses_vnni() -> bool:
 @cache
 def _sums_exactly() -> bool:
     """If oneDNN has been limited to older instructions, its sums saturate."""
-    largest = torch.full((64, 256), 127, dtype=torch.int8, device="cpu")
-    return bool((int_mm(largest, largest.t()) == 256 * 127**2).all())
+    with outside_tracing():
+        largest = torch.full((64, 256), 127, dtype=torch.int8, device="cpu")
+        return bool((int_mm(largest, largest.t()) == 256 * 127**2).all())

@@ -17,6 +17,7 @@ from rewriter._torch.operators import cpu_has_bf16_dot
 from rewriter.cache.disk import as_file, cached_file, digest
 from rewriter.ir.refusal import Missing
 from rewriter.platforms.platform import Capability
+from rewriter.timing.race import race, winner
 
 _SOURCES = Path(__file__).with_name("csrc")
 _FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=fast", "-Wno-psabi"]
@@ -69,7 +70,8 @@ def _fastest_build(name: str, dtype: torch.dtype) -> str:
 
     def measured() -> bytes:
         probe = ctypes.CDLL(str(_built("probe", INSTRUCTION_SETS["avx512_bf16"])))
-        return b"avx512_bf16" if probe.pairs_are_faster() else b"avx512"
+        times = race({"avx512": probe.with_floats, "avx512_bf16": probe.with_pairs}, torch.device("cpu"), 20)
+        return winner(times.best, "avx512").encode()
 
     return cached_file("cpu-build", digest(processor(), build_key([])), measured).read_text()
 

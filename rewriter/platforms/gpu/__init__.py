@@ -6,13 +6,12 @@ from importlib.util import find_spec
 import torch
 
 from rewriter.ir.kernel import Kernel
-from rewriter.lossy.arithmetic import Multiplier
 from rewriter.platforms.backends import EAGER, INDUCTOR, Backend, inductors_requirements
 from rewriter.platforms.gpu import attention, eight_bit, libraries, mlp, rope
 from rewriter.platforms.gpu.replay import CUDA_GRAPHS
 from rewriter.platforms.platform import Capability, Machine, Platform, Target
 from rewriter.platforms.plugins import versions
-from rewriter.timing.race import processor_name
+from rewriter.timing.hardware import processor_name
 
 
 class _TritonPlatform(Platform):
@@ -59,11 +58,8 @@ class _TritonPlatform(Platform):
 
     def kernels(self, target: Target) -> Sequence[Kernel]:
         may_wait = target.backend not in (CUDA_GRAPHS.name, "cudagraphs")
-        return [*attention.kernels(may_wait=may_wait), *mlp.KERNELS, *rope.KERNELS]
-
-    def multipliers(self, target: Target, precision: str) -> Sequence[Multiplier]:
-        may_compile = target.backend in ("auto", INDUCTOR.name) and self._inductor().available
-        return eight_bit.multipliers(precision, target.preview or may_compile)
+        may_compile = target.preview or (target.backend in ("auto", INDUCTOR.name) and self._inductor().available)
+        return [*attention.kernels(may_wait=may_wait), *mlp.KERNELS, *rope.KERNELS, *eight_bit.kernels(may_compile)]
 
     def backend(self) -> Backend:
         return INDUCTOR if self._inductor().available else EAGER

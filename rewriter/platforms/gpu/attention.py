@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.ir.kernel import Kernel, Planner, TimedKernel
+from rewriter.ir.kernel import Kernel, TimedKernel
 from rewriter.ir.nodes import dtype_name, same_shape, same_size
 from rewriter.ir.prologue import hoisted
 from rewriter.ir.refusal import require
@@ -53,7 +53,7 @@ def _run(name: str, **args: Any) -> Tensor:
 
 
 def kernels(*, may_wait: bool) -> list[Kernel]:
-    kinds = {name: Planner if name == libraries.CUDNN else TimedKernel for name in libraries.NAMES}
     return [
-        kind(name, ops.attention, partial(_run, name), partial(_check, name, may_wait)) for name, kind in kinds.items()
+        TimedKernel(name, ops.attention, partial(_run, name), partial(_check, name, may_wait))
+        for name in libraries.NAMES
     ]

@@ -1,7 +1,7 @@
 """8-bit linears on a GPU: cuBLASLt's int8 matmul, and PyTorch's fp8 matmul with a scale for each row."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,67 +9,78 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rewriter._torch.operators import int_mm, scaled_mm
+from rewriter.ir.kernel import Kernel
 from rewriter.ir.nodes import dtype_name
 from rewriter.ir.refusal import require
-from rewriter.lossy.arithmetic import Multiplier, Norm, Quantized, padded, rescaled, rotated, scaled
-from rewriter.plan.precision import INT8
+from rewriter.ops.quantized import padded, quantize, quantized_linear, quantized_weight, rescaled, rotated, scaled
 from rewriter.platforms.gpu import operands
 
+_CAPABILITIES = {torch.int8: (8, 0), torch.float8_e4m3fn: (8, 9)}
+_MULTIPLES = {torch.int8: 8, torch.float8_e4m3fn: 16}  # of output channels
 
-@cache
+
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True)
+    """A block's own backend cannot see behind a switch, so the steps around the matmul are compiled apart."""
+    compiled = cache(lambda: torch.compile(function, dynamic=True))
+
+    def run(*args: Any) -> Any:
+        return compiled()(*args)
+
+    schema = torch.library.infer_schema(function, mutates_args=())
+    operator = torch.library.custom_op(f"rewriter::gpu_{function.__name__}", run, mutates_args=(), schema=schema)
+    operator.register_fake(function)
+    return operator
 
 
-class _OnAGpu(Multiplier):
-    """The block's own compiler cannot see inside the switch. So the steps around the matmul may be compiled apart."""
-
-    def __init__(self, precision: str, is_fused: bool) -> None:
-        super().__init__(precision)
-        self.name += "_fused" * is_fused
-        self._form: Callable[[Any], Any] = _compiled if is_fused else lambda function: function
-
-    def _check(self, x: Tensor, weight: Tensor, capability: tuple[int, int], multiple: int) -> None:
-        require(operands.is_gpu(x.device), "the tensors are not on a GPU")
-        operands.require_capability(x.device, capability)
-        require(len(weight) % multiple == 0, f"the number of output channels is no multiple of {multiple}")
-
-    def quantize(self, x: Tensor, norm: Norm | None, group: int) -> Quantized:
-        rows = rotated(padded(self.normed(x, norm).flatten(0, -2)), group)  # in x's dtype, on the tensor cores
-        values, scales = self._form(scaled)(rows, self.dtype)
-        return Quantized(values, scales, group)
+_SCALED, _RESCALED = _compiled(scaled), _compiled(rescaled)
 
 
-class IntMM(_OnAGpu):
-    name = "int_mm"
-
-    def check(self, x: Tensor, weight: Tensor) -> None:
-        self._check(x, weight, (8, 0), 8)
-
-    def multiply(
-        self, x: Quantized, weight: Sequence[Tensor], bias: Tensor | None, gelu: bool, dtype: torch.dtype
-    ) -> Tensor:
-        values, scales = weight
-        return self._form(rescaled)(int_mm(x.values, values.t()), x.scales, scales, bias, gelu, dtype)
+def kernels(may_compile: bool) -> list[Kernel]:
+    forms: dict[str, Any] = {"_fused": (_SCALED, _RESCALED)} if may_compile else {}
+    found = []
+    for suffix, (scale, rescale) in {**forms, "": (scaled, rescaled)}.items():
+        for name, dtype in [(f"int_mm{suffix}", torch.int8), (f"scaled_mm{suffix}", torch.float8_e4m3fn)]:
+            found.append(Kernel(name, quantize, partial(_quantize, scale), partial(_check_quantize, dtype)))
+            found.append(Kernel(name, quantized_linear, partial(_multiply, rescale), partial(_check_multiply, dtype)))
+    return found
 
 
-class ScaledMM(_OnAGpu):
-    name = "scaled_mm"
-
-    def check(self, x: Tensor, weight: Tensor) -> None:
-        self._check(x, weight, (8, 9), 16)
-        require(not torch.version.hip, "most AMD GPUs have another fp8 format")
-        require(x.dtype == torch.bfloat16, f"with a scale for each row it gives no {dtype_name(x.dtype)}")
-
-    def multiply(
-        self, x: Quantized, weight: Sequence[Tensor], bias: Tensor | None, gelu: bool, dtype: torch.dtype
-    ) -> Tensor:
-        values, scales = weight
-        bias = None if bias is None else bias.contiguous()
-        y = scaled_mm(x.values, values.t(), x.scales.view(-1, 1), scales.view(1, -1), bias=bias, dtype=dtype)
-        return F.gelu(y, approximate="tanh") if gelu else y
+def _check(own: torch.dtype, given: torch.dtype, x: Tensor) -> None:
+    require(given == own, f"it takes only {dtype_name(own)}")
+    require(operands.is_gpu(x.device), "the tensors are not on a GPU")
+    operands.require_capability(x.device, _CAPABILITIES[own])
+    require(own == torch.int8 or not torch.version.hip, "most AMD GPUs have another fp8 format")
 
 
-def multipliers(precision: str, may_compile: bool) -> list[Multiplier]:
-    kind = IntMM if precision == INT8 else ScaledMM
-    return [kind(precision, is_fused) for is_fused in (True, False) if may_compile or not is_fused]
+def _check_quantize(own: torch.dtype, x: Tensor, norm: Sequence[Any], dtype: torch.dtype, **_: Any) -> None:
+    _check(own, dtype, x)
+    require(not norm, "it takes no norm")
+
+
+def _check_multiply(own: torch.dtype, values: Tensor, weight: Tensor, dtype: torch.dtype, **_: Any) -> None:
+    _check(own, values.dtype, values)
+    require(weight.size(0) % _MULTIPLES[own] == 0, f"the number of output channels is no multiple of {_MULTIPLES[own]}")
+    require(own == torch.int8 or dtype == torch.bfloat16, f"with a scale for each row it gives no {dtype_name(dtype)}")
+
+
+def _quantize(scale: Callable[..., Any], x: Tensor, group: int, dtype: torch.dtype, **_: Any) -> tuple[Tensor, Tensor]:
+    return scale(rotated(padded(x.flatten(0, -2)), group), dtype)  # the rotation is in x's dtype, on the tensor cores
+
+
+def _multiply(
+    rescale: Callable[..., Tensor],
+    values: Tensor,
+    scales: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor | None,
+    bias: Tensor | None,
+    gelu: bool,
+    group: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    weight, columns = quantized_weight(weight, weight_scales, group, values.dtype)
+    if values.dtype == torch.int8:
+        return rescale(int_mm(values, weight.t()), scales, columns, bias, gelu, dtype)
+    bias = None if bias is None else bias.contiguous()
+    y = scaled_mm(values, weight.t(), scales.view(-1, 1), columns.view(1, -1), bias=bias, dtype=dtype)
+    return F.gelu(y, approximate="tanh") if gelu else y

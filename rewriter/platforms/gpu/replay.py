@@ -22,16 +22,16 @@ from rewriter._torch.tensors import is_ordinary
 from rewriter.errors import RewriteError, summary
 from rewriter.ir.aliasing import Memory
 from rewriter.ir.nodes import is_tensor, value
-from rewriter.plan.fallback import Fallback, Kind
-from rewriter.platforms.backends import INDUCTOR, Backend, Reporting
-from rewriter.timing.race import seconds_of
+from rewriter.plan.fallback import Fallback, Kind, Reporting
+from rewriter.platforms.backends import INDUCTOR, Backend
+from rewriter.timing.race import race
 
 _MOST_SHAPES = 4  # the latest are kept; true guidance alternates between two
 _CALLS_IN_A_ROW = 5
 _MOST_WEIGHTS = 1024  # for each shape; offloading may bring new addresses without end
 
 
-class _Recorder:
+class Recorder:
     """All that touches CUDA."""
 
     def __init__(self, device: torch.device) -> None:
@@ -62,7 +62,7 @@ class _Recorder:
 class _Shape:
     """What the recordings for one set of sizes share."""
 
-    recorder: _Recorder
+    recorder: Recorder
     inputs: dict[int, Tensor]
     outputs: Sequence[Any]
     replays: dict[Hashable, Callable[[], None] | None] = field(default_factory=dict)  # None: seen once
@@ -82,7 +82,7 @@ class Replayer(Reporting):
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         device = next(x.device for x in inputs if isinstance(x, Tensor))
         sizes = tuple((x.shape, x.stride()) if isinstance(x, Tensor) else x for x in inputs)
-        key = sizes, _Recorder.stream(device), torch.is_inference_mode_enabled()
+        key = sizes, Recorder.stream(device), torch.is_inference_mode_enabled()
         addresses = tuple(inputs[i].data_ptr() for i in self._weights)
         with self._lock:
             if self._has_failed or self._shapes.get(key, True) is None:
@@ -101,7 +101,7 @@ class Replayer(Reporting):
 
     def _new_shape(self, device: torch.device, inputs: Sequence[Any], outputs: Sequence[Any]) -> _Shape:
         copied = {i: _copy(x) for i, x in enumerate(inputs) if isinstance(x, Tensor) and i not in self._weights}
-        return _Shape(_Recorder(device), copied, deepcopy(outputs))
+        return _Shape(Recorder(device), copied, deepcopy(outputs))
 
     def _record(self, shape: _Shape, addresses: Hashable, inputs: Sequence[Any], device: torch.device) -> bool:
         """Whether the recording is to be used. If not, the compiled graph runs without one."""
@@ -120,8 +120,12 @@ class Replayer(Reporting):
             return False
         if shape.is_timed:
             return True
-        runs = partial(self._replay, shape, addresses, inputs), partial(self._run, *inputs)
-        shape.is_timed, (replayed, direct) = True, _seconds(runs, device)
+        candidates = {
+            "replayed": partial(_in_a_row, self._replay, shape, addresses, inputs),
+            "direct": partial(_in_a_row, self._run, *inputs),
+        }
+        shape.is_timed = True
+        replayed, direct = (seconds / _CALLS_IN_A_ROW for seconds in race(candidates, device, 3).best.values())
         if replayed >= direct:
             times = f"{replayed * 1e3:.2f} ms a call with its copies, against {direct * 1e3:.2f} ms"
             self.tell(Fallback(Kind.SLOWER_REPLAY, f"at one shape a CUDA graph took {times}, so none is used there"))
@@ -136,15 +140,10 @@ class Replayer(Reporting):
         return deepcopy(shape.outputs)  # which keeps views of one tensor views of one tensor
 
 
-def _seconds(runs: Sequence[Callable[[], Any]], device: torch.device) -> list[float]:
-    """Each is called several times in a row, as blocks are, so that launching overlaps with the GPU's work."""
-
-    def in_a_row(run: Callable[[], Any]) -> None:
-        for _ in range(_CALLS_IN_A_ROW):
-            run()
-
-    rounds = [[seconds_of(partial(in_a_row, run), device) for run in runs] for _ in range(3)]
-    return [min(times) / _CALLS_IN_A_ROW for times in zip(*rounds, strict=True)]
+def _in_a_row(run: Callable[..., Any], *args: Any) -> None:
+    """As blocks are called, so that launching overlaps with the GPU's work."""
+    for _ in range(_CALLS_IN_A_ROW):
+        run(*args)
 
 
 def _keep_latest(entries: dict[Hashable, Any], count: int) -> None:

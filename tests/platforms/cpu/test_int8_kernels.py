@@ -9,12 +9,19 @@ from seeded import seeded
 from test_native_kernels import portable
 
 from rewriter._torch.operators import cpu_has_vnni
-from rewriter.lossy.arithmetic import Multiplier, Norm, Quantized
-from rewriter.lossy.operator import Input, Layer
+from rewriter.ir.kernel import call_with, named
+from rewriter.lossy.switched import Input, Layer
+from rewriter.ops import quantized
 from rewriter.platforms.cpu import int8, toolchain
 
 pytestmark = pytest.mark.skipif(toolchain.instruction_set() is None, reason="needs an x86-64 CPU with AVX2")
-PLAIN, CPP, ONEDNN = Multiplier("int8"), int8.CppInt8("int8"), int8.OneDnnInt8("int8")
+
+
+def functions(name):
+    return [lambda *args, k=k: call_with(k.run, named(k, args)) for k in int8.KERNELS if k.name == name]
+
+
+PLAIN, CPP, ONEDNN = quantized.OPS, functions("cpp_int8"), functions("onednn_int8")
 
 
 @pytest.fixture(params=["native", "16-bit products", "emulated VNNI", "8 lanes"])
@@ -26,8 +33,9 @@ def build(request, monkeypatch):
         monkeypatch.setattr(int8, "uses_vnni", lambda: request.param == "emulated VNNI")
 
 
-def run(kernel, x, weight, bias=None, gelu=False, norm=None, rotated=True):
-    return Input(x, norm).afresh(kernel, Layer(weight, bias, gelu, ""), rotated)
+def run(kernel, x, weight, bias=None, gelu=False, norm=(), rotated=True, precision="int8"):
+    source = Input(x, precision, norm[:4], *norm[4:])
+    return source.times(Layer(weight, bias, gelu), source.group(rotated), kernel)
 
 
 @seeded(20)
@@ -39,15 +47,15 @@ def run(kernel, x, weight, bias=None, gelu=False, norm=None, rotated=True):
 )
 def test_any_shape(build, rows, depth, columns, flags):
     x, weight = torch.randn(rows, depth + 3)[:, 3:], torch.randn(columns, depth)
-    args = x, weight, torch.randn(columns) if flags[0] else None, flags[1], None, flags[2]
+    args = x, weight, torch.randn(columns) if flags[0] else None, flags[1], (), flags[2]
     assert error(run(CPP, *args), run(PLAIN, *args)) < 2e-3
 
 
 def test_the_largest_numbers_do_not_saturate(build):
-    x = Quantized(torch.full((7, 4096), -127, dtype=torch.int8), torch.ones(7), 1)
-    x.values[1::2] = 127
-    result = CPP.multiply(x, [torch.full((20, 4096), 127.0)], None, False, torch.float32)
-    assert torch.equal(result, x.values[:, :20].float() * 127 * 4096)
+    values = torch.full((7, 4096), -127, dtype=torch.int8)
+    values[1::2] = 127
+    result = CPP[1](values, torch.ones(7), torch.full((20, 4096), 127.0), None, None, False, 1, torch.float32)
+    assert torch.equal(result, values[:, :20].float() * 127 * 4096)
 
 
 @pytest.mark.skipif(not cpu_has_vnni(), reason="needs VNNI")
@@ -59,15 +67,17 @@ def test_onednn_gives_the_same_bits():
 @pytest.mark.parametrize("rms", [False, True])
 def test_the_norm_is_joined(rms):
     x, weight, rows = torch.randn(2, 9, 96) + 3, torch.randn(32, 96), torch.randn(2, 2, 1, 96)
-    norm = Norm(None, None, torch.randn(96), None, 1e-3, True) if rms else Norm(*rows, None, None, 1e-3, False)
+    norm = (None, None, torch.randn(96), None, 1e-3, True) if rms else (*rows, None, None, 1e-3, False)
     assert error(run(CPP, x, weight, norm=norm), run(PLAIN, x, weight, norm=norm)) < 2e-3
 
 
-@pytest.mark.parametrize("kernel", [PLAIN, CPP, Multiplier("fp8")], ids=["plain", "cpp", "fp8"])
+@pytest.mark.parametrize(
+    ("kernel", "precision"), [(PLAIN, "int8"), (CPP, "int8"), (PLAIN, "fp8")], ids=["plain", "cpp", "fp8"]
+)
 @pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 2e7), (torch.float32, 1e30), (torch.float16, 6e4)])
-def test_extreme_rows_stay_finite_and_apart(kernel, dtype, size):
+def test_extreme_rows_stay_finite_and_apart(kernel, precision, dtype, size):
     x, weight = torch.randn(6, 256).to(dtype), torch.eye(256, dtype=dtype)
     x[0], x[1], x[2, 5], x[3, 9], x[4] = 0, size, torch.nan, torch.inf, size * 1.09 * x[4].sign()
-    result = run(kernel, x, weight)
+    result = run(kernel, x, weight, precision=precision)
     assert not result[0].any() and not result[2].isfinite().any() and not result[3].isfinite().all()
     assert all(error(result[row], x[row]) < 0.06 for row in (1, 4, 5))

@@ -5,15 +5,21 @@ import torch
 from helpers import error
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from rewriter.ir.kernel import call_with, named, require_suited
 from rewriter.ir.refusal import Refusal
-from rewriter.lossy import arithmetic
-from rewriter.lossy.arithmetic import Multiplier
-from rewriter.lossy.operator import Input, Layer
+from rewriter.lossy.switched import Input, Layer
+from rewriter.ops.quantized import DTYPES, OPS
 from rewriter.platforms.gpu import eight_bit, operands
 
 
-def run(kernel, x, weight, bias):
-    return Input(x, None).afresh(kernel, Layer(weight, bias, True, ""), True)
+def kernels(precision, fused=False):
+    name = {"int8": "int_mm", "fp8": "scaled_mm"}[precision] + ("_fused" if fused else "")
+    return [kernel for kernel in eight_bit.kernels(True) if kernel.name == name]
+
+
+def run(precision, kernels, x, weight, bias):
+    functions = [lambda *args, k=k: call_with(k.run, named(k, args)) for k in kernels] or OPS
+    return (source := Input(x, precision)).times(Layer(weight, bias, True), source.group(), functions)
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
@@ -27,14 +33,17 @@ def test_the_operands_are_as_cublaslt_needs_them(monkeypatch, precision):
 
         return call
 
-    seen, (kernel,) = [], eight_bit.multipliers(precision, False)
+    seen = []
     for name in ("int_mm", "scaled_mm"):
         monkeypatch.setattr(eight_bit, name, checked(getattr(eight_bit, name)))
-    monkeypatch.setattr(arithmetic, "rotation", lambda n, dtype, device: torch.empty(n, n, dtype=dtype, device=device))
     with FakeTensorMode():
         shapes = (2, 77, 100), (48, 100), (48,)
-        result = run(kernel, *(torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes))
-    assert (result.shape, result.dtype, seen) == ((154, 48), torch.bfloat16, [kernel.dtype])
+        result = run(
+            precision,
+            kernels(precision),
+            *(torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes),
+        )
+    assert (result.shape, result.dtype, seen) == ((154, 48), torch.bfloat16, [DTYPES[precision]])
 
 
 @pytest.mark.parametrize(
@@ -46,7 +55,7 @@ def test_the_arithmetic(monkeypatch, precision, fused):
 
     monkeypatch.setattr(eight_bit, "scaled_mm", scaled_mm)
     args = [torch.randn(shape) for shape in ((2, 20, 100), (48, 100), (48,))]
-    assert error(run(eight_bit.multipliers(precision, fused)[0], *args), run(Multiplier(precision), *args)) < 2e-3
+    assert error(run(precision, kernels(precision, fused), *args), run(precision, [], *args)) < 2e-3
 
 
 @pytest.mark.parametrize(
@@ -62,5 +71,6 @@ def test_the_arithmetic(monkeypatch, precision, fused):
 def test_each_limit_is_a_reason(monkeypatch, precision, capability, columns, dtype, reason):
     monkeypatch.setattr(operands, "is_gpu", lambda device: True)
     monkeypatch.setattr(operands, "capability", lambda device: capability)
+    kernel, values = kernels(precision)[1], torch.empty(32, 64, dtype=DTYPES[precision])
     with pytest.raises(Refusal, match=reason):
-        eight_bit.multipliers(precision, False)[0].check(torch.empty(32, 64, dtype=dtype), torch.empty(columns, 64))
+        require_suited(kernel, named(kernel, [values, None, torch.empty(columns, 64), None, None, False, 64, dtype]))

@@ -1,7 +1,6 @@
 """The GPU platform's decisions on fake CUDA tensors with stand-in timings, and its arithmetic on the CPU."""
 
 import sys
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -15,15 +14,19 @@ import rewriter
 from rewriter import ops
 from rewriter._torch.operators import gpu_sdpa
 from rewriter.api import preview
-from rewriter.compiler.pipeline import passes_for, run_passes
+from rewriter.compiler.manager import PassManager
+from rewriter.compiler.tuner import Ranking
 from rewriter.ir.edit import trace
+from rewriter.ir.passes import run_passes
 from rewriter.ir.unit import Unit
 from rewriter.options import Options
 from rewriter.plan.graph import Plan
 from rewriter.platforms.gpu import libraries, mlp, operands, replay
 from rewriter.platforms.registry import find_platform
+from rewriter.timing.race import Race
 
 ON_THE_CPU = pytest.mark.filterwarnings("ignore:.*the platform cuda was asked for")
+RANKING = Ranking()
 TIMINGS = {"plain": 1, "cudnn": 0.9, "flash": 0.8, "efficient": 2}
 
 
@@ -40,7 +43,7 @@ def timings(monkeypatch, measured, on_a_hopper):
     """The seconds that every timing gives; `kinds` are the kinds of site that were asked about."""
     stand_in = SimpleNamespace(seconds=dict(TIMINGS), kinds=[])
     tuner = measured(lambda kind: stand_in.kinds.append(kind) or stand_in.seconds)
-    monkeypatch.setitem(globals(), "passes_for", partial(passes_for, tuner=tuner))
+    monkeypatch.setitem(globals(), "RANKING", tuner)
     return stand_in
 
 
@@ -49,7 +52,7 @@ def lowered(function, *specs, **options):
     with FakeTensorMode():
         fakes = [torch.empty(shape, dtype=dtype, device="cuda") for shape, dtype in specs]
     unit = Unit(trace(function, fakes), Plan(), {}, "")
-    run_passes(unit, passes_for(Options("cuda", **options), find_platform("cuda")))
+    run_passes(unit, PassManager(Options("cuda", **options), find_platform("cuda")).passes(RANKING.rank))
     return unit.plan.sites, unit.graph
 
 
@@ -209,9 +212,9 @@ class StandInRecorder:
 
 
 def test_replays_follow_inputs_and_weights_and_keep_earlier_results(monkeypatch):
-    monkeypatch.setattr(replay, "_Recorder", StandInRecorder)
+    monkeypatch.setattr(replay, "Recorder", StandInRecorder)
     monkeypatch.setattr(StandInRecorder, "recordings", 0)
-    monkeypatch.setattr(replay, "_seconds", lambda runs, device: [1e-3, 2e-3])
+    monkeypatch.setattr(replay, "race", lambda *_: Race(replayed=[1e-3], direct=[2e-3]))
 
     def block(size, weight, x):
         product = x @ weight
@@ -287,8 +290,8 @@ def test_a_recording_that_fails_or_loses_is_dropped_and_reported(monkeypatch, fa
         return work
 
     monkeypatch.setattr(StandInRecorder, "record", record)
-    monkeypatch.setattr(replay, "_Recorder", StandInRecorder)
-    monkeypatch.setattr(replay, "_seconds", lambda runs, device: [2e-3, 1e-3])
+    monkeypatch.setattr(replay, "Recorder", StandInRecorder)
+    monkeypatch.setattr(replay, "race", lambda *_: Race(replayed=[2e-3], direct=[1e-3]))
     replayer, attempts = replay.Replayer(lambda x: [x + 1], []), []
     replayer.fallbacks = []
     assert all(torch.equal(replayer(x)[0], x + 1) for x in torch.randn(5, 3))

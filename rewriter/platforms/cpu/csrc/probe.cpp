@@ -1,23 +1,16 @@
-// Times the register tile with pairs of bf16 numbers and with fp32 numbers, on operands that stay in L1.
+// The register tile with pairs of bf16 numbers and with fp32 numbers, on operands that stay in L1, for a race.
 #include "simd.h"
 
 template <Product P>
-__attribute__((noinline)) static double seconds() {
+__attribute__((noinline)) static void multiply(int tiles) {
   constexpr Index kDepth = 96;
   static Word rows[kTileRows * kDepth], panel[kDepth * kPanel], sums[kTileRows * kPanel];
-  const double start = omp_get_wtime();
-  for (int i = 0; i < 1000; ++i) {
+  for (int i = 0; i < tiles; ++i) {
     asm volatile("" : : "r"(rows), "r"(panel), "r"(sums) : "memory");  // keeps the loop from being optimized away
     tile<P, kTileRows>(rows, kDepth, 1, panel, kDepth, [](int r, int v, Floats sum) { at(sums + r * kPanel + v * kLanes) = sum; });
   }
-  return omp_get_wtime() - start;
 }
 
-extern "C" int pairs_are_faster() {
-  double pairs = INFINITY, singles = INFINITY;
-  for (int round = 0; round < 20; ++round) {
-    pairs = std::min(pairs, seconds<Product::kBFloat16s>());
-    singles = std::min(singles, seconds<Product::kFloats>());
-  }
-  return pairs < 2 * singles;  // a pair is two products
-}
+// A pair is two products, so both do the same work.
+extern "C" void with_pairs() { multiply<Product::kBFloat16s>(1000); }
+extern "C" void with_floats() { multiply<Product::kFloats>(2000); }

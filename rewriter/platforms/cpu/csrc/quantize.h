@@ -1,4 +1,4 @@
-// Rows to int8, each with a scale of its own, as eight_bit/arithmetic.py defines it. A norm may come first.
+// Rows to int8, each with a scale of its own, as ops/quantized.py defines it. A norm may come first.
 #pragma once
 
 #include <utility>

@@ -13,7 +13,7 @@ from toys import Stack
 
 import rewriter
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*its linears measured")
+pytestmark = pytest.mark.filterwarnings("ignore:.*they still run in")
 HAS_KERNELS, HAS_FUSED_FORMS = CHIP in ("a2", "a3"), hasattr(torch.ops.npu, "npu_rotate_quant")
 
 

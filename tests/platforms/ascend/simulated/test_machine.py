@@ -24,7 +24,7 @@ def test_the_doctor_finds_every_kernel_right(monkeypatch):
     monkeypatch.setattr(
         doctor, "SIZES", [(2, 11, 3, 128)]
     )  # the simulator is slow, and its limits are on the head size
-    monkeypatch.setattr(doctor, "_ROUNDS", 1)
+    monkeypatch.setattr(doctor, "ROUNDS", 1)
     diagnosis = doctor.examine("ascend", check=True)
     checks = diagnosis.checks["ascend on npu"]
     assert [check for check in checks if check.verdict == "FAILED"] == []

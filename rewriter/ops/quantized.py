@@ -1,0 +1,146 @@
+"""A linear in int8 or fp8, as two ops. Their names are public, but their arguments may change.
+
+Both operands are rotated by one block-diagonal Hadamard matrix, which spreads outliers and cancels in the product. Then
+each token and each output channel gets a symmetric scale. No data set is needed.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rewriter import ops
+from rewriter._torch.tensors import is_fake
+from rewriter.ops.op import Op
+from rewriter.ops.samples import Draw, Sample
+
+DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+_GROUPS = (256, 128, 64, 32)  # the sizes of the rotation's blocks
+_LEAST_SIZE = 1e-30  # for a row of zeros
+
+
+@Op
+def quantize(
+    x: Tensor, norm: Sequence[Tensor | None], eps: float, rms: bool, group: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The rows of `normed(x, ...)`, padded, rotated in blocks of `group` and in `dtype`, and their scales in fp32."""
+    return scaled(rotated(padded(normed(x, norm, eps, rms).flatten(0, -2)).float(), group), dtype)
+
+
+@Op
+def quantized_linear(
+    values: Tensor,
+    scales: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor | None,
+    bias: Tensor | None,
+    gelu: bool,
+    group: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    """A linear of the results of `quantize`, in `dtype`. A weight with no scales is quantized as it is read."""
+    weight, weight_scales = quantized_weight(weight, weight_scales, group, values.dtype)
+    return rescaled(values.float() @ weight.float().T, scales, weight_scales, bias, gelu, dtype)
+
+
+OPS = (quantize, quantized_linear)
+
+
+def normed(x: Tensor, norm: Sequence[Any], eps: float, rms: bool) -> Tensor:
+    """`norm` is empty, or the scale, shift, weight and bias of `modulated_norm`. With no scale it is `rms_norm`."""
+    if not norm:
+        return x
+    return ops.rms_norm(x, norm[2], eps) if norm[0] is None else ops.modulated_norm(x, *norm, eps, rms)
+
+
+def quantized_weight(weight: Tensor, scales: Tensor | None, group: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Its values and scales, unless it has them already."""
+    if scales is not None:
+        return weight, scales
+    values, scales = quantize.plain(weight, [], 0.0, False, group, dtype)
+    return values, scales * group
+
+
+def padded_width(width: int) -> int:
+    return width + -width % _GROUPS[-1]
+
+
+def group_for(width: int, is_rotated: bool = True) -> int:
+    return next(group for group in _GROUPS if padded_width(width) % group == 0) if is_rotated else 1
+
+
+def padded(rows: Tensor) -> Tensor:
+    missing = padded_width(int(rows.size(1))) - int(rows.size(1))
+    return F.pad(rows, (0, missing)) if missing else rows
+
+
+def rotated(rows: Tensor, group: int) -> Tensor:
+    return rows if group == 1 else (rows.reshape(-1, group) @ rotation(group, rows)).view(rows.shape)
+
+
+def rotation(group: int, like: Tensor) -> Tensor:
+    """Its entries are ±1/group, so nothing overflows. The product of two rotated rows is `group` times too small."""
+    return (_hadamard if is_fake(like) else _kept_hadamard)(group, like.dtype, like.device)
+
+
+def _hadamard(group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The signs of its rows spread a constant too, such as the mean of a GELU's results."""
+    columns = torch.arange(group, device="cpu")
+    rows = columns[:, None]
+    bits = (rows & columns) ^ (rows & rows >> 1 & 0x55)
+    for shift in (4, 2, 1):  # their parity ends in the lowest
+        bits = bits ^ bits >> shift
+    return ((1 - 2 * (bits & 1)).float() / group).to(device, dtype)
+
+
+_kept_hadamard = cache(torch.inference_mode(False)(_hadamard))
+
+
+def scaled(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Each row in an 8-bit dtype, and the scales."""
+    largest = 127 if dtype == torch.int8 else torch.finfo(dtype).max
+    scales = rows.abs().amax(1).float().clamp(min=_LEAST_SIZE) / largest
+    values = rows.float() / scales.unsqueeze(1)
+    return (values.round() if dtype == torch.int8 else values).to(dtype).contiguous(), scales
+
+
+def rescaled(
+    sums: Tensor, rows: Tensor, columns: Tensor, bias: Tensor | None, gelu: bool, dtype: torch.dtype
+) -> Tensor:
+    """From the products' sums and both operands' scales. Near fp16's limit, the error must not make an infinity."""
+    y = sums.float() * columns * rows.unsqueeze(1)
+    y = y if bias is None else y + bias
+    y = F.gelu(y, approximate="tanh") if gelu else y
+    return (y.clamp(-65504, 65504) if dtype == torch.float16 else y).to(dtype)
+
+
+def _samples(draw: Draw) -> Iterator[Sample]:
+    """One op means nothing without the other. Together they approximate a linear."""
+
+    def both(dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        group = group_for(draw.width)
+        return quantized_linear(*quantize(x, [], 0.0, False, group, dtype), weight, None, bias, True, group, x.dtype)
+
+    def exact(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return ops.gelu_mlp.plain(x.flatten(0, -2), weight, bias, None, None)
+
+    (linear,) = ops.linear.samples(draw)
+    for name, dtype in DTYPES.items():
+        yield Sample(linear.arguments, name, partial(both, dtype), exact)
+
+
+quantize.register_samples(_samples)
+quantized_linear.register_samples(_samples)
+
+
+@quantize.register_flops
+def _(x: Tensor, **_: Any) -> int:
+    return 10 * x.numel()
+
+
+@quantized_linear.register_flops
+def _(values: Tensor, weight: Tensor, **_: Any) -> int:
+    return 2 * values.size(0) * weight.numel()
