@@ -53,12 +53,13 @@ def test_a_rule_is_exported_and_verified(tmp_path):
     assert [(site.op, site.kernel, site.ok) for site in verification.sites] == [("soft_cap", "in_place", True)]
 
 
-@pytest.mark.parametrize("name", ["own_kernel", "own_platform", "own_rule"])
-def test_the_docs_show_the_example(name):
-    text = (ROOT / "examples" / f"{name}.py").read_text()
-    end = "\n\n\nif __name__" if name == "own_platform" else text[text.rindex("\n\n\nclass ") :]
-    shown = text[text.index("import torch") : text.index(end)]
-    assert shown in (ROOT / "docs" / "extending.md").read_text()
+def test_the_docs_link_each_example_and_quote_only_from_them():
+    text = (ROOT / "docs" / "extending.md").read_text()
+    examples = {path.name: path.read_text() for path in (ROOT / "examples").glob("own_*.py")}
+    assert [name for name in examples if f"(../examples/{name})" not in text] == []
+    quotes = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert quotes
+    assert [quote for quote in quotes if not any(quote in code for code in examples.values())] == []
 
 
 def test_the_example_kernel(capsys):
