@@ -6,6 +6,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import harness
 import torch
 from harness import twin
 from torch import Tensor, nn

@@ -52,7 +52,7 @@ def compile_graph(
         return compiled
 
     backend = EAGER
-    if plan.matches or unit.is_block:  # a lone linear is not worth a compile
+    if plan.matches or unit.is_block or options.passes:  # a lone linear is not worth a compile
         backend = options.backend_for(platform, manager.faults)
         plan.backend = backend.name
     lowered, run = copy_of(unit.module), _hand_over(unit.module, example_inputs, backend)

@@ -275,7 +275,8 @@ def test_the_budget_needs_only_knobs():
         setting.met |= knobs.known().keys()
         return sum(knob.harm**2 for name, knob in knobs.known().items() if setting.is_on(name)) ** 0.5
 
-    assert budget.fit(knobs := Harms(True), 0.05, error_with, True) == (pytest.approx(0.0224, 0.01), 3, 2)
+    knobs = Harms(True)
+    assert budget.fit(knobs, 0.05, error_with, True) == (pytest.approx(0.0224, 0.01), 3, 2)
     assert (knobs.confirmed, list(knobs.off)) == ({"a", "c"}, ["b"])
 
 
