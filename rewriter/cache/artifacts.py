@@ -6,7 +6,7 @@ import pickle
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from rewriter._torch.tensors import meets
@@ -19,28 +19,13 @@ from rewriter.numerics.bisection import Culprit
 from rewriter.plan.fallback import Trait
 from rewriter.plan.graph import CACHE, FILE, SHARED, Names
 
+if TYPE_CHECKING:
+    from rewriter.options import Options
+
 log = logging.getLogger("rewriter")
 OpenFloats = list[frozenset[str]]  # the sets of floats that graphs have taken as inputs, the latest last
 _GRAPHS, _FLOATS = "graph", "floats"
 _everyones: WeakSet["Cache"] = WeakSet()
-
-
-class Settings(Protocol):
-    """What a cache needs of the options."""
-
-    @property
-    def is_for_real(self) -> bool: ...
-
-    @property
-    def caches(self) -> bool: ...
-
-    @property
-    def checks(self) -> bool: ...
-
-    @property
-    def why_not_storable(self) -> str: ...
-
-    def fingerprint(self, platform_name: str) -> object: ...
 
 
 def stop_sharing() -> None:
@@ -49,7 +34,7 @@ def stop_sharing() -> None:
 
 
 class Cache:
-    def __init__(self, options: Settings) -> None:
+    def __init__(self, options: "Options") -> None:
         self._options = options
         self._own: defaultdict[str, list[Artifact]] = defaultdict(list)  # by key
         self._dropped: set[str] = set()

@@ -41,6 +41,8 @@ def compile_graph(
     tuner = Autotuner(unit.copy(), captured, manager)
     ranking = tuner.tune(example_inputs) if tuner.is_worth_timing() else Ranking()
     run_passes(unit, manager.passes(ranking.rank), since=Stage.LOWER)
+    if manager.edits_kernels:
+        compiled.effects = effects.including(effects_of(unit.module))
     plan.fallbacks += (left_out(*fault) for fault in manager.faults.items())
     if not unit.is_block and not plan.changes_anything:
         return compiled
@@ -60,7 +62,7 @@ def compile_graph(
         run.main.fallbacks = plan.fallbacks
     compiled.rewrite = Rewrite(run, lowered, _bisection(captured, plan, manager, ranking), options.checks)
 
-    may_run_again = not effects_of(lowered).unrepeatable and (options.checks or not effects.may_hide_state)
+    may_run_again = compiled.may_be_timed and not effects_of(lowered).unrepeatable
     is_left_to_us = options.backend == AUTO and not (options.kernels or options.passes or plan.precision)
     choose_again = None if callable(options.backend) else partial(tuner.would_choose_otherwise, plan)
     compiled.tuned_range = TunedRange(choose_again, may_give_way=is_left_to_us and may_run_again)

@@ -96,7 +96,7 @@ class Trials:
     ) -> None:
         """`fuse` is the backend, if it merges light operators into loops of its own."""
         self._graph, self._original, self._lower, self._fuse = graph, original, lower, fuse
-        self._effects, self._device = effects_of(original), device_of(inputs)
+        self._effects, self._device = effects_of(original).including(effects_of(graph.module)), device_of(inputs)
         self._replay = Replay(private_inputs(inputs, self._effects.written), self._effects)
         self._kinds: dict[str, _Kind] = {}
         self._variants: dict[str, _Variant] = {}

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
-from rewriter._torch import OpOverload, pytree
+from rewriter._torch import pytree
 from rewriter._torch.dispatch import has_function_override, without_function_overrides
 from rewriter._torch.tensors import outside_dynamo, size_hint
 from rewriter.cache.disk import cached_file, digest
+from rewriter.cache.key import Unstorable, text_of
 from rewriter.compiler.concrete import at_real_sizes
 from rewriter.compiler.lower import lowering
 from rewriter.compiler.manager import PassManager
@@ -111,12 +112,18 @@ class Autotuner:
         overrides = without_function_overrides() if any(map(has_function_override, inputs)) else nullcontext()
         try:
             with outside_dynamo(), overrides, torch.no_grad():
-                file = cached_file("timings", self._key(inputs), partial(self._measure, inputs))
-                return Ranking(json.loads(file.read_bytes()))
+                return Ranking(json.loads(self._cached_or_measured(inputs)))
         except _NotToBeKept as fresh:
             return Ranking(fresh.args[0])
         except Exception as error:
             return Ranking(why_untimed=f"timing this graph failed: {summary(error)}", has_failed=True)
+
+    def _cached_or_measured(self, inputs: Sequence[Any]) -> bytes:
+        try:
+            key = self._key(inputs)
+        except Unstorable:
+            return self._measure(inputs)
+        return cached_file("timings", key, partial(self._measure, inputs)).read_bytes()
 
     def _measure(self, inputs: Sequence[Any]) -> bytes:
         # A custom operator may keep state of its own, and its time decides nothing.
@@ -172,28 +179,13 @@ class Autotuner:
         return bool(ranking.timings) and _choices(unit.plan) != _choices(plan)
 
     def _key(self, inputs: Sequence[Any]) -> str:
-        """Unread inputs and names are left out: a rank's shard lies at an offset, which Dynamo makes an input."""
-
-        def described(x: Any) -> Any:
-            return (x.dtype, x.shape, x.layout == torch.strided and x.stride()) if isinstance(x, Tensor) else x
-
-        graph = self.graph.graph
-        read = [described(x) for node, x in zip(graph.find_nodes(op="placeholder"), inputs, strict=True) if node.users]
-        places = {n: f"%{i}" for i, n in enumerate(n for n in graph.nodes if n.users or n.op != "placeholder")}
-        calls = [
-            (_name_of(node.target), map_arg((node.args, node.kwargs), places.__getitem__))
-            for node in graph.nodes
-            if node.op == "call_function"
-        ]
         options, platform, device = self.manager.options, self.manager.platform, device_of(inputs)
+        sizes = [(x.shape, x.layout == torch.strided and x.stride()) if isinstance(x, Tensor) else x for x in inputs]
         offered = [(kernel.name, kernel.op_name) for kernel in self.manager.kernels if kernel.run]
         machine = hardware(device), platform.fingerprint(options.target), bool(self._fusing_backend(inputs))
-        return digest(options.key(platform), machine, autocast_dtype(device), offered, calls, read)
-
-
-def _name_of(target: Any) -> str:
-    """It is the same in every process, which a function's `repr` is not."""
-    return str(target) if isinstance(target, OpOverload) else getattr(target, "__name__", type(target).__name__)
+        return digest(
+            text_of(self.graph.module), sizes, options.key(platform), machine, autocast_dtype(device), offered
+        )
 
 
 def _choices(plan: Plan) -> list[tuple[str, str]]:

@@ -25,8 +25,11 @@ class Effects(NamedTuple):
 
     def including(self, rewritten: "Effects") -> "Effects":
         """Rules and passes may bring in ops with effects of their own."""
-        unrepeatable = self.unrepeatable or rewritten.unrepeatable
-        return self._replace(may_draw=self.may_draw or rewritten.may_draw, unrepeatable=unrepeatable)
+        return self._replace(
+            written=sorted({*self.written, *rewritten.written}),
+            may_draw=self.may_draw or rewritten.may_draw,
+            unrepeatable=self.unrepeatable or rewritten.unrepeatable,
+        )
 
 
 def effects_of(module: GraphModule) -> Effects:

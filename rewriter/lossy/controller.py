@@ -5,7 +5,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,9 @@ from rewriter.numerics.tolerance import error
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.precision import Budget
 
+if TYPE_CHECKING:
+    from rewriter.options import Options
+
 CHECKED_CALLS = (1, 2, 5, 12, 25, 50)  # a denoiser's inputs change over its steps
 _MOST_CHECKS = 16  # for one set of weights
 _GROWTH = 4  # a call this many times as large as any before is checked too
@@ -30,7 +33,12 @@ Rehearse = Callable[[bool], list[Tensor]]  # the call's outputs, optionally of t
 
 class Controller:
     def __init__(
-        self, model: nn.Module, knobs: Knobs, options: Any, warn: Callable[[str, Fallback], None], stored: Any = None
+        self,
+        model: nn.Module,
+        knobs: Knobs,
+        options: "Options",
+        warn: Callable[[str, Fallback], None],
+        stored: Any = None,
     ) -> None:
         """`stored` is an earlier `state`, which counts if the weights turn out to be the same."""
         self.knobs, self._model, self._options, self._warn, self._stored = knobs, model, options, warn, stored

@@ -1,7 +1,7 @@
 """Calls the kernels that were chosen for a switched linear, in high precision or in 8 bits."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,13 +22,9 @@ _CHECKED_COLUMNS = 64  # of a linear's result, so that the plain form is quick
 class Kernels:
     def __init__(self, offered: Sequence[Kernel]) -> None:
         self._offered = [kernel for kernel in offered if kernel.run]
-        self._named = cache(self._find)
+        self._named = {(x.op, x.name): partial(_run, x) for x in reversed(self._offered)}
         self._suited: dict[object, Callable[..., Any]] = {}
         self._faults: dict[object, str] = {}
-
-    def _find(self, op: Op, name: str) -> Callable[..., Any]:
-        kernel = next((x for x in self._offered if (x.op, x.name) == (op, name)), None)
-        return partial(_run, kernel) if kernel else op.plain
 
     def _call(self, op: Op, name: str | None, *args: Any) -> Any:
         """By the named kernel, or with no name by any. It was chosen for a larger op, and may not suit this part."""
@@ -55,7 +51,9 @@ class Kernels:
 
     def in_eight_bits(self, source: Input, layer: Layer) -> tuple[list[Callable[..., Any]], str]:
         """The functions for `Input.times`. If the kernels are not sound, they are the plain forms, with the reason."""
-        functions = [self._named(op, name) for op, name in zip(quantized.OPS, layer.kernels[1:], strict=True)]
+        functions = [
+            self._named.get((op, name), op.plain) for op, name in zip(quantized.OPS, layer.kernels[1:], strict=True)
+        ]
         x = source.x
         kind = layer.kernels, x.device, x.dtype, layer.weight.shape, layer.gelu, source.rows.bit_length() // 2
         if kind not in self._faults:

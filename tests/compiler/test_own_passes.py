@@ -30,8 +30,8 @@ def sine_to(target, stage=Stage.NORMALIZE):
 
 
 def test_the_example_runs_and_the_report_gives_its_effect():
-    report = rewrite(lambda x: x**3 + x**2, X, passes=own_pass.passes, backend=(spy := Spy()))
-    assert [node.args[1] for node in spy.nodes if node.target == aten.pow.Tensor_Scalar] == [2]
+    report = rewrite(lambda x: x**3 + x**4, X, passes=own_pass.passes, backend=(spy := Spy()))
+    assert [node.args[1] for node in spy.nodes if node.target == aten.pow.Tensor_Scalar] == [4]
     (own,) = [run for run in report.passes if run.is_own]
     assert (own.stage, own.name, own.added, own.removed, own.seconds > 0) == ("fuse", "expand_cubes", 2, 1, True)
     assert "expand_cubes" in report.to_text(verbose=True)
@@ -73,6 +73,12 @@ def test_a_wrong_pass_is_left_out(stage):
     with pytest.warns(rewriter.RewriteWarning, match="the pass mine is left out"):
         report = rewrite(torch.sin, X, passes=[sine_to(aten.cos.default, stage)], strict=False, check=True)
     assert [note.kind for note in report.fallbacks] == ["pass"]
+
+
+@pytest.mark.parametrize("stage", [Stage.FUSE, Stage.LOWER])
+def test_a_pass_that_writes_to_an_input_is_left_out(stage):
+    with pytest.warns(rewriter.RewriteWarning, match="the pass mine is left out"):
+        rewrite(torch.sin, X, passes=[sine_to(aten.sin_.default, stage)], strict=False, check=True)
 
 
 def test_a_pass_that_raises_is_named():
