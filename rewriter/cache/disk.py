@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from platformdirs import user_cache_path
 
 _DEFAULT_MEGABYTES = 1024
 _ENTRY = re.compile(r"(?P<kind>[a-z-]+?)-[0-9a-f]{20}(-[0-9a-f]{20})*(?P<lock>\.lock)?")
@@ -111,8 +112,10 @@ def clear_cache() -> None:
 
 
 def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "rewriter"  # noqa: PTH111
-    return Path(os.environ.get("REWRITER_CACHE_DIR") or default)
+    try:
+        return Path(os.environ.get("REWRITER_CACHE_DIR") or user_cache_path("rewriter", appauthor=False))
+    except RuntimeError:  # the user has no home, as in some containers
+        return _private_folder()
 
 
 def _shared_folder() -> Path:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from rewriter.cache.disk import cached_file
+from rewriter.cache.disk import cache_folder, cached_file
 
 
 @pytest.fixture
@@ -64,3 +64,18 @@ def test_a_full_disk(folder, monkeypatch):
 def test_a_system_without_user_ids(folder, monkeypatch):
     monkeypatch.delattr("os.getuid")
     assert [entry(contents).read_bytes() for contents in (b"a", b"b")] == [b"a", b"a"]
+
+
+def test_the_environment_names_the_folder(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert cache_folder() == folder
+    monkeypatch.delenv("REWRITER_CACHE_DIR")
+    assert cache_folder() == tmp_path / "rewriter"
+
+
+def test_a_user_without_a_home(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("REWRITER_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert entry(b"still here", "homeless").read_bytes() == b"still here"
