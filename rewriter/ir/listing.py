@@ -23,7 +23,7 @@ def describe(plan: Plan, node: Node, place: Place) -> Line:
         label=node.meta.get("label") or _label(node),
         inputs=[arg.name for arg in node.all_input_nodes],
         constants=[repr(arg) for arg in node.args if isinstance(arg, int | float | str | torch.dtype)],
-        type=type_text(value(node)),
+        type=_type_text(value(node)),
         place=place,
         code=_call(node) if node.op == "call_function" else _expression(node.args[0]) if node.op == "output" else "",
         origin=node.meta.get(ORIGIN),
@@ -46,12 +46,12 @@ def _label(node: Node) -> str:
     return op.name if (op := Op.of(node)) else operator_name(node)
 
 
-def type_text(fake: Any) -> str:
+def _type_text(fake: Any) -> str:
     """As in `bfloat16[1, 4096, 3072]`, with the sizes of the traced call."""
     if isinstance(fake, torch.Tensor):
         return f"{dtype_name(fake.dtype)}{[size_hint(size) for size in fake.shape]}"
     if isinstance(fake, tuple | list):
-        return f"({', '.join(map(type_text, fake))})"
+        return f"({', '.join(map(_type_text, fake))})"
     return "" if fake is None else str(size_hint(fake))
 
 

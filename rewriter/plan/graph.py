@@ -1,4 +1,7 @@
-"""The Plan of one graph. Each stage adds to it, and all that a user is shown is read from it."""
+"""The Plan of one graph. Each stage adds to it, and all that a user is shown is read from it.
+
+A report holds copies of these records, which it places in the whole model. In a pipeline, it names their `component`.
+"""
 
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -15,14 +18,36 @@ SNAPSHOTS = ("captured", "normalized", "recognized", "fused", "lowered")  # the 
 Names = tuple[tuple[str, str], ...]  # for each node of a captured graph: its module or its label, and its source line
 
 
+def dotted(*paths: str) -> str:
+    """The path of a module, from its parts. An empty one is the root."""
+    return ".".join(filter(None, paths))
+
+
 @dataclass(frozen=True)
 class Place:
-    module: str  # relative to the region
+    module: str  # in a Plan, a path within the region; in a report, within the model
     source: str  # file:line
+
+    def within(self, region: str) -> "Place":
+        return Place(dotted(region, self.module), self.source)
+
+
+class Located:
+    """A record with a `place`, whose parts read as its own."""
+
+    place: Place
+
+    @property
+    def module(self) -> str:
+        return self.place.module
+
+    @property
+    def source(self) -> str:
+        return self.place.source
 
 
 @dataclass(eq=False)
-class Site:
+class Site(Located):
     """One use of an op, with the kernel that it got and the reasons of those that declined it."""
 
     op: str
@@ -31,12 +56,23 @@ class Site:
     rule: str = ""  # empty where the model calls the op itself
     anchor: Place | None = None  # tells sites apart across compiles, if `place` does not
     kernel: str = ""
-    approximation: str = ""
+    approximation: str = ""  # how the kernel differs from the op, if the user asked for one that does
     declined: dict[str, str] = field(default_factory=dict)
     unusable: list[str] = field(default_factory=list)  # those of `declined` that are missing or broken, not unsuited
     passed_over: list[str] = field(default_factory=list)  # kernels and fusions that declined it for speed alone
     seconds: dict[str, float] = field(default_factory=dict)  # of each kernel that was timed, and of the plain form
     inner_kernels: list[str] = field(default_factory=list)  # other kernels that run ops inside this one
+    component: str = ""
+
+    def within(self, region: str) -> "Site":
+        """A copy for the report of one of the regions that run the graph."""
+        return replace(
+            self,
+            place=self.place.within(region),
+            declined=dict(self.declined),
+            passed_over=list(self.passed_over),
+            seconds=dict(self.seconds),
+        )
 
 
 @dataclass(eq=False)
@@ -48,13 +84,17 @@ class Group(Site):
 
 
 @dataclass(frozen=True)
-class NearMiss:
+class NearMiss(Located):
     """A rule's pattern fitted, but a condition or a guard did not hold."""
 
     op: str
     place: Place
     reason: str
     nodes: list[str]
+    component: str = ""
+
+    def within(self, region: str) -> "NearMiss":
+        return replace(self, place=self.place.within(region))
 
 
 @dataclass(frozen=True)
@@ -65,11 +105,13 @@ class Compile:
     seconds: float  # with the trace, the first call and its check
     cause: str  # why no earlier graph fitted
     not_stored: str = ""  # why it is not in the cache
+    module: str = ""
+    component: str = ""
 
 
 @dataclass(frozen=True)
 class PassRun:
-    """What one pass did to one graph."""
+    """What one pass did to one graph; in a report, to all of them."""
 
     stage: str
     name: str
@@ -77,10 +119,11 @@ class PassRun:
     added: int  # nodes; one that was changed counts as added and as removed
     removed: int
     is_own: bool  # the user gave it in `passes=`
+    component: str = ""
 
 
 @dataclass(frozen=True)
-class Line:
+class Line(Located):
     """One node of a graph, as the page draws it and the code export prints it."""
 
     name: str

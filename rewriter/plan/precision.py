@@ -1,9 +1,11 @@
-"""The precision of each linear, as it was measured and chosen."""
+"""How much error is allowed, and the precision of each linear as it was measured and chosen."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+ALLOWED_RATIO = 1.5  # of a rewrite's error to the original's
+FLOOR = 1e-5  # fp32 sums in another order differ by this much, however exact the original happened to be
 INT8, FP8 = PRECISIONS = ("int8", "fp8")
 
 

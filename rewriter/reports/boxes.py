@@ -10,40 +10,42 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from rewriter.reports.sites import Data, Site, data_inputs
+from rewriter.plan.graph import Line, Site
+from rewriter.reports.figures import Mark
+from rewriter.reports.operands import data_inputs, picked_item
 
 Side = Literal["before", "after"]
 
 
 @dataclass(eq=False)
 class Box:
-    nodes: list[Data]
+    nodes: list[Line]
     inputs: list["Box"]
     weights: list[str]
-    sites: list[Site]
-    fused: Site | None  # the match whose op this is
+    marks: list[Mark]
+    fused: Mark | None  # the match whose op this is
 
     @property
     def name(self) -> str:
-        return self.nodes[0]["name"]
+        return self.nodes[0].name
 
     @property
     def kind(self) -> str:
-        return self.nodes[0]["kind"]
+        return self.nodes[0].kind
 
     @property
-    def match(self) -> Site | None:
-        return next((site for site in self.sites if site.is_match), None)
+    def match(self) -> Mark | None:
+        return next((mark for mark in self.marks if mark.is_match), None)
 
     @property
     def title(self) -> str:
-        titles = [_title(node) for node in self.nodes]
+        titles = [picked_item(node) or node.label for node in self.nodes]
         return " · ".join(titles) if len(titles) <= 3 else f"{titles[0]} · {len(titles) - 1} more"
 
     @property
     def captions(self) -> list[str]:
-        kernel = self.fused.event["kernel"] if self.fused else ""
-        result = self.nodes[-1]["type"]
+        kernel = self.fused.record.kernel if self.fused and isinstance(self.fused.record, Site) else ""
+        result = self.nodes[-1].type
         shape = "" if result.startswith("(") else _compact(result)  # a tuple's parts follow, each with its shape
         return [text for text in (kernel, _owners(self.weights), shape) if text]
 
@@ -53,25 +55,25 @@ class Box:
         self.inputs += [source for source in other.inputs if source is not self]
 
 
-def boxes_of(nodes: Sequence[Data], sites: Sequence[Site], side: Side) -> list[Box]:
-    sites_at = defaultdict(list)
-    for site in sites:
-        for node in getattr(site, side):
-            sites_at[node["name"]].append(site)
-    results = {site.after[-1]["name"]: site for site in sites if site.is_fused and side == "after"}
-    weights = {node["name"]: node["label"] for node in nodes if node["kind"] == "weight"}
-    shown = [node for node in nodes if node["kind"] not in ("size", "weight")]
+def boxes_of(nodes: Sequence[Line], marks: Sequence[Mark], side: Side) -> list[Box]:
+    marks_at = defaultdict(list)
+    for mark in marks:
+        for node in getattr(mark, side):
+            marks_at[node.name].append(mark)
+    results = {mark.after[-1].name: mark for mark in marks if mark.is_fused and side == "after"}
+    weights = {node.name: node.label for node in nodes if node.kind == "weight"}
+    shown = [node for node in nodes if node.kind not in ("size", "weight")]
     uses = Counter(name for node in shown for name in data_inputs(node))
 
     box_of: dict[str, Box] = {}
-    preparations: dict[Site, Box] = {}
+    preparations: dict[Mark, Box] = {}
     for node in shown:
-        name = node["name"]
-        if node["kind"] == "input" and not uses[name]:
+        name = node.name
+        if node.kind == "input" and not uses[name]:
             continue
         inputs = [box_of[arg] for arg in data_inputs(node) if arg in box_of]
         own_weights = [weights[arg] for arg in data_inputs(node) if arg in weights]
-        box = Box([node], inputs, own_weights, sites_at[name], results.get(name))
+        box = Box([node], inputs, own_weights, marks_at[name], results.get(name))
         if side == "after" and box.match and box.match.is_fused and box.kind != "op":
             host = preparations.setdefault(box.match, box)
         else:
@@ -86,12 +88,8 @@ def _joins_its_input(box: Box, uses: Counter[str]) -> bool:
     if box.kind != "view" or len(box.inputs) != 1:
         return False
     source = box.inputs[0]
-    # Never across the border of a site, so that a highlight covers exactly its nodes.
-    return source.kind in ("call", "view") and uses[source.nodes[-1]["name"]] == 1 and source.sites == box.sites
-
-
-def _title(node: Data) -> str:
-    return f"[{node['constants'][0]}]" if node["label"] == "getitem" and node["constants"] else node["label"]
+    # Never across the border of a mark, so that a highlight covers exactly its nodes.
+    return source.kind in ("call", "view") and uses[source.nodes[-1].name] == 1 and source.marks == box.marks
 
 
 def _compact(type_text: str) -> str:

@@ -8,25 +8,22 @@ from string import Template
 
 from rewriter.plan.graph import Line, Plan
 from rewriter.plan.model import ModelPlan
-from rewriter.reports.document import distinct_graphs
-from rewriter.reports.table import fold, printable, short
+from rewriter.reports.figures import figures_of
+from rewriter.reports.table import printable, short
 
 _IMPORTS = ["import operator", "", "import torch", "", "from rewriter import ops"]
 _KERNELS = "from rewriter.platforms import registry  # defines the kernels' operators"
 
 
 def as_code(plan: ModelPlan, stage: str) -> str:
-    lines = [
-        _comment(f"{plan.name}, {stage} by rewriter. Shapes are those of the traced call."),
-        *_IMPORTS,
-        *[_KERNELS] * (stage == "lowered"),
-        "",
-        "aten = torch.ops.aten",
-    ]
+    lines = [_comment(f"{plan.name}, {stage} by rewriter. Shapes are those of the traced call."), *_IMPORTS]
+    if stage == "lowered":
+        lines.append(_KERNELS)
+    lines += ["", "aten = torch.ops.aten"]
     functions = _Names()
-    for graph, regions in distinct_graphs(plan, stage).items():
-        lines += ["", "", _comment(", ".join(fold(regions)))]
-        lines += _function(functions.fresh(re.sub(r"\.\d+", "", regions[0]) or "model"), graph, graph.listings[stage])
+    for figure in figures_of(plan, stage):
+        name = functions.fresh(re.sub(r"\.\d+", "", figure.regions[0]) or "model")
+        lines += ["", "", _comment(figure.title), *_function(name, figure.plan, figure.after)]
     return "\n".join(lines) + "\n"
 
 

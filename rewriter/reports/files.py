@@ -11,7 +11,7 @@ from rewriter.errors import unknown
 from rewriter.plan.graph import SNAPSHOTS
 from rewriter.plan.model import ModelPlan
 from rewriter.reports.code import as_code
-from rewriter.reports.document import describe
+from rewriter.reports.document import as_document
 
 ENDINGS = (".html", ".svg", ".py", ".json", ".onnx")
 
@@ -44,11 +44,11 @@ def finite(data: Any) -> Any:
 
 
 def as_text(ending: str, plan: ModelPlan, stage: str, measured: Mapping[str, Any] | None = None) -> str:
+    """`measured` is what `verify` found, as its JSON."""
     if ending == ".py":
         return as_code(plan, stage)
-    document = describe(plan, stage, measured)
     if ending == ".json":
-        return json.dumps(finite(document), indent=1) + "\n"
+        return json.dumps(finite(as_document(plan, stage, measured)), indent=1) + "\n"
     from rewriter.reports.page import as_page, as_svg
 
-    return as_page(document) if ending == ".html" else as_svg(document)
+    return as_page(plan, stage, measured) if ending == ".html" else as_svg(plan, stage)

@@ -35,7 +35,7 @@ class Placed:
 class Edge:
     source: Box
     user: Box
-    sites: list[str]  # the keys of the sites that hold both ends
+    marks: list[str]  # the keys of the marks that hold both ends
     points: list[tuple[int, int]]
 
 
@@ -80,8 +80,8 @@ def _add_band(drawing: Drawing, boxes: Sequence[Box]) -> None:
     texts = {box: _lines(box, [source for source in box.inputs if source not in inside]) for box in boxes}
     spots = {box: Spot(*_size(texts[box])) for box in boxes}
     links = [(source, box) for box in boxes for source in dict.fromkeys(box.inputs) if source in inside]
-    shared = {(source, box): [site.key for site in box.sites if site in source.sites] for source, box in links}
-    # A harder pull keeps a site's boxes together.
+    shared = {(source, box): [mark.key for mark in box.marks if mark in source.marks] for source, box in links}
+    # A harder pull keeps a mark's boxes together.
     rows, paths = arrange(list(spots.values()), [(spots[a], spots[b], 8 if shared[a, b] else 1) for a, b in links])
 
     dx = _MARGIN - min(row[0].x - row[0].width // 2 for row in rows)
@@ -140,7 +140,7 @@ def _lanes(row: Sequence[Spot]) -> dict[Spot, int]:
 
 
 def _lines(box: Box, in_earlier_bands: Sequence[Box]) -> list[str]:
-    far = ", ".join(source.nodes[-1]["name"] for source in in_earlier_bands)
+    far = ", ".join(source.nodes[-1].name for source in in_earlier_bands)
     return [_clip(printable(line).plain) for line in (box.title, *box.captions, *([f"from {far}"] if far else []))]
 
 

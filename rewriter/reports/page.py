@@ -1,20 +1,24 @@
-"""Draws a document: as a self-contained page to explore, or as a picture."""
+"""Draws a model's Plans: as a self-contained page to explore, or as a picture."""
 
 import base64
 import hashlib
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import cycle
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from rewriter.reports.boxes import boxes_of
+from rewriter.plan.graph import Line, NearMiss, Site, dotted
+from rewriter.plan.model import ModelPlan
+from rewriter.reports.boxes import Side, boxes_of
+from rewriter.reports.figures import Figure, Mark, figures_of
 from rewriter.reports.layout import Drawing, lay_out
-from rewriter.reports.sites import Data, Site, caption, sites_of
+from rewriter.reports.operands import captions, operands
+from rewriter.reports.report import build_report
 from rewriter.reports.table import fold, printable, short
 
 # A dark and a light shade for each op. Amber is left for near misses.
@@ -30,98 +34,89 @@ _PALETTE = [
 ]
 
 
-@dataclass(frozen=True)
-class _Figure:
-    key: str
-    graph: Data
-    sites: list[Site]
-    before: Drawing
-    after: Drawing
-
-    @property
-    def site_count(self) -> int:
-        return len(self.sites) * len(self.graph["regions"])
-
-    def fusion_of(self, site: Site) -> Data | None:
-        index = site.event.get("fusion")
-        return None if index is None else self.graph["fusions"][index]
-
-
-def as_page(document: Data) -> str:
-    script = _asset("page.js")
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return _draw("page.html.jinja", document, script=script, script_digest=digest)
+def as_page(plan: ModelPlan, stage: str, measured: Mapping[str, Any] | None = None) -> str:
+    figures, script = figures_of(plan, stage), _asset("page.js")
+    busiest = max(figures, key=lambda figure: len(figure.marks) * len(figure.regions), default=None)
+    return render(
+        "page.html.jinja",
+        **_picture(plan, stage, figures),
+        start=busiest.key if busiest else "report",
+        captions={mark: text for figure in figures for mark, text in captions(figure).items()},
+        links=dict(reversed(list(_links(figures)))),
+        measured=measured,
+        errors=_errors(measured["sites"], figures) if measured else {},
+        script=script,
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
 
 
-def as_svg(document: Data) -> str:
-    return _draw("picture.svg.jinja", document)
-
-
-def _draw(template: str, document: Data, **extra: str) -> str:
-    figures = [_figure(f"g{index}", graph) for index, graph in enumerate(document["graphs"])]
-    ops = {*document["counts"], *(match["op"] for graph in document["graphs"] for match in graph["matches"])}
-    colors = dict(zip(sorted(ops), cycle(_PALETTE)))
-    known = {"links": dict(reversed(list(_links(figures)))), "errors": _errors(document, figures)}
-    return render(template, document=document, figures=figures, colors=colors, **known, **extra)
+def as_svg(plan: ModelPlan, stage: str) -> str:
+    return render("picture.svg.jinja", **_picture(plan, stage, figures_of(plan, stage)))
 
 
 def render(template: str, **values: Any) -> str:
     return _TEMPLATES.get_template(template).render(**values)
 
 
-def _figure(key: str, graph: Data) -> _Figure:
-    sites = sites_of(graph, key)
-    before, after = (lay_out(boxes_of(_with_break(graph, side), sites, side)) for side in ("before", "after"))
-    return _Figure(key, graph, sites, before, after)
+def _picture(plan: ModelPlan, stage: str, figures: Sequence[Figure]) -> dict[str, Any]:
+    """The values that the page and the picture share."""
+    report = build_report(plan)
+    ops = {*report.counts, *(site.op for figure in figures for site in figure.plan.matches)}
+    return {
+        "model": plan.name,
+        "stage": stage,
+        "report": report,
+        "figures": figures,
+        "drawings": {x: {"before": _drawing(x, "before"), "after": _drawing(x, "after")} for x in figures},
+        "colors": dict(zip(sorted(ops), cycle(_PALETTE))),
+    }
 
 
-def _with_break(graph: Data, side: str) -> list[Data]:
-    """The results of a piece go to Python, and not out of the region."""
-    piece = graph.get("piece")
-    if not piece or piece["number"] == piece["of"] > 1:
-        return graph[side]
-    return [{**x, "label": "graph break", "is_break": True} if x["kind"] == "output" else x for x in graph[side]]
+def _drawing(figure: Figure, side: Side) -> Drawing:
+    nodes, piece = getattr(figure, side), figure.piece
+    if piece and not piece.number == piece.of > 1:  # its results go to Python, and not out of the region
+        nodes = [replace(node, label="graph break") if node.kind == "output" else node for node in nodes]
+    return lay_out(boxes_of(nodes, figure.marks, side))
 
 
-def _in_regions(figure: _Figure, module: str) -> list[str]:
-    return [".".join(filter(None, [region, module])) for region in figure.graph["regions"]]
+def _rows(figure: Figure, record: Site | NearMiss) -> list[tuple[str, str, str]]:
+    """The op, module and source that the report gives it in each of the like blocks."""
+    return [(record.op, dotted(region, record.module), record.source) for region in figure.regions]
 
 
-def _links(figures: Sequence[_Figure]) -> Iterator[tuple[tuple[str, str, str], str]]:
-    """Where a row of the report leads, by its op, module and source. A note has only a module."""
+def _links(figures: Sequence[Figure]) -> Iterator[tuple[tuple[str, str, str], str]]:
+    """Where a row of the report leads. A fallback has only a module."""
     for figure in figures:
-        yield from ((("", region, ""), f"#view={figure.key}") for region in figure.graph["regions"])
-        for site in figure.sites:
-            for event in filter(None, [site.event, figure.fusion_of(site)]):
-                for module in _in_regions(figure, event["module"]):
-                    yield (event["op"], module, event["source"]), f"#view={figure.key}&site={site.key}"
+        yield from ((("", region, ""), f"#view={figure.key}") for region in figure.regions)
+        for mark in figure.marks:
+            for record in filter(None, [mark.record, mark.fusion]):
+                yield from ((row, f"#view={figure.key}&site={mark.key}") for row in _rows(figure, record))
 
 
-def _errors(document: Data, figures: Sequence[_Figure]) -> dict[str, Data]:
-    """For each site, the worst that `verify` found in any of the like blocks."""
+def _errors(checks: Iterable[Mapping[str, Any]], figures: Sequence[Figure]) -> dict[Mark, Mapping[str, Any]]:
+    """For each match, the worst that `verify` found in any of the like blocks."""
     found = defaultdict(list)
-    for check in (document.get("measured") or {}).get("sites", ()):
+    for check in checks:
         found[check["op"], check["module"], check["source"]].append(check)
     worst = {}
     for figure in figures:
-        for site in figure.sites:
-            modules = _in_regions(figure, site.event["module"])
-            if checks := [x for module in modules for x in found[site.event["op"], module, site.event["source"]]]:
-                worst[site.key] = max(checks, key=lambda check: (not check["ok"], check["kernel_error"]))
+        for mark in figure.marks:
+            if own := [check for key in _rows(figure, mark.record) for check in found[key]]:
+                worst[mark] = max(own, key=lambda check: (not check["ok"], check["kernel_error"]))
     return worst
 
 
-def _grouped(items: Iterable[Data], *fields: str) -> list[tuple[list[Data], list[str]]]:
-    """The sets of items that agree in `fields`, each with its folded modules."""
-    groups: dict[str, list[Data]] = {}
-    for item in items:
-        groups.setdefault(repr([item[field] for field in fields]), []).append(item)
-    return [(group, fold(item["module"] for item in group)) for group in groups.values()]
+def _grouped(records: Iterable[Any], *fields: str) -> list[tuple[list[Any], list[str]]]:
+    """The sets of records that agree in `fields`, each with its folded modules."""
+    groups: dict[str, list[Any]] = {}
+    for record in records:
+        groups.setdefault(repr([getattr(record, field) for field in fields]), []).append(record)
+    return [(group, fold(record.module for record in group)) for group in groups.values()]
 
 
-def _calls(nodes: Sequence[Data]) -> Counter[str]:
-    """What every count of nodes on the page is of."""
-    return Counter(node["label"] for node in nodes if node["kind"] in ("call", "view", "op"))
+def _calls(nodes: Sequence[Line]) -> Counter[str]:
+    """The operators of a graph, without its inputs, weights and sizes. The page counts only these as nodes."""
+    return Counter(node.label for node in nodes if node.kind in ("call", "view", "op"))
 
 
 def _dedented(lines: Sequence[str]) -> list[str]:
@@ -149,4 +144,4 @@ _TEMPLATES = Environment(
     keep_trailing_newline=True,
 )
 _TEMPLATES.globals.update(asset=_asset)
-_TEMPLATES.filters.update(short=short, grouped=_grouped, calls=_calls, caption=caption, dedented=_dedented)
+_TEMPLATES.filters.update(short=short, grouped=_grouped, calls=_calls, operands=operands, dedented=_dedented)

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from rewriter.reports.records import Component
-from rewriter.reports.report import Report
+from rewriter.reports.report import Component, Report
 from rewriter.reports.summary import in_words
 
 _LISTS = (
@@ -20,6 +19,7 @@ _LISTS = (
     "compiles",
     "precision",
     "budget",
+    "passes",
 )
 _MAIN = "transformer"  # its regions' names need no prefix
 

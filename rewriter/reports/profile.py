@@ -7,8 +7,9 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from rewriter.reports.records import Note
-from rewriter.reports.table import as_text, grid, paragraph, table
+from rewriter.plan.model import PlacedFallback
+from rewriter.reports.summary import fallbacks
+from rewriter.reports.table import as_text, grid, paragraph
 
 OTHER = "other"  # in an op's place: the rest of the regions' code
 _CLEARLY, _NOTICEABLE = 1.1, 0.01  # a loss counts from this ratio, and from this share of the whole
@@ -30,7 +31,7 @@ class Profile:
     peak_bytes: Mapping[str, int | None]  # what a call adds to the memory in use; None where that cannot be seen
     ops: Sequence[OpTime]
     matmul_rate: float  # FLOP/s
-    fallbacks: Sequence[Note]
+    fallbacks: Sequence[PlacedFallback]
 
     @property
     def seconds(self) -> dict[str, float]:
@@ -58,13 +59,14 @@ class Profile:
         ]
         yield from grid(f"One call, over {len(self.times['original'])} rounds", ["", "median", "range", "peak"], calls)
         total = sum(op.seconds for op in self.ops) or 1
-        ops: list[list[Any]] = [
+        ops = [
             [
                 op.op,
-                *map(_duration, (op.seconds_before, op.seconds)),
+                _duration(op.seconds_before),
+                _duration(op.seconds),
                 f"{op.seconds / total:.0%}",
                 self._rate(op),
-                list(op.kernels),
+                ", ".join(op.kernels),
             ]
             for op in self.ops
         ]
@@ -73,7 +75,7 @@ class Profile:
         yield paragraph(f"This machine multiplies large matrices at {self.matmul_rate / 1e9:,.0f} GFLOP/s.")
         if self.slower:
             yield paragraph(f"Slower than before: {', '.join(self.slower)}.")
-        yield from table("Fallbacks", ["kind", "reason"], self.fallbacks, lambda note: (note.kind, note.reason))
+        yield from fallbacks("Fallbacks", self.fallbacks)
 
     def _headlines(self) -> Iterator[str]:
         ours = self.times["optimized"]

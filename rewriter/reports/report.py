@@ -2,20 +2,33 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any, TypeVar
 
 from rich.console import RenderableType
 
-from rewriter.plan.graph import Plan
-from rewriter.plan.model import ModelPlan
+from rewriter.plan.fallback import Fallback, Kind
+from rewriter.plan.graph import Compile, Group, NearMiss, PassRun, Plan, Site
+from rewriter.plan.model import ModelPlan, PlacedFallback
 from rewriter.plan.precision import Budget, LinearPrecision
 from rewriter.reports.losses import losses
-from rewriter.reports.records import Compile, Component, NearMiss, Note, Site
 from rewriter.reports.summary import parts_of
 from rewriter.reports.table import as_text
 
 _COUNTED = {"before": "captured", "after": "fused", "lowered": "lowered"}
+_LOCATED = ("op", "module", "source", "component")
+_SITE = (*_LOCATED, "kernel", "declined", "approximation", "seconds", "passed_over")
+_PUBLIC_FIELDS = {Site: _SITE, Group: _SITE, NearMiss: (*_LOCATED, "reason")}  # their others are the compiler's
+_Record = TypeVar("_Record", Site, NearMiss)
+
+
+@dataclass(frozen=True)
+class Component:
+    name: str
+    kind: str  # its class
+    is_optimized: bool
+    counts: Mapping[str, int]
+    remark: str  # what was done, or how to ask for it
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,14 +38,14 @@ class Report:
     matches: Sequence[Site]
     near_misses: Sequence[NearMiss]
     tuned: Sequence[Site]  # what no rule matched but kernels were offered: linears, and ops inside other ops
-    fallbacks: Sequence[Note]  # what could not be captured or compiled
-    untouched: Sequence[Note]  # what runs as written by design
+    fallbacks: Sequence[PlacedFallback]  # what could not be captured or compiled
+    untouched: Sequence[PlacedFallback]  # what runs as written by design
     operators: Mapping[str, Mapping[str, int]]  # calls in the regions: "before", "after" the rules, and "lowered"
     fusions: Sequence[Site] = ()  # groups of matches that run as one kernel
     chip: str = ""
     versions: Mapping[str, str] = field(default_factory=dict)  # of torch, rewriter and the platform's packages
     assumptions: Sequence[str] = ()  # what a preview took for granted
-    unchecked: Sequence[Note] = ()  # graphs whose first call could not be compared with the original's
+    unchecked: Sequence[PlacedFallback] = ()  # graphs whose first call could not be compared with the original's
     as_written: Sequence[str] = ()  # regions that were to be rewritten, and run as written now
     compiles: Sequence[Compile] = ()
     components: Sequence[Component] = ()  # of a pipeline
@@ -40,6 +53,7 @@ class Report:
     budget: Sequence[Budget] = ()  # one for each model that has a `max_error`
     hardware: str = ""  # the processor, in words
     pieces: Mapping[str, int] = field(default_factory=dict)  # the graphs of each region that has a graph break
+    passes: Sequence[PassRun] = ()  # in running order, each summed over the distinct graphs
 
     @property
     def counts(self) -> Counter[str]:
@@ -55,71 +69,89 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return {"version": 1, "platform": self.platform, "counts": dict(self.counts), **asdict(self)}
+        return {"version": 1, "platform": self.platform, "counts": dict(self.counts), **_as_data(self)}
 
     def parts(self, verbose: bool = False) -> Iterator[RenderableType]:
         return parts_of(self, verbose)
 
     def to_text(self, verbose: bool = False) -> str:
-        """What a terminal shows. `verbose` adds every site, and every kernel that declined one."""
+        """What a terminal shows. `verbose` adds every site, every kernel that declined one, and every pass."""
         return as_text(self.parts(verbose))
 
     def __repr__(self) -> str:
         return self.to_text()
 
 
+def _as_data(value: Any) -> Any:
+    if is_dataclass(value) and not isinstance(value, type):
+        names = _PUBLIC_FIELDS.get(type(value)) or [x.name for x in fields(value)]
+        return {name: _as_data(getattr(value, name)) for name in names}
+    if isinstance(value, Mapping):
+        return {key: _as_data(item) for key, item in value.items()}
+    return list(map(_as_data, value)) if isinstance(value, list | tuple) else value
+
+
 def build_report(plan: ModelPlan) -> Report:
-    ran = [(part.path, graph) for part in plan.parts for run in plan.runs_of(part) for graph in run]
-    backends = [graph.backend for _, graph in ran if graph.backend]
-    latest = [graph for part in plan.parts for run in plan.runs_of(part)[-1:] for graph in run]
-
-    def sites(of: Callable[[Plan], Sequence[Any]]) -> list[Site]:
-        return [
-            Site(
-                *(s.op, module, s.place.source, s.kernel, dict(s.declined), s.approximation),
-                seconds=dict(s.seconds),
-                passed_over=list(s.passed_over),
-            )
-            for module, s in _distinct(plan, of)
-        ]
-
-    misses = _distinct(plan, lambda graph: graph.near_misses)
+    parts = plan.parts
+    graphs = [graph for part in parts for graph in part.graphs]
+    latest = [graph for part in parts for run in part.runs[-1:] for graph in run]
+    unchecked = (
+        part.placed(Fallback(Kind.CHECK, why)) for part in parts for graph in part.graphs for why in graph.unchecked
+    )
     return Report(
         platform=plan.platform,
-        backend=backends[-1] if backends else "",
-        matches=sites(lambda graph: graph.matches),
-        near_misses=[NearMiss(miss.op, module, miss.place.source, miss.reason) for module, miss in misses],
-        tuned=sites(lambda graph: graph.other_sites),
-        fallbacks=[Note(part.path, why.kind, why.reason) for part in plan.parts for why in part.fallbacks],
-        untouched=[
-            Note(part.path, part.untouched.kind, part.untouched.reason) for part in plan.parts if part.untouched
-        ],
+        backend=next((graph.backend for graph in reversed(graphs) if graph.backend), ""),
+        matches=_distinct(plan, lambda graph: graph.matches),
+        near_misses=_distinct(plan, lambda graph: graph.near_misses),
+        tuned=_distinct(plan, lambda graph: graph.other_sites),
+        fallbacks=[part.placed(why) for part in parts for why in part.fallbacks],
+        untouched=[part.placed(part.untouched) for part in parts if part.untouched],
         operators={name: _operators(latest, snapshot) for name, snapshot in _COUNTED.items()},
-        fusions=sites(lambda graph: graph.fusions),
+        fusions=_distinct(plan, lambda graph: graph.fusions),
         chip=plan.chip,
-        pieces={x.path: len(x.runs[-1]) for x in plan.parts if x.runs and x.graph_break},
+        pieces={part.path: len(part.runs[-1]) for part in parts if part.runs and part.graph_break},
         hardware=plan.hardware,
         versions=plan.versions,
         assumptions=plan.assumptions,
-        unchecked=list(dict.fromkeys(Note(path, "check", why) for path, graph in ran for why in graph.unchecked)),
-        as_written=[part.path for part in plan.parts if part.has_fallen_back],
-        compiles=[Compile(part.path, **asdict(x)) for part in plan.parts for x in part.compiles],
+        unchecked=list(dict.fromkeys(unchecked)),
+        as_written=[part.path for part in parts if part.has_fallen_back],
+        compiles=[replace(x, module=part.path) for part in parts for x in part.compiles],
         precision=plan.precision,
         budget=[plan.budget] if plan.budget else [],
+        passes=_passes(graphs),
     )
 
 
-def _distinct(plan: ModelPlan, of: Callable[[Plan], Sequence[Any]]) -> Iterator[tuple[str, Any]]:
+def _distinct(plan: ModelPlan, of: Callable[[Plan], Sequence[_Record]]) -> list[_Record]:
     """Each site once, however many variants of its region were compiled, as the latest variant has it."""
+    found: list[_Record] = []
     for part in plan.parts:
         latest = {}
-        for run in plan.runs_of(part):
+        for run in part.runs:
             seen: Counter[Any] = Counter()
             for site in (site for graph in run for site in reversed(of(graph))):
                 key = site.op, getattr(site, "anchor", None) or site.place
                 seen[key] += 1
                 latest[key, seen[key]] = site
-        yield from ((".".join(filter(None, [part.path, site.place.module])), site) for site in latest.values())
+        found += (site.within(part.path) for site in latest.values())
+    return found
+
+
+def _passes(graphs: Sequence[Plan]) -> list[PassRun]:
+    """A pass that only some graphs ran comes after the one that it followed there."""
+    order: list[tuple[str, str]] = []
+    totals: dict[tuple[str, str], PassRun] = {}
+    for graph in dict.fromkeys(graphs):
+        position = 0
+        for run in graph.passes:
+            if total := totals.get(key := (run.stage, run.name)):
+                added, removed = total.added + run.added, total.removed + run.removed
+                totals[key] = replace(total, seconds=total.seconds + run.seconds, added=added, removed=removed)
+            else:
+                totals[key] = run
+                order.insert(position, key)
+            position = max(position, order.index(key) + 1)
+    return [totals[key] for key in order]
 
 
 def _operators(graphs: Sequence[Plan], snapshot: str) -> dict[str, int]:

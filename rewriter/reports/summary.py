@@ -6,17 +6,18 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from rewriter.plan.graph import FIRST_CALL, PLAIN
-from rewriter.reports.records import Note, Site
+from rewriter.plan.graph import CACHE, COMPILED, FILE, FIRST_CALL, PLAIN, SHARED, PassRun, Site
+from rewriter.plan.model import PlacedFallback
+from rewriter.plan.precision import Budget, LinearPrecision
 from rewriter.reports.table import fold, grid, heading, paragraph, short, table
 
 Parts = Iterator[RenderableType]
 _MOST_ROWS = 6
 _ORIGINS = {
-    "compiled": "compiled",
-    "shared": "traced and shared",
-    "cache": "taken from the cache",
-    "file": "taken from the file",
+    COMPILED: "compiled",
+    SHARED: "traced and shared",
+    CACHE: "taken from the cache",
+    FILE: "taken from the file",
 }
 
 
@@ -31,16 +32,17 @@ def parts_of(report: Any, verbose: bool) -> Parts:
     yield paragraph(f"On {report.platform}{backend}: {in_words(report.counts)}{rest}", style="bold")
     yield from _shortfalls(report, most)
     yield from _rewrites(report, verbose)
+    yield from _own_passes(report.passes)
     yield from precision(report.precision, report.budget, verbose)
     yield from grid("Components", ["name", "class", "result"], [[x.name, x.kind, x.remark] for x in report.components])
-    again = [x for x in report.compiles if x.cause not in ("", FIRST_CALL)]
-    yield from table("Compiled again", ["origin", "because"], again, lambda x: (x.origin, x.cause), most)
-    yield from _notes("Not checked", report.unchecked, most)
+    again = [(x, x.origin, x.cause) for x in report.compiles if x.cause not in ("", FIRST_CALL)]
+    yield from table("Compiled again", ["origin", "because"], again, most)
+    yield from fallbacks("Not checked", report.unchecked, most)
     if verbose:
-        yield from _notes("Declined kernels", _declined([*report.matches, *report.tuned], with_slower=True), None)
-        unstored = [Note(x.module, "cache", x.not_stored, x.component) for x in report.compiles if x.not_stored]
-        yield from _notes("Not cached", unstored, None)
-        yield from _notes("Runs as written", report.untouched, None)
+        yield from _declined("Declined kernels", [*report.matches, *report.tuned])
+        yield from table("Not cached", ["reason"], [(x, x.not_stored) for x in report.compiles if x.not_stored])
+        yield from fallbacks("Runs as written", report.untouched)
+        yield from _passes(report.passes)
     yield from _circumstances(report)
     if not verbose:
         yield paragraph("For every site and reason, add --verbose or call to_text(verbose=True).", style="dim")
@@ -48,16 +50,16 @@ def parts_of(report: Any, verbose: bool) -> Parts:
 
 def _shortfalls(report: Any, most: int | None) -> Parts:
     """The costliest come first."""
-    refused = _declined([site for site in report.matches if site.kernel == PLAIN], with_slower=False)
+    refused = [site for site in report.matches if site.kernel == PLAIN and site.declined and not site.passed_over]
     if not (report.fallbacks or report.near_misses or refused):
         yield paragraph("Nothing was missed, refused or left uncompiled." if report.matches else "No rule came close.")
-    yield from _notes("Graph breaks and fallbacks", report.fallbacks, most)
-    yield from map(_advice, dict.fromkeys(filter(None, (note.kind.advice for note in report.fallbacks))))
-    columns = ["op", "source", "reason"]
-    yield from table("Near misses", columns, report.near_misses, lambda m: (m.op, short(m.source), m.reason), most)
+    yield from fallbacks("Graph breaks and fallbacks", report.fallbacks, most)
+    yield from map(_advice, dict.fromkeys(filter(None, (why.kind.advice for why in report.fallbacks))))
+    misses = [(miss, miss.op, short(miss.source), miss.reason) for miss in report.near_misses]
+    yield from table("Near misses", ["op", "source", "reason"], misses, most)
     if report.near_misses:
         yield _advice("These run as written. Change the line if it means the op, or add a rule.")
-    yield from _notes("Matched, but no kernel takes it", refused, most, "op: kernel")
+    yield from _declined("Matched, but no kernel takes it", refused, most)
     if refused:
         yield _advice("Nothing is wrong: the plain form runs. `rewriter doctor` lists what this machine lacks.")
 
@@ -66,35 +68,52 @@ def _advice(text: str) -> RenderableType:
     return paragraph(f"What to do: {text}", "  ", "  ")
 
 
-def _declined(sites: Sequence[Site], with_slower: bool) -> list[Note]:
-    return [
-        Note(site.module, f"{site.op}: {kernel}", why, site.component)
-        for site in sites
-        for kernel, why in site.declined.items()
-        if with_slower or (kernel not in site.passed_over and not site.passed_over)
-    ]
+def _declined(title: str, sites: Sequence[Site], most: int | None = None) -> Parts:
+    reasons = [(site, f"{site.op}: {kernel}", why) for site in sites for kernel, why in site.declined.items()]
+    return table(title, ["op: kernel", "reason"], reasons, most)
 
 
-def _notes(title: str, notes: Sequence[Note], most: int | None, column: str = "kind") -> Parts:
-    return table(title, [column, "reason"], notes, lambda note: (note.kind, note.reason), most)
+def fallbacks(title: str, found: Sequence[PlacedFallback], most: int | None = None) -> Parts:
+    return table(title, ["kind", "reason"], [(why, why.kind, why.reason) for why in found], most)
 
 
 def _rewrites(report: Any, verbose: bool) -> Parts:
-    def cells(site: Site) -> tuple[str, ...]:
-        return site.op, site.kernel, *[short(site.source)] * verbose
+    def kernels(title: str, what: str, sites: Sequence[Site], is_main: bool = False) -> Parts:
+        if verbose:
+            return table(title, [what, "kernel", "source"], [(x, x.op, x.kernel, short(x.source)) for x in sites])
+        entries = [(x, x.op, x.kernel) for x in sites]
+        return table(title, [what, "kernel"], entries, len(sites) if is_main else None, with_modules=is_main)
 
-    matches, columns = sorted(report.matches, key=lambda site: site.op), ["kernel", *["source"] * verbose]
-    yield from table("Runs fused", ["op", *columns], matches, cells, None if verbose else len(matches))
+    matches = sorted(report.matches, key=lambda site: site.op)
+    yield from kernels("Runs fused", "op", matches, is_main=True)
     if any(site.kernel == PLAIN for site in matches):
         yield paragraph("plain: the op's own PyTorch code, which the backend may fuse.", "  ", style="dim")
-    yield from table("Fusions", ["group", *columns], report.fusions, cells, with_modules=verbose)
-    tuned = [site for site in report.tuned if site.kernel != PLAIN]
-    yield from table("Tuned operators", ["op", *columns], tuned, cells, with_modules=verbose)
-    inexact = [site for site in (*matches, *report.tuned) if site.approximation]
-    yield from table("Approximations", ["kernel", "computes"], inexact, lambda s: (s.kernel, s.approximation))
+    yield from kernels("Fusions", "group", report.fusions)
+    yield from kernels("Tuned operators", "op", [site for site in report.tuned if site.kernel != PLAIN])
+    inexact = [(x, x.kernel, x.approximation) for x in (*matches, *report.tuned) if x.approximation]
+    yield from table("Approximations", ["kernel", "computes"], inexact)
 
 
-def precision(records: Sequence[Any], budgets: Sequence[Any], verbose: bool) -> Parts:
+def _own_passes(runs: Sequence[PassRun]) -> Parts:
+    if edits := [run for run in runs if run.is_own and (run.added or run.removed)]:
+        yield heading("Your passes")
+    for run in edits:
+        where = f" in {run.component}" if run.component else ""
+        yield paragraph(f"{run.name} added {run.added} and removed {run.removed} of the nodes{where}.", "  ")
+
+
+def _passes(runs: Sequence[PassRun]) -> Parts:
+    for component in dict.fromkeys(run.component for run in runs):
+        rows = [
+            [run.stage, run.name, f"{run.seconds * 1e3:.1f}", str(run.added or ""), str(run.removed or "")]
+            for run in runs
+            if run.component == component
+        ]
+        title = f"Passes of {component}" if component else "Passes"
+        yield from grid(f"{title}, summed over the distinct graphs", ["stage", "pass", "ms", "added", "removed"], rows)
+
+
+def precision(records: Sequence[LinearPrecision], budgets: Sequence[Budget], verbose: bool) -> Parts:
     if not records:
         return
     low = [x for x in records if x.is_eight_bit]
@@ -103,33 +122,22 @@ def precision(records: Sequence[Any], budgets: Sequence[Any], verbose: bool) -> 
     work = sum(x.flops for x in records)
     share = f" {sum(x.flops for x in low) / work:.0%} of the measured work is in 8 bits." if work else ""
     yield paragraph(f"Linears: {counts}.{share}", "  ")
-    for x in (x for x in budgets if x.error is not None):
-        cost = f"as of check {x.checks}, after {x.extra_passes} extra passes"
-        yield paragraph(f"The output's error is {x.error:.2g} of at most {x.max_error:g}, {cost}.", "  ")
-    copies, hosted = sum(x.copy_bytes for x in records), sum(x.host_bytes for x in records)
+    for budget in (x for x in budgets if x.error is not None):
+        cost = f"as of check {budget.checks}, after {budget.extra_passes} extra passes"
+        yield paragraph(f"The output's error is {budget.error:.2g} of at most {budget.max_error:g}, {cost}.", "  ")
+    copies, hosted = sum(x.copy_bytes for x in records) / 1e6, sum(x.host_bytes for x in records) / 1e6
     if copies or hosted:
-        yield paragraph(
-            f"The device holds {copies / 1e6:,.1f} MB of copies, and the host {hosted / 1e6:,.1f} MB of originals.",
-            "  ",
-        )
-    stayed = [x for x in records if x.reason]
-    yield from table(
-        "Kept in high precision",
-        ["dtype", "reason"],
-        stayed,
-        lambda x: (x.dtype, x.reason),
-        None if verbose else _MOST_ROWS,
-    )
-    declined = [
-        Note(x.module, name, why, x.component)
-        for x in low
-        for name, why in x.declined.items()
-        if verbose or x.kernel == PLAIN
-    ]
-    yield from _notes("Declined 8-bit kernels", declined, None if verbose else _MOST_ROWS, "kernel")
-    measured = sorted((x for x in records if verbose and x.error is not None), key=lambda x: -x.error)
-    rows = [[x.dtype, f"{x.error:.4f}", "yes" if x.rotated else "no", x.module] for x in measured]
-    yield from grid("Each linear's own error in 8 bits", ["dtype", "error", "rotated", "module"], rows)
+        memory = f"The device holds {copies:,.1f} MB of copies, and the host {hosted:,.1f} MB of originals."
+        yield paragraph(memory, "  ")
+    most = None if verbose else _MOST_ROWS
+    stayed = [(x, x.dtype, x.reason) for x in records if x.reason]
+    yield from table("Kept in high precision", ["dtype", "reason"], stayed, most)
+    declined = [(x, kernel, why) for x in low for kernel, why in x.declined.items() if verbose or x.kernel == PLAIN]
+    yield from table("Declined 8-bit kernels", ["kernel", "reason"], declined, most)
+    if verbose:
+        measured = sorted((x for x in records if x.error is not None), key=lambda x: -(x.error or 0))
+        rows = [[x.dtype, f"{x.error:.4f}", "yes" if x.rotated else "no", x.module] for x in measured]
+        yield from grid("Each linear's own error in 8 bits", ["dtype", "error", "rotated", "module"], rows)
 
 
 def _circumstances(report: Any) -> Parts:

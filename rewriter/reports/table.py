@@ -1,18 +1,25 @@
-"""Text and tables for a terminal of 80 columns, with repeated blocks folded. Lines break only between words."""
+"""Text and tables for a terminal of 80 columns, with repeated blocks folded."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rich.cells import cell_len, chop_cells
-from rich.console import RenderableType
+from rich.cells import cell_len
+from rich.console import Console, RenderableType
+from rich.table import Column, Table
 from rich.text import Text
 
+from rewriter.plan.graph import dotted
+
 WIDTH = 80
+_LAYOUT = Console(width=WIDTH, legacy_windows=False)  # it prints nothing
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 _FOLDERS = re.compile(r"(?<!\S)(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+(?=[^\s/\\]+\.py:\d)")
+_AFTER_COUNT = re.compile(r"(?<=\d) (?=\w+(,|$))")
+_TIE = "\ue000"  # a space at which no line breaks; `printable` leaves none in a text
 _GAP, _BELOW = "  ", " " * 6
+_FIGURES = ("sites", "ms", "added", "removed")  # the columns that align right
 
 
 def as_text(parts: Iterable[RenderableType]) -> str:
@@ -24,25 +31,15 @@ def printable(text: str) -> Text:
     return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in text))
 
 
+def _plain(text: str) -> str:
+    """A source file is named without its folders."""
+    return _FOLDERS.sub("", printable(text).plain)
+
+
 def paragraph(text: str, first: str = "", rest: str = _GAP, style: str = "") -> Text:
-    """A source file is named without its folders. A dotted name that no line could hold breaks at a dot."""
-    words = re.findall(r"\d+ \w+,?(?!\S)|\S+", _FOLDERS.sub("", printable(text).plain))  # a count keeps its noun
-    room, lines = WIDTH - max(len(first), len(rest)), list[str]()
-    for part in (part for word in words for part in _at_dots(word, room)):
-        if lines and cell_len(lines[-1]) + 1 + cell_len(part) <= WIDTH:
-            lines[-1] += f" {part}"
-        else:
-            lines.append((rest if lines else first) + part)
-    return Text("\n".join(lines), style)
-
-
-def _at_dots(word: str, room: int) -> Iterator[str]:
-    while cell_len(word) > room:
-        head = chop_cells(word, room)[0]
-        end = max(head.rfind("."), head.rfind("/")) + 1 or len(head)
-        yield word[:end]
-        word = word[end:]
-    yield word
+    """`first` and `rest` indent the lines. A count stays with its noun."""
+    lines = Text(_AFTER_COUNT.sub(_TIE, _plain(text))).wrap(_LAYOUT, WIDTH - max(len(first), len(rest)))
+    return Text(first + f"\n{rest}".join(line.plain.rstrip() for line in lines).replace(_TIE, " "), style)
 
 
 def heading(title: str) -> Text:
@@ -50,50 +47,60 @@ def heading(title: str) -> Text:
 
 
 def grid(title: str, columns: Sequence[str], rows: Sequence[Sequence[str | list[str]]]) -> Iterator[RenderableType]:
-    """Nothing if there are no rows. Where the columns do not fit, the widest go on lines below each row."""
+    """Nothing if there are no rows.
+
+    Where the columns do not fit, the widest go on lines below each row: in a narrow column, names would be cut up.
+    """
     if not rows:
         return
-    cells = [[", ".join([cell] if isinstance(cell, str) else cell) for cell in row] for row in (columns, *rows)]
-    cells = [[_FOLDERS.sub("", printable(cell).plain) for cell in row] for row in cells]
+    cells = [[_plain(x if isinstance(x, str) else ", ".join(x)) for x in row] for row in (columns, *rows)]
     widths = {index: max(map(cell_len, column)) for index, column in enumerate(zip(*cells, strict=True))}
     while sum(width + len(_GAP) for width in widths.values()) > WIDTH:
         del widths[max(widths, key=widths.__getitem__)]
-
-    def padded(row: Sequence[str], index: int) -> str:
-        space = " " * (widths[index] - cell_len(row[index]))
-        return space + row[index] if columns[index] == "sites" else row[index] + space
-
+    header, *lines = _aligned([[row[index] for index in widths] for row in cells])
     yield heading(title)
-    for row in cells:
-        line = "".join(_GAP + padded(row, index) for index in widths).rstrip()
-        yield Text(line, "dim" if row is cells[0] else "")
-        for index in (index for index in range(len(row)) if index not in widths and row[index] and row is not cells[0]):
-            yield paragraph(f"in {row[index]}" if columns[index] == "modules" else row[index], _BELOW, _BELOW)
+    yield Text(header, "dim")
+    for line, row in zip(lines, cells[1:], strict=True):
+        yield Text(line)
+        for index, cell in enumerate(row):
+            if cell and index not in widths:
+                yield paragraph(f"in {cell}" if columns[index] == "modules" else cell, _BELOW, _BELOW)
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """One line for each row, of which the first names the columns."""
+    columns = (Column(justify="right" if name in _FIGURES else "left", no_wrap=True) for name in rows[0])
+    layout = Table.grid(*columns, padding=(0, 0, 0, len(_GAP)), pad_edge=True, collapse_padding=False)
+    for row in rows:
+        layout.add_row(*map(Text, row or [""]))
+    return ["".join(part.text for part in line).rstrip() for line in _LAYOUT.render_lines(layout)]
 
 
 def table(
     title: str,
     columns: Sequence[str],
-    items: Iterable[Any],
-    cells: Callable[[Any], tuple[str, ...]],
+    entries: Iterable[tuple[Any, ...]],
     most: int | None = None,
     with_modules: bool = True,
 ) -> Iterator[RenderableType]:
-    """One row for all items with the same cells, with their number and their `module`s.
+    """Each entry is a record and its cells. Those with the same cells share a row, with their number and `module`s.
 
-    With `most`, it gives only that many rows, those with the most items.
+    With `most`, it gives only that many rows, those with the most entries.
     """
-    groups: dict[tuple[str, ...], list[str]] = {}
-    for item in items:
-        groups.setdefault(cells(item), []).append(".".join(filter(None, [item.component, item.module])))
-    rows: list[Any] = []
-    for (first, *rest), modules in sorted(groups.items(), key=lambda group: -len(group[1]) * bool(most))[:most]:
-        names = fold(modules) if with_modules else []
-        names = [*names[:3], f"and {len(names) - 3} more"] if most and len(names) > 4 else names
-        rows.append((first, str(len(modules)), *rest, *[names] * with_modules))
-    yield from grid(title, [columns[0], "sites", *columns[1:], *["modules"] * with_modules], rows)
-    if len(groups) > len(rows):
-        yield Text(f"{_GAP}and {len(groups) - len(rows)} more rows")
+    modules: dict[tuple[str, ...], list[str]] = {}
+    for record, *cells in entries:
+        modules.setdefault(tuple(cells), []).append(dotted(record.component, record.module))
+    shown = sorted(modules, key=lambda key: -len(modules[key]))[:most] if most else list(modules)
+    rows = [[columns[0], "sites", *columns[1:], "modules"]]
+    for key in shown:
+        names = fold(modules[key])
+        if most and len(names) > 4:
+            names[3:] = [f"and {len(names) - 3} more"]
+        rows.append([key[0], str(len(modules[key])), *key[1:], ", ".join(names)])
+    header, *rows = rows if with_modules else [row[:-1] for row in rows]
+    yield from grid(title, header, rows)
+    if len(modules) > len(shown):
+        yield Text(f"{_GAP}and {len(modules) - len(shown)} more rows")
 
 
 def fold(modules: Iterable[str]) -> list[str]:

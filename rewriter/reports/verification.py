@@ -6,11 +6,10 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from rewriter.numerics.tolerance import ALLOWED_RATIO, FLOOR
-from rewriter.plan.precision import LinearPrecision
-from rewriter.reports.records import Note
-from rewriter.reports.summary import precision
-from rewriter.reports.table import as_text, grid, paragraph, short, table
+from rewriter.plan.model import PlacedFallback
+from rewriter.plan.precision import ALLOWED_RATIO, FLOOR, LinearPrecision
+from rewriter.reports.summary import fallbacks, precision
+from rewriter.reports.table import as_text, grid, paragraph, short
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class Verification:
     original_error: float
     error: float
     fault: Fault | None  # the first, in the order in which the model runs
-    fallbacks: Sequence[Note]
+    fallbacks: Sequence[PlacedFallback]
     precision: Sequence[LinearPrecision] = ()
     precision_error: float | None = None  # with the linears in 8 bits, against the original
 
@@ -93,7 +92,7 @@ class Verification:
             for g in self.graphs
         ]
         yield from _errors("Graphs", ["backend", "original", "rewritten", "compiled"], graphs, verbose)
-        yield from table("Fallbacks", ["kind", "reason"], self.fallbacks, lambda note: (note.kind, note.reason))
+        yield from fallbacks("Fallbacks", self.fallbacks)
         yield from precision(self.precision, (), verbose)
 
     def to_text(self, verbose: bool = False) -> str:
@@ -112,5 +111,5 @@ def _errors(title: str, columns: Sequence[str], checks: Sequence[Any], verbose: 
     for group in groups.values() if verbose else sorted(groups.values(), key=lambda group: group[0][1]):
         names, ok, errors, place = max(group, key=lambda check: check[2][-1] / max(check[2][0], FLOOR))
         figures = (f"{error:.1e}" for error in errors)
-        rows.append([str(len(group)), *names, *figures, "ok" if ok else "OUTSIDE", place * (verbose or not ok)])
+        rows.append([str(len(group)), *names, *figures, "ok" if ok else "OUTSIDE", place if verbose or not ok else ""])
     return grid(title if verbose else f"{title}, each row with its worst", ["sites", *columns, "", ""], rows)

@@ -33,25 +33,19 @@ def survey(
     reached = [region for region in regions if id(region.module) in present and _is_reached(region)]
     for region in reached:
         region.drop_outdated_runs()
-    ran = [graph for region in reached for run in region.history.current for graph in run]
-    glue = {path: plan for path, recording in callers.items() if (plan := recording.search(options)).near_misses}
-    positions = {graph: position for position, graph in enumerate(dict.fromkeys([*ran, *glue.values()]))}
-    names = [graph.platform for graph in ran if graph.platform]
+    names = [graph.platform for region in reached for run in region.history.current for graph in run if graph.platform]
     platform = platform_named(names[-1]) if names else options.platform_for(model.parameters())
     machine = platform.machine(options.target)
     versions = {"rewriter": rewriter.__version__, "torch": str(torch.__version__), **machine.versions}
     parts = [
-        *(
-            Part(path, runs=[[positions[glue[path]]]] if path in glue else [], untouched=_CALLS_BLOCKS)
-            for path in callers
-        ),
-        *(_part(region, positions) for region in reached),
+        *(_caller(path, recording.search(options)) for path, recording in callers.items()),
+        *map(_part, reached),
         *_strays(split(model, options.regions) if callers or not regions else [("", model, BLOCK)], regions, reached),
     ]
     name, assumptions = type(model).__name__, list(machine.assumptions)
     parts += [Part("", fallbacks=[overseer.fallback])] if overseer and overseer.fallback else []
     rest = list(_precision(model, reached)), overseer.budget if overseer else None, machine.hardware
-    return ModelPlan(name, platform.name, machine.chip, versions, assumptions, list(positions), parts, *rest)
+    return ModelPlan(name, platform.name, machine.chip, versions, assumptions, parts, *rest)
 
 
 def _precision(model: nn.Module, regions: Sequence[Region]) -> Iterator[LinearPrecision]:
@@ -73,14 +67,18 @@ def _is_reached(region: Region) -> bool:
     return not region.installed or any(region in (x, x.wrapped) for x in stand_ins(region.module)) or has_passed_on
 
 
-def _part(region: Region, positions: dict[Plan, int]) -> Part:
+def _caller(path: str, glue: Plan) -> Part:
+    return Part(path, runs=[(glue,)] if glue.near_misses else [], untouched=_CALLS_BLOCKS)
+
+
+def _part(region: Region) -> Part:
     history = region.history
     latest = history.current[-1] if history.current else ()
     has_given_up = bool(latest) and all(graph.has_given_up for graph in latest)
     return Part(
         path="" if region.is_lone else region.path,
         is_block=region.is_block,
-        runs=[[positions[graph] for graph in run] for run in history.current],
+        runs=list(history.current),
         fallbacks=list(history.fallbacks),
         has_fallen_back=not region.matchless and (history.ran_as_written or has_given_up),
         untouched=_why_untouched(region),

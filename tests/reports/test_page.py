@@ -1,12 +1,14 @@
 """The `.html` and `.svg` exports. The browser tests need Playwright, and Chromium on PATH."""
 
 import copy
-import json
+import linecache
 import os
+import pickle
 import random
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import combinations, pairwise
 from xml.etree import ElementTree
 
@@ -19,12 +21,14 @@ from toys import COUNTS, Block, Stack
 from rewriter import export
 from rewriter.api import preview
 from rewriter.options import Options
-from rewriter.plan.graph import SNAPSHOTS
+from rewriter.plan.fallback import Fallback, Kind
+from rewriter.plan.graph import SNAPSHOTS, Line, Place, Plan
+from rewriter.plan.model import Part
 from rewriter.reports.boxes import Box, boxes_of
-from rewriter.reports.document import describe
+from rewriter.reports.figures import figures_of
 from rewriter.reports.layout import lay_out
 from rewriter.reports.page import as_page, as_svg
-from rewriter.reports.sites import sites_of
+from rewriter.reports.report import build_report
 
 SVG = "{http://www.w3.org/2000/svg}"
 HOSTILE = '</script></title>"><img src=x onerror=alert(1)><script>alert(2)</script>]]>&amp;{{ 7*7 }}\x00\x1b\ud800模型é'
@@ -44,39 +48,36 @@ def plan_of(model):
 
 
 @pytest.fixture(scope="module")
-def plan():
+def original():
     return plan_of(Stack())
 
 
 @pytest.fixture
-def document(plan):
-    return describe(plan, "fused")
+def plan(original):
+    return copy.deepcopy(original)
 
 
 @pytest.fixture
-def hostile(document):
+def hostile(plan, monkeypatch):
     """Every text that can come from the user's code is hostile."""
-    document = copy.deepcopy(document)
-    document["model"] = HOSTILE
-    document["fallbacks"] = [{"module": HOSTILE, "kind": "graph break", "reason": HOSTILE}]
-    for graph in document["graphs"]:
-        graph["title"] = HOSTILE
-        for node in graph["before"] + graph["after"]:
-            node.update(label=HOSTILE, module=HOSTILE, constants=[HOSTILE])
-        for match in graph["matches"]:
-            match.update(module=HOSTILE, source=f"{HOSTILE}:1", kernel=HOSTILE, declined={HOSTILE: HOSTILE})
-            match["code"] = {"first_line": 1, "lines": [HOSTILE]}
-    return document
+    monkeypatch.setitem(linecache.cache, HOSTILE, (0, None, [HOSTILE], HOSTILE))
+    place = Place(HOSTILE, f"{HOSTILE}:1")
+    for graph in (graph for part in plan.parts for graph in part.graphs):
+        for lines in graph.listings.values():
+            lines[:] = [replace(line, label=HOSTILE, place=place, constants=[HOSTILE]) for line in lines]
+        for site in graph.matches:
+            site.place, site.kernel, site.declined = place, HOSTILE, {HOSTILE: HOSTILE}
+    parts = [replace(part, path=HOSTILE, fallbacks=[Fallback(Kind.BREAK, HOSTILE)]) for part in plan.parts]
+    return replace(plan, name=HOSTILE, parts=parts)
 
 
 def node(name, inputs=(), kind="call"):
-    blank = {"constants": (), "type": "", "module": "", "source": "a.py:1"}
-    return {"name": name, "kind": kind, "label": name, "inputs": inputs, **blank}
+    return Line(name, "call_function", kind, name, list(inputs), [], "", Place("", "a.py:1"), "", None, [])
 
 
-def with_graph(document, nodes):
-    graph = {"title": "one", "regions": ["one"], "before": nodes, "after": [], "matches": [], "near_misses": []}
-    return {**document, "graphs": [graph]}
+def with_graph(plan, nodes):
+    graph = Plan(listings={"normalized": nodes, "fused": []})
+    return replace(plan, parts=[Part("one", is_block=True, runs=[(graph,)])])
 
 
 def boxes(svg, side, kind="box"):
@@ -88,8 +89,8 @@ def lines(box):
     return [text.text for text in box.iter(f"{SVG}text")]
 
 
-def test_the_picture_marks_fused_ops_once_for_repeated_blocks(document):
-    svg = as_svg(document)
+def test_the_picture_marks_fused_ops_once_for_repeated_blocks(plan):
+    svg = as_svg(plan, "fused")
     assert sorted(lines(box)[:2] for box in boxes(svg, "after", "fused")) == [
         ["gelu_mlp", "npu_gelu"],
         ["rms_norm", "npu_rms_norm"],
@@ -101,12 +102,11 @@ def test_the_picture_marks_fused_ops_once_for_repeated_blocks(document):
 
 @pytest.mark.parametrize("stage", SNAPSHOTS)
 def test_only_stages_that_hold_ops_mark_them(plan, stage):
-    document = describe(plan, stage)
-    assert bool(boxes(as_svg(document), "after", "fused")) == (stage not in ("captured", "normalized"))
-    assert "npu_rms_norm" in as_page(document)
+    assert bool(boxes(as_svg(plan, stage), "after", "fused")) == (stage not in ("captured", "normalized"))
+    assert "npu_rms_norm" in as_page(plan, stage)
 
 
-def test_sizes_weights_and_views_are_folded(document):
+def test_sizes_weights_and_views_are_folded(plan):
     nodes = [
         node("x", kind="input"),
         node("n", kind="size"),
@@ -117,28 +117,27 @@ def test_sizes_weights_and_views_are_folded(document):
         node("left", ("reshape",), "view"),
         node("right", ("reshape",), "view"),
     ]
-    drawn = [lines(box) for box in boxes(as_svg(with_graph(document, nodes)), "before")]
+    drawn = [lines(box) for box in boxes(as_svg(with_graph(plan, nodes), "fused"), "before")]
     assert drawn == [["x"], ["linear · reshape", "q.*"], ["left"], ["right"]]
 
 
 @pytest.mark.parametrize("ending", [".html", ".svg"])
-def test_export_is_deterministic(tmp_path, ending):
-    document = describe(plan_of(Stack()), "fused")
+def test_export_is_deterministic(tmp_path, plan, ending):
     export(Stack(), tmp_path / f"model{ending}", (torch.randn(2, 16),), platform="ascend")
     draw = as_page if ending == ".html" else as_svg
-    assert (tmp_path / f"model{ending}").read_text("utf-8") == draw(json.loads(json.dumps(document)))
+    assert (tmp_path / f"model{ending}").read_text("utf-8") == draw(plan, "fused")
 
 
 def test_hostile_names_stay_text_in_the_picture(hostile):
-    root = ElementTree.fromstring(as_svg(hostile).encode())
+    root = ElementTree.fromstring(as_svg(hostile, "fused").encode())
     assert root.find(f"{SVG}title").text == VISIBLE
     assert {element.tag for element in root.iter()}.isdisjoint({f"{SVG}script", f"{SVG}img"})
 
 
-def test_a_huge_tangled_graph_keeps_every_node(document):
+def test_a_huge_tangled_graph_keeps_every_node(plan):
     nodes = [node(f"n{i}", (f"n{i - 1}", f"n{(i - 1) // 1000 * 1000}") if i else ()) for i in range(5000)]
-    drawn = boxes(as_svg(with_graph(document, nodes)), "before")
-    assert [lines(box)[0] for box in drawn] == [node["name"] for node in nodes]
+    drawn = boxes(as_svg(with_graph(plan, nodes), "fused"), "before")
+    assert [lines(box)[0] for box in drawn] == [node.name for node in nodes]
     assert lines(drawn[-1])[-1] == "from n4000"  # an edge from an earlier band is named instead of drawn
 
 
@@ -186,23 +185,25 @@ def test_edges_join_their_boxes_and_nothing_runs_through_a_box(shape):
         assert not any(covers(box, a, b) for a, b in pairwise(edge.points) for box in drawing.boxes)
 
 
-def test_the_boxes_of_a_match_form_a_straight_column(document):
-    graph = document["graphs"][0]
-    sites = sites_of(graph, "g")
-    drawing = lay_out(boxes_of(graph["before"], sites, "before"))
-    assert sites
-    for site in sites:
-        assert len({each.x + each.width // 2 for each in drawing.boxes if site in each.box.sites}) == 1
+def test_the_boxes_of_a_match_form_a_straight_column(plan):
+    figure = figures_of(plan, "fused")[0]
+    drawing = lay_out(boxes_of(figure.before, figure.marks, "before"))
+    assert figure.marks
+    for mark in figure.marks:
+        assert len({each.x + each.width // 2 for each in drawing.boxes if mark in each.box.marks}) == 1
 
 
-def test_another_process_draws_the_same_picture(document):
+def test_another_process_draws_the_same_picture(plan):
     nodes = [node(f"n{i}", [f"n{source}" for source in sources]) for i, sources in enumerate(tangle(0))]
-    document["graphs"] += with_graph(document, nodes)["graphs"]
-    text = json.dumps(document)
-    script = "import json, sys, rewriter.reports.page as page; print(json.dumps(page.as_svg(json.load(sys.stdin))))"
+    plan.parts.extend(with_graph(plan, nodes).parts)
+    script = """
+import pickle, sys
+from rewriter.reports.page import as_svg
+sys.stdout.buffer.write(as_svg(pickle.load(sys.stdin.buffer), "fused").encode())
+"""
     environment = {**os.environ, "PYTHONHASHSEED": "1"}
-    drawn = subprocess.check_output([sys.executable, "-c", script], input=text, text=True, env=environment)
-    assert json.loads(drawn) == as_svg(json.loads(text))
+    drawn = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(plan), env=environment)
+    assert drawn.decode() == as_svg(plan, "fused")
 
 
 @pytest.fixture(scope="module")
@@ -219,15 +220,15 @@ def browser():
 
 @pytest.fixture
 def visit(browser, tmp_path):
-    """Opens a document's page. Any error, dialog, console message or further request fails the test."""
+    """Opens a plan's page. Any error, dialog, console message or further request fails the test."""
     page, path, trouble = browser.new_page(viewport={"width": 1100, "height": 600}), tmp_path / "page.html", []
     page.on("pageerror", lambda error: trouble.append(error))
     page.on("console", lambda message: trouble.append(message.text))
     page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
     page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
 
-    def visit(document):
-        path.write_text(as_page(document), encoding="utf-8")
+    def visit(plan):
+        path.write_text(as_page(plan, "fused"), encoding="utf-8")
         page.goto(path.as_uri())
         return page
 
@@ -244,10 +245,10 @@ def overlap(a, b):
     return all(a[at] < b[at] + b[size] and b[at] < a[at] + a[size] for at, size in [("x", "width"), ("y", "height")])
 
 
-def test_a_click_highlights_reveals_and_explains_a_match(visit, document):
-    match = next(match for match in document["graphs"][0]["matches"] if match["op"] == "gelu_mlp")
-    match["declined"] = {"other_kernel": "it needs half precision"}
-    page = visit(document)
+def test_a_click_highlights_reveals_and_explains_a_match(visit, plan):
+    match = next(site for site in figures_of(plan, "fused")[0].plan.matches if site.op == "gelu_mlp")
+    match.declined = {"other_kernel": "it needs half precision"}
+    page = visit(plan)
     assert page.locator(".counts li").all_inner_texts() == [f"{COUNTS[op]} {op}" for op in sorted(COUNTS)]
 
     page.click("nav .match:has-text('gelu_mlp')")
@@ -265,8 +266,8 @@ def test_a_click_highlights_reveals_and_explains_a_match(visit, document):
     assert page.locator(".selected, .details:visible").count() == 0
 
 
-def test_boxes_hold_their_text_and_do_not_overlap(visit, document):
-    page = visit(document)
+def test_boxes_hold_their_text_and_do_not_overlap(visit, plan):
+    page = visit(plan)
     rects = [rect.bounding_box() for rect in page.locator(".before .box rect:visible").all()]
     assert len(rects) > 10
     assert not any(overlap(a, b) for a, b in combinations(rects, 2))
@@ -274,8 +275,8 @@ def test_boxes_hold_their_text_and_do_not_overlap(visit, document):
     assert page.locator(".box:visible").evaluate_all(f"boxes => boxes.every({fits})")
 
 
-def test_zoom_and_pan_keep_the_selection(visit, document):
-    page = visit(document)
+def test_zoom_and_pan_keep_the_selection(visit, plan):
+    page = visit(plan)
     page.click("nav .match:has-text('gelu_mlp')")
     box = page.locator(".before .box.selected rect").nth(1)
     start = box.bounding_box()
@@ -290,11 +291,11 @@ def test_zoom_and_pan_keep_the_selection(visit, document):
 
 
 def test_a_near_miss_shows_its_reason_and_nodes(visit):
-    document = describe(plan_of(Stack(block=LeakyBlock)), "fused")
-    page = visit(document)
+    plan = plan_of(Stack(block=LeakyBlock))
+    page = visit(plan)
     page.click("nav .miss")
     assert "gelu" in selected(page, "before")
-    assert document["near_misses"][0]["reason"] in page.locator(".details:visible").inner_text()
+    assert build_report(plan).near_misses[0].reason in page.locator(".details:visible").inner_text()
 
 
 def test_hostile_names_execute_nothing(visit, hostile):
@@ -307,11 +308,11 @@ def test_hostile_names_execute_nothing(visit, hostile):
 
 
 @pytest.mark.parametrize("has_graph", [True, False])
-def test_documents_with_nothing_to_show(visit, has_graph):
-    document = describe(plan_of(nn.Linear(16, 4)), "fused")
-    document = with_graph(document, [node("alone")]) if has_graph else {**document, "graphs": []}
-    assert not boxes(as_svg(document), "after")
-    page = visit(document)
+def test_plans_with_nothing_to_show(visit, has_graph):
+    plan = plan_of(nn.Linear(16, 4))
+    plan = with_graph(plan, [node("alone")]) if has_graph else replace(plan, parts=[])
+    assert not boxes(as_svg(plan, "fused"), "after")
+    page = visit(plan)
     assert page.locator(".counts").inner_text() == "no matches"
     assert ("alone" if has_graph else "No graph was captured") in page.locator("main > section:visible").text_content()
 
@@ -320,8 +321,8 @@ def shown(page):
     return page.locator(".details:visible h2").all_inner_texts()
 
 
-def test_the_selection_lives_in_the_address(visit, document):
-    page = visit(document)
+def test_the_selection_lives_in_the_address(visit, plan):
+    page = visit(plan)
     page.click("nav .match:has-text('gelu_mlp')")
     first, address = shown(page), page.url
     page.reload()
@@ -338,8 +339,8 @@ def test_the_selection_lives_in_the_address(visit, document):
     other.close()
 
 
-def test_an_edge_can_be_followed_and_a_double_click_keeps_the_match(visit, document):
-    page = visit(document)
+def test_an_edge_can_be_followed_and_a_double_click_keeps_the_match(visit, plan):
+    page = visit(plan)
     page.dblclick(".after .fused:has-text('gelu_mlp'):visible")
     assert selected(page, "after") == ["gelu_mlp"]
     lit = [page.locator(f".after .box.{kind} .name").all_text_contents() for kind in ("feeds", "uses")]
@@ -349,8 +350,8 @@ def test_an_edge_can_be_followed_and_a_double_click_keeps_the_match(visit, docum
     assert page.locator(".after .box.feeds .name").all_text_contents() == ["x", "gelu_mlp"]
 
 
-def test_the_keyboard_alone_will_do(visit, document):
-    page = visit(document)
+def test_the_keyboard_alone_will_do(visit, plan):
+    page = visit(plan)
     for key, op in [("j", "rms_norm"), ("j", "gelu_mlp"), ("i", "rms_norm"), ("ArrowDown", "gelu_mlp")]:
         page.keyboard.press(key)
         assert op in shown(page)[0]
@@ -374,7 +375,7 @@ class Broken(Block):
 
 
 def test_a_break_and_all_the_lines_of_a_match_are_shown(visit):
-    page = visit(describe(plan_of(Stack(block=Broken)), "fused"))
+    page = visit(plan_of(Stack(block=Broken)))
     page.click("nav .match:has-text('rms_norm')")
     assert [line.split()[0] for line in page.locator(".current:visible").all_inner_texts()] == [
         "square",
@@ -393,7 +394,7 @@ def test_like_matches_are_told_apart_and_fusions_are_listed(visit):
         qwen.inputs(dtype=torch.bfloat16),
         Options("ascend", preview=True, keep_graphs=True),
     )
-    page = visit(describe(plan, "fused"))
+    page = visit(plan)
     rows = page.locator("nav .match[data-view=g1]").all_inner_texts()
     assert len(set(rows)) == len(rows) > 15 and not any("line" in row.split() for row in rows)
     page.keyboard.press("r")
