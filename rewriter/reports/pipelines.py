@@ -8,19 +8,6 @@ from typing import Any
 from rewriter.reports.report import Component, Report
 from rewriter.reports.summary import in_words
 
-_LISTS = (
-    "matches",
-    "near_misses",
-    "tuned",
-    "fallbacks",
-    "untouched",
-    "fusions",
-    "unchecked",
-    "compiles",
-    "precision",
-    "budget",
-    "passes",
-)
 _MAIN = "transformer"  # its regions' names need no prefix
 
 
@@ -32,7 +19,7 @@ def merged(reports: Mapping[str, Report], kinds: Mapping[str, str]) -> Report:
     first = next((report for report in every if report.backend), every[0])
     lists: dict[str, Any] = {
         field: [replace(x, component=name) for name, report in reports.items() for x in getattr(report, field)]
-        for field in _LISTS
+        for field in {field for report in every for field, value in vars(report).items() if _holds_records(value)}
     }
     return replace(
         first,
@@ -45,6 +32,10 @@ def merged(reports: Mapping[str, Report], kinds: Mapping[str, str]) -> Report:
         pieces={_full(name, path): x for name, report in reports.items() for path, x in report.pieces.items()},
         components=[_component(name, kind, reports.get(name)) for name, kind in kinds.items()],
     )
+
+
+def _holds_records(value: object) -> bool:
+    return isinstance(value, list) and any(hasattr(item, "component") for item in value)
 
 
 def _full(component: str, path: str) -> str:
