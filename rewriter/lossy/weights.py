@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from rewriter._torch.tensors import version
 from rewriter.cache.disk import digest
+from rewriter.plan.graph import dotted
 
 # A weight that has other memory and other values on this many calls in a row is a placeholder between the calls.
 _OFFLOADED = 2
@@ -59,7 +60,7 @@ class Slots:
 
     def _search(self) -> None:
         slots = [
-            Slot(".".join(filter(None, [inner, name])), owner, name)
+            Slot(dotted(inner, name), owner, name)
             for inner, owner in self._module.named_modules(prefix=self._path)
             for name, x in owner.named_parameters(recurse=False)
             if x.dim() == 2

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from rewriter._torch import pytree
-
-ALLOWED_RATIO = 1.5
-FLOOR = 1e-5  # fp32 sums in another order differ by this much, however exact the original happened to be
+from rewriter.plan.precision import ALLOWED_RATIO, FLOOR
 
 
 class Judgement(NamedTuple):

@@ -7,8 +7,9 @@ from typing import Any
 from rewriter.numerics.bisection import Culprit, approximations
 from rewriter.numerics.check import Compiled
 from rewriter.numerics.lockstep import compare_sites
-from rewriter.numerics.tolerance import FLOOR, TOLERANCE
-from rewriter.plan.graph import NO_BACKEND, PLAIN, Site
+from rewriter.numerics.tolerance import TOLERANCE
+from rewriter.plan.graph import NO_BACKEND, PLAIN, Site, dotted
+from rewriter.plan.precision import FLOOR
 from rewriter.reports.report import Report
 from rewriter.reports.verification import Fault, GraphCheck, SiteCheck, Verification
 
@@ -30,7 +31,7 @@ class Checker:
     def _check_sites(self, region: str, graph: Compiled, inputs: Sequence[Any]) -> None:
         assert graph.snapshots
         for site, errors in compare_sites(graph.plan, graph.snapshots, inputs):
-            module = ".".join(filter(None, [region, site.place.module]))
+            module = dotted(region, site.place.module)
             is_right = TOLERANCE.allows(errors.kernel, errors.original)
             self.sites.append(SiteCheck(site.op, module, site.place.source, site.kernel, *errors, is_right))
             if not is_right:

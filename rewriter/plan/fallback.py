@@ -77,6 +77,8 @@ class Kind(str, Enum):
 class Fallback:
     kind: Kind
     reason: str
+    module: str = ""  # these two are filled in for a report
+    component: str = ""
 
 
 class Reporting:

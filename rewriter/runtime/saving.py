@@ -12,7 +12,7 @@ from rewriter.cache.key import Unstorable
 from rewriter.cache.requirements import first_difference, release
 from rewriter.errors import RewriteError
 from rewriter.plan.fallback import Kind, Trait
-from rewriter.plan.graph import Plan
+from rewriter.plan.graph import Plan, dotted
 from rewriter.platforms.registry import platform_named
 from rewriter.runtime.region import Region, State
 from rewriter.runtime.session import Session
@@ -23,7 +23,7 @@ def save(sessions: Mapping[str, Session], path: Path) -> dict[str, str]:
     saved, lacking = {}, dict[str, str]()
     for name, session in sessions.items():
         saved[name], reasons = _packed(session)
-        lacking |= {".".join(filter(None, [name, region])): reason for region, reason in reasons.items()}
+        lacking |= {dotted(name, region): reason for region, reason in reasons.items()}
     if not any(model.needs for model in saved.values()):
         raise RewriteError(f"nothing can be saved: {next(iter(lacking.values()), 'the model has not been called yet')}")
     bundle.write(path, saved)

@@ -51,7 +51,7 @@ def test_the_fastest_runs_and_the_others_say_how_they_measured(on, first, second
 def test_a_kernel_is_timed_on_the_sites_real_operand_and_the_plan_has_its_time(on):
     on(kernel("only"), only=0.05)
     x = LARGE.T
-    (graph,) = preview(Function(lambda x: norm(x + 1)), (x,), None, Options("timed", preview=True)).graphs
+    (graph,) = preview(Function(lambda x: norm(x + 1)), (x,), None, Options("timed", preview=True)).parts[0].graphs
     assert set(clock.calls) == {("only", x.shape, x.stride(), float((x + 1).sum()))}
     assert graph.matches[0].seconds == {"plain": pytest.approx(0.006, 0.5), "only": pytest.approx(0.053, 0.1)}
 

@@ -188,10 +188,13 @@ def test_the_tuner_keeps_the_kernels_that_run_and_agree(flash_attn, on_a_hopper,
     mask = (torch.arange(32) != 1)[None, None, None] if padded else None
     args = torch.randn(1, 4, 16, 16).half(), *torch.randn(2, 1, 2, 32, 16).half(), mask
     model = Function(lambda *args: ops.attention(*args, None, causal, True))
-    (graph,) = preview(model, args, None, Options("cuda", preview=True)).graphs
+    (graph,) = preview(model, args, None, Options("cuda", preview=True)).parts[0].graphs
     (site,) = graph.matches
     assert set(site.seconds) == {"plain", "flash", *["flash_attn_2"] * (not causal)}
-    assert "accuracy policy" in site.declined["cudnn"] and "no kernel for this GPU" in site.declined["efficient"]
+    assert "accuracy policy" in site.declined["cudnn"]
+    assert (
+        site.kernel == "flash" or "no kernel for this GPU" in site.declined["efficient"]
+    )  # after a winner, none is asked
 
 
 class StandInRecorder:
