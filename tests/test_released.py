@@ -1,18 +1,20 @@
 """What was written against a release, or stored by one, still works. stored/make.py wrote the files."""
 
 import copy
+import inspect
 import io
 import json
 import pickle
 import pickletools
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_within_policy
-from toys import COUNTS, Stack
+from helpers import assert_within_policy, error
+from toys import COUNTS, Block, Stack
 from typer.testing import CliRunner
 
 import rewriter
@@ -117,6 +119,21 @@ def test_a_file_in_format_1_gives_its_options_and_its_choice_of_precision(tmp_pa
     rewriter.save(model, tmp_path / "file")
     rewriter.load(rewriter.restore(model), tmp_path / "file", max_compiles=0, strict=True)(saved["x"])
     assert choice() == saved["dtypes"]
+
+
+def test_a_whole_model_keeps_its_choice_of_precision_and_its_rules_patterns():
+    saved = torch.load(STORED.with_name("4c9bf2d") / "int8_model.pt", weights_only=False)
+    torch.testing.assert_close(saved["model"](saved["x"]), saved["expected"], atol=1e-3, rtol=1e-3)
+    report = rewriter.report(saved["model"])
+    assert {linear.dtype for linear in report.precision} == {"int8", "float32"} and report.budget[0].extra_passes == 2
+
+
+def test_exported_code_in_eight_bits_runs():
+    block, x = Block(32), torch.randn(40, 32)
+    graph = runpy.run_path(str(STORED.with_name("4c9bf2d") / "int8_lowered.py"))["blocks"]
+    known = {"x": x, **{name.replace(".", "_"): weight for name, weight in block.named_parameters()}}
+    (result,) = graph(*(known.get(name, len(x)) for name in inspect.signature(graph).parameters))
+    assert 1e-4 < error(result, block(x)) < 0.01
 
 
 def test_a_model_from_a_newer_release_says_so(monkeypatch):

@@ -1,4 +1,7 @@
-"""Arranges a directed graph in rows, with few crossings and straight chains."""
+"""Arranges a directed graph in rows, with few crossings and straight chains.
+
+Graphviz is a compiled package. The pure-Python grandalf and pyelk draw a block twice as wide, or through its boxes.
+"""
 
 from bisect import bisect, insort
 from collections.abc import Iterator, Sequence

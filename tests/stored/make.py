@@ -11,6 +11,7 @@ import types
 from pathlib import Path
 
 import torch
+from rewriter.passes import RULES
 
 import rewriter
 
@@ -38,5 +39,11 @@ with torch.no_grad():
 rewriter.save(lossy, folder / "int8.rw")
 dtypes = {linear.module: linear.dtype for linear in rewriter.report(lossy).precision}
 torch.save({"weights": plain.state_dict(), "x": x, "expected": expected, "dtypes": dtypes}, folder / "int8.pt")
+rewriter.export(plain, folder / "int8_lowered.py", (x,), stage="lowered", precision="int8", disable=["cpp_int8"])
+rule = copy.copy(next(rule for rule in RULES if rule.op.name == "gated_residual"))
+rule.pattern = type(rule).pattern  # on the instance, so that it is pickled
+whole = rewriter.optimize(copy.deepcopy(plain), backend="eager", rules=[rule], precision="int8", max_error=0.002)
+with torch.no_grad():
+    torch.save({"expected": whole(x), "model": whole, "x": x}, folder / "int8_model.pt")
 for file in folder.glob("*.json"):
     file.write_text(file.read_text().replace(f"{Path(torch.__file__).parent.parent}/", ""))

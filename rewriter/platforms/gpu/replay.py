@@ -2,8 +2,8 @@
 
 Like blocks share one compiled graph, whose weights are inputs. So each block gets a recording of its own, filed under
 its weights' addresses: it reads whatever is there now, and cannot be stale. The other inputs and the outputs are
-copied, so a result is never overwritten by a later call. Those copies can cost more than the launches that a recording
-saves, so the first recording at each shape is timed against the compiled graph itself.
+copied, so a result is never overwritten by a later call. Those copies, some 160 MB for a block of Qwen-Image, can cost
+more than the launches that a recording saves. So the first recording at each shape is timed against the graph itself.
 """
 
 import threading
