@@ -1,84 +1,52 @@
-"""What passes, rules, kernels and platforms are written against."""
+"""The public names that passes, rules, kernels and platforms are written against."""
 
-from rewriter._torch.tensors import size_hint
-from rewriter.ir.aliasing import Memory, is_pure, reshapes_in_place, same_value, storages, written_by
-from rewriter.ir.edit import IN_AUTOCAST, erase_unused, replace, replace_all, same_strides
-from rewriter.ir.kernel import Kernel
-from rewriter.ir.nodes import (
-    arguments,
-    aten,
-    broadcasts_to,
-    dtype_name,
-    is_cast,
-    is_conversion,
-    is_reshape,
-    is_tensor,
-    same_shape,
-    same_size,
-    source_of,
-    value,
-)
-from rewriter.ir.passes import Pass, Stage
-from rewriter.ir.pattern import Anything, Exact, Found, Number, Operand, Pattern, Through, as_pattern, call, reshaped
-from rewriter.ir.prologue import HOIST
-from rewriter.ir.refusal import Refusal, require
-from rewriter.ir.rule import Fusion, Match, Rule
-from rewriter.ir.spellings import number, read
-from rewriter.ir.unit import Unit
-from rewriter.ops.op import Op
-from rewriter.platforms.backends import Backend
-from rewriter.platforms.platform import Capability, Platform, Target
-
-__all__ = [
-    "HOIST",
-    "IN_AUTOCAST",
-    "Anything",
-    "Backend",
-    "Capability",
-    "Exact",
-    "Found",
-    "Fusion",
-    "Kernel",
-    "Match",
-    "Memory",
-    "Number",
-    "Op",
-    "Operand",
-    "Pass",
-    "Pattern",
-    "Platform",
-    "Refusal",
-    "Rule",
-    "Stage",
-    "Target",
-    "Through",
-    "Unit",
-    "arguments",
-    "as_pattern",
-    "aten",
-    "broadcasts_to",
-    "call",
-    "dtype_name",
-    "erase_unused",
-    "is_cast",
-    "is_conversion",
-    "is_pure",
-    "is_reshape",
-    "is_tensor",
-    "number",
-    "read",
-    "replace",
-    "replace_all",
-    "require",
-    "reshaped",
-    "reshapes_in_place",
-    "same_shape",
-    "same_size",
-    "same_strides",
-    "same_value",
-    "size_hint",
-    "source_of",
-    "storages",
-    "value",
-    "written_by",
-]
+from rewriter._torch.tensors import size_hint as size_hint
+from rewriter.ir.aliasing import Memory as Memory
+from rewriter.ir.aliasing import reshapes_in_place as reshapes_in_place
+from rewriter.ir.aliasing import same_value as same_value
+from rewriter.ir.aliasing import storages as storages
+from rewriter.ir.aliasing import written_by as written_by
+from rewriter.ir.edit import IN_AUTOCAST as IN_AUTOCAST
+from rewriter.ir.edit import erase_unused as erase_unused
+from rewriter.ir.edit import replace as replace
+from rewriter.ir.edit import replace_all as replace_all
+from rewriter.ir.edit import same_strides as same_strides
+from rewriter.ir.kernel import Kernel as Kernel
+from rewriter.ir.nodes import arguments as arguments
+from rewriter.ir.nodes import aten as aten
+from rewriter.ir.nodes import broadcasts_to as broadcasts_to
+from rewriter.ir.nodes import dtype_name as dtype_name
+from rewriter.ir.nodes import is_cast as is_cast
+from rewriter.ir.nodes import is_conversion as is_conversion
+from rewriter.ir.nodes import is_reshape as is_reshape
+from rewriter.ir.nodes import is_tensor as is_tensor
+from rewriter.ir.nodes import same_shape as same_shape
+from rewriter.ir.nodes import same_size as same_size
+from rewriter.ir.nodes import source_of as source_of
+from rewriter.ir.nodes import value as value
+from rewriter.ir.passes import Pass as Pass
+from rewriter.ir.passes import Stage as Stage
+from rewriter.ir.pattern import Anything as Anything
+from rewriter.ir.pattern import Exact as Exact
+from rewriter.ir.pattern import Found as Found
+from rewriter.ir.pattern import Number as Number
+from rewriter.ir.pattern import Operand as Operand
+from rewriter.ir.pattern import Pattern as Pattern
+from rewriter.ir.pattern import Through as Through
+from rewriter.ir.pattern import as_pattern as as_pattern
+from rewriter.ir.pattern import call as call
+from rewriter.ir.pattern import reshaped as reshaped
+from rewriter.ir.prologue import HOIST as HOIST
+from rewriter.ir.refusal import Refusal as Refusal
+from rewriter.ir.refusal import require as require
+from rewriter.ir.rule import Fusion as Fusion
+from rewriter.ir.rule import Match as Match
+from rewriter.ir.rule import Rule as Rule
+from rewriter.ir.spellings import number as number
+from rewriter.ir.spellings import read as read
+from rewriter.ir.unit import Unit as Unit
+from rewriter.ops.op import Op as Op
+from rewriter.platforms.backends import Backend as Backend
+from rewriter.platforms.platform import Capability as Capability
+from rewriter.platforms.platform import Platform as Platform
+from rewriter.platforms.platform import Target as Target
