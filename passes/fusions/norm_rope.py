@@ -39,17 +39,17 @@ class _InAnyLayout(Pattern):
         for chain in call(aten.permute.default, copy, Anything("back")).match(term, Found()):
             source, there, back = chain.bound.values()
             if [there[axis] % len(there) for axis in back] == list(range(len(there))):
-                yield from self.pattern.match(source, found.cover(list(chain.covered)))
+                yield from self.pattern.match(source, found.cover(chain.covered))
 
 
 def _normed(i: int) -> Pattern:
-    """Heads may be split off, or swapped with the tokens, between the norm and RoPE."""
+    """The norm of stream `i`, after which heads may be split off, or swapped with the tokens."""
     norm = _InAnyLayout(call(ops.rms_norm, Exact(f"x{i}"), Anything(f"weight{i}"), Anything("eps")))
     split = Through(is_reshape, norm).named(f"split{i}")
     return split | call(aten.transpose.int, split, Anything(f"axis{i}"), Anything(f"other_axis{i}"))
 
 
-def _turned(x: Pattern, i: int | str) -> Pattern:
+def _rotated(x: Pattern, i: int | str) -> Pattern:
     return _InAnyLayout(call(ops.rope, x, Exact(f"cos{i}"), Exact(f"sin{i}"), Anything("interleaved")))
 
 
@@ -80,7 +80,7 @@ class _Stream(NamedTuple):
             return 1 if all(axis % self.x.dim() != self.x.dim() - 1 for axis in self.swap) else None
         return 2 if same_shape(self.x.shape[:-1], self.split.shape[:-2]) and self.swap == (0, 0) else None
 
-    def as_turned(self) -> Tensor:
+    def as_rotated(self) -> Tensor:
         x = self.x.unflatten(-1, (-1, int(self.split.size(-1)))) if self.norm_axes == 2 else self.x
         return x if self.swap == (0, 0) else x.transpose(*self.swap)
 
@@ -94,7 +94,7 @@ def _streams(m: Match) -> list[_Stream]:
     return streams
 
 
-def _share(table: Tensor, streams: list[Tensor], axis: int) -> list[Tensor]:
+def _split_table(table: Tensor, streams: list[Tensor], axis: int) -> list[Tensor]:
     """Each stream's part of a table for all of them. The axis counts from the end."""
     if table.dim() < -axis or same_size(table.size(axis), 1):
         return [table] * len(streams)
@@ -109,9 +109,9 @@ def _joins_tokens(m: Match) -> bool:
 class NormRope(Fusion):
     op = norm_rope
     pattern = (
-        _Streams(lambda i: _turned(_normed(i), i) | _normed(i))
-        | _turned(_Streams(_normed), "")
-        | _turned(_normed(0), 0)
+        _Streams(lambda i: _rotated(_normed(i), i) | _normed(i))
+        | _rotated(_Streams(_normed), "")
+        | _rotated(_normed(0), 0)
     )
 
     def resembles(self, m: Match) -> bool:
@@ -124,17 +124,17 @@ class NormRope(Fusion):
 
     def arguments(self, m: Match) -> tuple[Any, ...]:
         streams = _streams(m)
-        tensors, axis = [stream.as_turned() for stream in streams], (m.axis or 0) % m.out.dim() - m.out.dim()
+        tensors, axis = [stream.as_rotated() for stream in streams], (m.axis or 0) % m.out.dim() - m.out.dim()
         tables: Any = [[stream.cos for stream in streams], [stream.sin for stream in streams]]
         if "cos" in m:
-            tables = [_share(table, tensors, axis) for table in (m.cos, m.sin)]
+            tables = [_split_table(table, tensors, axis) for table in (m.cos, m.sin)]
         weights = [stream.weight for stream in streams]
         return tensors, weights, *tables, m.eps, streams[0].norm_axes, m.interleaved, axis
 
 
 class JointRope(Fusion):
     op = joint_rope
-    pattern = _Streams(lambda i: _turned(Exact(f"x{i}"), i))
+    pattern = _Streams(lambda i: _rotated(Exact(f"x{i}"), i))
 
     def resembles(self, m: Match) -> bool:
         return "x1" in m and _joins_tokens(m)

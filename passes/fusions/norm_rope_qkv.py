@@ -41,7 +41,7 @@ class _AttentionOperands(Pattern):
             return
         query, key, val = operands
         for queries, keys in product(*(list(_NORM_ROPE.pattern.match(x, Found())) for x in (query, key))):
-            if (values := _streams_of(val)) and _are_turned_alike(queries, keys):
+            if (values := _streams_of(val)) and _are_rotated_alike(queries, keys):
                 bound = dict(zip(_OPERANDS, operands, strict=True)) | values
                 bound["heads_first"] = arguments(attention)["heads_first"]
                 for prefix, part in (("query", queries), ("key", keys)):
@@ -50,7 +50,7 @@ class _AttentionOperands(Pattern):
 
 
 def _streams_of(val: Node) -> dict[str, Any]:
-    """A lone stream is a view of its projection, and becomes a copy."""
+    """The variables for the values' streams. A lone stream is a view of its projection, and becomes a copy."""
     if val.target == aten.cat.default:
         return {"values": val.args[0], "value_axis": arguments(val)["dim"] % 4 - 4}
     if is_reshape(val) and not Memory(val.graph).writes_to([val]):
@@ -58,7 +58,7 @@ def _streams_of(val: Node) -> dict[str, Any]:
     return {}
 
 
-def _are_turned_alike(queries: Found, keys: Found) -> bool:
+def _are_rotated_alike(queries: Found, keys: Found) -> bool:
     shared = [name for name in queries.bound if name.startswith(_SHARED)]
     same = (same_value(queries.bound[name], keys.bound[name], _TABLE_DEPTH) for name in shared)
     return queries.bound.keys() == keys.bound.keys() and all(same)

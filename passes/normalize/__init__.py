@@ -1,4 +1,6 @@
-"""Exact changes to a graph, in the order in which they run. All but the last come before the rules."""
+"""The passes that change a graph without changing its results, in the order in which they run."""
+
+from rewriter.extend import Pass, Stage
 
 from .aliases import aliases
 from .drop_no_ops import drop_no_ops
@@ -11,13 +13,13 @@ from .real_tables import real_tables
 from .sink_offsets import sink_offsets
 
 PASSES = [
-    aliases,
-    metadata_uses,
-    drop_no_ops,
-    out_of_place,
-    join_writes,
-    sink_offsets,
-    join_slices,
-    drop_padded_taps,
-    real_tables,
+    Pass("aliases", Stage.NORMALIZE, aliases),
+    Pass("metadata_uses", Stage.NORMALIZE, metadata_uses),
+    Pass("drop_no_ops", Stage.NORMALIZE, drop_no_ops),
+    Pass("out_of_place", Stage.NORMALIZE, out_of_place),
+    Pass("join_writes", Stage.NORMALIZE, join_writes),
+    Pass("sink_offsets", Stage.NORMALIZE, sink_offsets),
+    Pass("join_slices", Stage.NORMALIZE, join_slices),
+    Pass("drop_padded_taps", Stage.NORMALIZE, drop_padded_taps),
+    Pass("real_tables", Stage.FUSE, real_tables),
 ]

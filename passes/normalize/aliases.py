@@ -1,6 +1,6 @@
-"""Gives operators that have several names one of them."""
+"""Replaces each alias of an operator, such as `concat` or `swapaxes`, with its canonical name."""
 
-from rewriter.extend import Pass, Stage, Unit, aten
+from rewriter.extend import Unit, aten
 
 _ALIASES = {
     aten.add.Scalar: aten.add.Tensor,
@@ -26,10 +26,7 @@ _ALIASES = {
 }
 
 
-def _aliases(unit: Unit) -> None:
+def aliases(unit: Unit) -> None:
     for node in unit.graph.nodes:
         if node.target in _ALIASES:
             node.target = _ALIASES[node.target]
-
-
-aliases = Pass("aliases", Stage.NORMALIZE, _aliases)

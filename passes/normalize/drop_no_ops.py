@@ -1,21 +1,10 @@
-"""Drops dead code, and calls that return their input: idle casts, idle dropout and full slices."""
+"""Removes dead code, and the casts, dropouts and slices that return their input."""
 
 import sys
 
 from torch.fx import Node
 
-from rewriter.extend import (
-    Pass,
-    Stage,
-    Unit,
-    arguments,
-    aten,
-    erase_unused,
-    is_conversion,
-    reshapes_in_place,
-    source_of,
-    storages,
-)
+from rewriter.extend import Unit, arguments, aten, erase_unused, is_conversion, reshapes_in_place, source_of, storages
 
 
 def _returns_its_input(node: Node) -> bool:
@@ -30,12 +19,9 @@ def _returns_its_input(node: Node) -> bool:
     return False
 
 
-def _drop_no_ops(unit: Unit) -> None:
-    for node in [] if reshapes_in_place(unit.graph) else list(unit.graph.nodes):
-        if _returns_its_input(node):
+def drop_no_ops(unit: Unit) -> None:
+    if not reshapes_in_place(unit.graph):
+        for node in filter(_returns_its_input, list(unit.graph.nodes)):
             node.replace_all_uses_with(source_of(node))
             unit.graph.erase_node(node)
     erase_unused(unit.graph.nodes)
-
-
-drop_no_ops = Pass("drop_no_ops", Stage.NORMALIZE, _drop_no_ops)

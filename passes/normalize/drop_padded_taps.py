@@ -1,37 +1,29 @@
-"""A causal 3D convolution of one frame, as in a video VAE that decodes a picture, spends most of its work on zeros.
+"""Turns a causal 3D convolution of a single frame into a 2D convolution.
 
-It becomes a 2D convolution with the one plane of its weight that meets the frame.
+A video VAE that decodes a picture spends most of its work on padding. Only one plane of the weight meets the frame.
 """
 
 from contextlib import suppress
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from rewriter.extend import Memory, Pass, Refusal, Stage, Unit, arguments, aten, is_tensor, replace, require, value
+from rewriter.extend import Memory, Refusal, Unit, arguments, aten, is_tensor, replace, require, value
 
 
-def _is_one(size: Any) -> bool:
-    return isinstance(size, int) and size == 1
-
-
-def _flatten(conv: Node, pad: Node, memory: Memory) -> None:
+def _to_conv2d(conv: Node, pad: Node, memory: Memory) -> None:
     given, padding = arguments(conv), arguments(pad)
     x, widths = padding["self"], list(padding["pad"])
     is_zeros = padding["mode"] == "constant" and not padding["value"]
     require(is_zeros and len(widths) == 6 and all(type(n) is int and n >= 0 for n in widths), "it pads otherwise")
     left, right, top, bottom, front, back = widths
-    is_one_frame = (
-        value(x).dim() == 5 and _is_one(value(x).size(2)) and value(given["weight"]).size(2) == front + 1 + back
-    )
+    require(value(x).dim() == 5 and isinstance(frames := value(x).size(2), int) and frames == 1, "it is a video")
+    require(value(given["weight"]).size(2) == front + 1 + back, "the result has several frames")
     stride, own_padding, dilation = (
         list(given[name]) * (3 // len(given[name])) for name in ("stride", "padding", "dilation")
     )
-    require(
-        is_one_frame and (left, top) == (right, bottom) and not any(own_padding) and dilation[0] == 1, "taps differ"
-    )
+    require((left, top) == (right, bottom) and not any(own_padding) and dilation[0] == 1, "taps differ")
     require(not memory.writes_to([x, pad]), "its input is written to")
 
     def in_2d(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -45,12 +37,9 @@ def _flatten(conv: Node, pad: Node, memory: Memory) -> None:
     replace(conv, in_2d, x, given["weight"], given["bias"])
 
 
-def _drop_padded_taps(unit: Unit) -> None:
+def drop_padded_taps(unit: Unit) -> None:
     memory = Memory(unit.graph)
     for conv in unit.graph.find_nodes(op="call_function", target=aten.conv3d.default):
         if is_tensor(pad := conv.args[0]) and pad.target == aten.pad.default:
             with suppress(Refusal):
-                _flatten(conv, pad, memory)
-
-
-drop_padded_taps = Pass("drop_padded_taps", Stage.NORMALIZE, _drop_padded_taps)
+                _to_conv2d(conv, pad, memory)

@@ -1,6 +1,7 @@
-"""Edit models slice their tokens apart, modulate or gate each slice, and join them. That is one product on the whole.
+"""Turns arithmetic on slices of a tensor's tokens that are joined again into arithmetic on the whole tensor.
 
-`cat([x[:, :n] * a, x[:, n:] * b], 1)` becomes `x * where(token < n, a, b)`, which is how the rules know it.
+Edit models modulate or gate each slice by a row of its own. `cat([x[:, :n] * a, x[:, n:] * b], 1)` becomes
+`x * where(token < n, a, b)`, which is how the rules know it.
 """
 
 import operator
@@ -15,9 +16,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from rewriter.extend import (
-    Pass,
     Refusal,
-    Stage,
     Unit,
     arguments,
     aten,
@@ -30,16 +29,16 @@ from rewriter.extend import (
     source_of,
     value,
 )
-from rewriter.ir.legality import guard
+from rewriter.ir.legality import require_legal
 
 from .metadata_uses import metadata_uses
 
 _ARITHMETIC = (aten.add.Tensor, aten.mul.Tensor, aten.addcmul.default)
-_CUTS = (aten.slice.Tensor, aten.narrow.default, aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default)
+_SLICES = (aten.slice.Tensor, aten.narrow.default, aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default)
 Build = Callable[[dict[Node, Any]], Any]
 
 
-class _Joining:
+class _Concatenation:
     """Walks the expressions of all the parts of one `cat` together."""
 
     def __init__(self, cat: Node) -> None:
@@ -82,8 +81,8 @@ class _Joining:
         )
 
     def _sliced(self, terms: Sequence[Node]) -> Node | None:
-        """The tensor that these are the slices of, all of them and in order."""
-        whole, *others = {_cut_from(term) for term in terms}
+        """The tensor that `terms` slice up completely and in order, if there is one."""
+        whole, *others = {_sliced_from(term) for term in terms}
         if others or whole is None or not same_shape(value(whole).shape, self.whole.shape):
             return None
         start, x = 0, value(whole)
@@ -100,39 +99,36 @@ class _Joining:
             result = result if row is result else torch.where(is_before, row, result)
         return result
 
-    def made_by(self, build: Build, operands: Sequence[Tensor], cuts: Sequence[Any]) -> Tensor:
-        """Token numbers are cut as the tensor was. Asking its own slices for their lengths would keep them in use."""
+    def on_the_whole(self, build: Build, operands: Sequence[Tensor], cuts: Sequence[Any]) -> Tensor:
+        """The replacement. It slices token numbers for the lengths, since asking the slices would keep them alive."""
         given: dict[Node, Any] = dict(zip(self.operands, operands, strict=True))
-        whole = given[_cut_from(self.slices[0])]
+        whole = given[_sliced_from(self.slices[0])]
         shape = [-1 if axis == self.axis else 1 for axis in range(-whole.dim(), 0)]
         tokens, lengths = torch.arange(whole.size(self.axis), device=whole.device).view(shape), []
         for node, where in zip(self.slices[:-1], cuts, strict=False):
-            piece = _cut(node).target(tokens, *where)  # type: ignore[operator]
-            lengths.append((piece if node is _cut(node) else piece[node.args[1]]).size(self.axis))
+            piece = _slicer(node).target(tokens, *where)  # type: ignore[operator]
+            lengths.append((piece if node is _slicer(node) else piece[node.args[1]]).size(self.axis))
         return build({**given, self.covered[0]: [tokens < end for end in accumulate(lengths)]})
 
 
-def _cut(node: Node) -> Node:
+def _slicer(node: Node) -> Node:
     return source_of(node) if node.target is operator.getitem else node
 
 
-def _cut_from(node: Node) -> Any:
-    cut = _cut(node)
-    return cut.args[0] if cut.target in _CUTS and not cut.kwargs else None
+def _sliced_from(node: Node) -> Any:
+    cut = _slicer(node)
+    return cut.args[0] if cut.target in _SLICES and not cut.kwargs else None
 
 
-def _join_slices(unit: Unit) -> None:
+def join_slices(unit: Unit) -> None:
     for cat in unit.graph.find_nodes(op="call_function", target=aten.cat.default):
         if len(cat.args[0]) > 1 and all(part.target in _ARITHMETIC for part in cat.args[0]):
             with suppress(Refusal):
-                joining = _Joining(cat)
-                require(joining.axis < -1 and joining.whole.is_floating_point(), "it joins no tokens")
-                build = joining.joined(joining.parts)
-                require(bool(joining.slices) and joining.has_rows, "no slice has a row of its own")
-                guard(cat, joining.covered)
-                cuts = [_cut(node).args[1:] for node in joining.slices]
-                replace(cat, partial(joining.made_by, build), list(joining.operands), cuts)
-                metadata_uses.run(unit)
-
-
-join_slices = Pass("join_slices", Stage.NORMALIZE, _join_slices)
+                concatenation = _Concatenation(cat)
+                require(concatenation.axis < -1 and concatenation.whole.is_floating_point(), "it joins no tokens")
+                build = concatenation.joined(concatenation.parts)
+                require(bool(concatenation.slices) and concatenation.has_rows, "no slice has a row of its own")
+                require_legal(cat, concatenation.covered)
+                cuts = [_slicer(node).args[1:] for node in concatenation.slices]
+                replace(cat, partial(concatenation.on_the_whole, build), list(concatenation.operands), cuts)
+                metadata_uses(unit)

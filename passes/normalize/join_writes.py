@@ -1,4 +1,4 @@
-"""Turns a new tensor that is filled piece by piece, as in `out[..., ::2] = a; out[..., 1::2] = b`, into a join."""
+"""Turns a new tensor that is filled piece by piece, as in `out[..., ::2] = a`, into a `cat` or a `stack`."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,9 +10,7 @@ from torch.fx import Node
 
 from rewriter.extend import (
     Memory,
-    Pass,
     Refusal,
-    Stage,
     Unit,
     arguments,
     aten,
@@ -45,7 +43,7 @@ def _span(piece: Node, size: int, as_int: Callable[[Any], int]) -> range:
     return range(size)[given["start"] : given["end"] : given["step"]]
 
 
-def _plan(buffer: Node, pieces: list[Node], as_int: Callable[[Any], int]) -> tuple[list[Node], _Join]:
+def _layout(buffer: Node, pieces: list[Node], as_int: Callable[[Any], int]) -> tuple[list[Node], _Join]:
     """The pieces in order, and how to join them. They must fill the buffer, or the first channels of a clone."""
     kinds = {(piece.target, arguments(piece)["dim"] % value(buffer).dim()) for piece in pieces}
     (target, axis), *others = kinds
@@ -65,7 +63,7 @@ def _plan(buffer: Node, pieces: list[Node], as_int: Callable[[Any], int]) -> tup
     return pieces, lambda parts: torch.stack(list(parts), -1).flatten(-2)
 
 
-def _traced(size: Any) -> int:
+def _hinted(size: Any) -> int:
     require(size_hint(size) is not None, "a size depends on the data")
     return int(size_hint(size))
 
@@ -79,8 +77,8 @@ def _join(buffer: Node, memory: Memory) -> None:
     require(all(user > last for user in buffer.users if user not in writes), "it is read before it is full")
     require(not memory.writes_to([*sources.values(), *filter(None, [original])]), "a piece may change")
     require(all(same_shape(value(x).shape, value(piece).shape) for piece, x in sources.items()), "a piece is broadcast")
-    _plan(buffer, list(writes), _traced)  # a dry run, since the real one pins the sizes
-    pieces, join = _plan(buffer, list(writes), int)
+    _layout(buffer, list(writes), _hinted)  # a dry run, since the real one pins the sizes
+    pieces, join = _layout(buffer, list(writes), int)
 
     def joined(parts: list[Tensor], original: Tensor | None) -> list[Tensor]:
         new = join([x.to(like.dtype) if x.device == like.device else x.to(like.device, like.dtype) for x in parts])
@@ -94,11 +92,8 @@ def _join(buffer: Node, memory: Memory) -> None:
         buffer.graph.erase_node(piece)
 
 
-def _join_writes(unit: Unit) -> None:
+def join_writes(unit: Unit) -> None:
     for node in list(unit.graph.nodes):
         if getattr(node.target, "overloadpacket", None) in _FACTORIES:
             with suppress(Refusal):
                 _join(node, Memory(unit.graph))
-
-
-join_writes = Pass("join_writes", Stage.NORMALIZE, _join_writes)

@@ -1,4 +1,4 @@
-"""Turns `x.mul_(y)` and its like into `x * y` where nothing else can see the write."""
+"""Turns in-place arithmetic, such as `x.mul_(y)`, into its functional form where nothing else sees the write."""
 
 from collections.abc import Hashable
 from functools import cache
@@ -12,8 +12,6 @@ from rewriter._torch.tensors import symbolically
 from rewriter.extend import (
     IN_AUTOCAST,
     Memory,
-    Pass,
-    Stage,
     Unit,
     aten,
     erase_unused,
@@ -26,13 +24,13 @@ from rewriter.extend import (
 
 
 @cache
-def _twin(target: OpOverload) -> OpOverload | None:
-    """The overload that takes the same arguments. Its name may differ: `pow_.Scalar` is `pow.Tensor_Scalar`."""
+def _functional_form(target: OpOverload) -> OpOverload | None:
+    """The out-of-place overload with the same arguments, such as `pow.Tensor_Scalar` for `pow_.Scalar`."""
     name = target.__name__.partition(".")[0]
     packet = getattr(aten, name.removesuffix("_"), None) if name.endswith("_") and target.namespace == "aten" else None
-    for twin in (getattr(packet, overload) for overload in packet.overloads()) if packet else ():
-        if (torch.Tag.pointwise in twin.tags or name == "masked_fill_") and _signature(twin) == _signature(target):
-            return twin
+    for op in (getattr(packet, overload) for overload in packet.overloads()) if packet else ():
+        if (torch.Tag.pointwise in op.tags or name == "masked_fill_") and _signature(op) == _signature(target):
+            return op
     return None
 
 
@@ -53,7 +51,7 @@ def _skip_copy(node: Node, memory: Memory) -> None:
         erase_unused([copy])
 
 
-def _out_of_place(unit: Unit) -> None:
+def out_of_place(unit: Unit) -> None:
     if reshapes_in_place(unit.graph) or unit.graph.find_nodes(op="call_function", target=aten.as_strided.default):
         return  # a view may then reach memory that its source does not show
     memory = Memory(unit.graph)
@@ -69,15 +67,12 @@ def _out_of_place(unit: Unit) -> None:
             and not node.meta.get(IN_AUTOCAST)
             and isinstance(node.target, OpOverload)
             and written_by(node)
-            and (twin := _twin(node.target))
+            and (functional := _functional_form(node.target))
         ):
             old = value(source_of(node))
             with symbolically(old):
-                new = twin(*value(node.args), **value(node.kwargs))
+                new = functional(*value(node.args), **value(node.kwargs))
             if new.dtype == old.dtype and same_strides(new, old):
                 # The fake keeps its storage: aliasing that is assumed and not there only ever refuses.
-                node.target = twin
+                node.target = functional
                 _skip_copy(node, memory)
-
-
-out_of_place = Pass("out_of_place", Stage.NORMALIZE, _out_of_place)

@@ -1,4 +1,4 @@
-"""Keeps complex tensors from the backend, by moving `view_as_real` up to where a table is made.
+"""Moves `view_as_real` up to where a complex table is made, so that the backend sees only real tensors.
 
 A table that is an input of the graph is viewed as real before the backend's code is called.
 """
@@ -11,16 +11,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from rewriter.extend import HOIST, Memory, Pass, Refusal, Stage, Unit, arguments, aten, replace, require, source_of
+from rewriter.extend import HOIST, Memory, Refusal, Unit, arguments, aten, replace, require, source_of
 
 
 def _real(table: Tensor) -> Tensor:
     require(table.is_complex() and not table.is_conj(), "a part of the table is real or conjugated")
     return torch.view_as_real(table)
-
-
-def _axis(table: Tensor, axis: int) -> int:
-    return axis % table.dim()
 
 
 def _reshape(table: Tensor, shape: list[int]) -> Tensor:
@@ -37,11 +33,11 @@ _AS_PAIRS: dict[Any, Callable[..., Tensor]] = {
     aten.complex.default: lambda re, im: torch.stack(torch.broadcast_tensors(re, im), -1),
     aten.view_as_complex.default: lambda pairs: pairs,
     aten.unsqueeze.default: lambda t, axis: _real(t).unsqueeze(axis % (t.dim() + 1)),
-    aten.slice.Tensor: lambda t, axis, *span: aten.slice(_real(t), _axis(t, axis), *span),
-    aten.select.int: lambda t, axis, index: _real(t).select(_axis(t, axis), index),
-    aten.transpose.int: lambda t, a, b: _real(t).transpose(_axis(t, a), _axis(t, b)),
+    aten.slice.Tensor: lambda t, axis, *span: aten.slice(_real(t), axis % t.dim(), *span),
+    aten.select.int: lambda t, axis, index: _real(t).select(axis % t.dim(), index),
+    aten.transpose.int: lambda t, a, b: _real(t).transpose(a % t.dim(), b % t.dim()),
     aten.index.Tensor: lambda t, indices: aten.index(_real(t), indices),
-    aten.cat.default: lambda ts, axis: torch.cat([_real(t) for t in ts], _axis(ts[0], axis)),
+    aten.cat.default: lambda ts, axis: torch.cat([_real(t) for t in ts], axis % ts[0].dim()),
     aten.expand.default: lambda t, shape, _: _real(t).expand(*shape, 2),
     aten.view.default: _reshape,
     aten.reshape.default: _reshape,
@@ -62,11 +58,8 @@ def _move_up(view: Node, memory: Memory) -> None:
                     _move_up(node, memory)
 
 
-def _real_tables(unit: Unit) -> None:
+def real_tables(unit: Unit) -> None:
     memory = Memory(unit.graph)
     for view in unit.graph.find_nodes(op="call_function", target=aten.view_as_real.default):
         if view.users:
             _move_up(view, memory)
-
-
-real_tables = Pass("real_tables", Stage.FUSE, _real_tables)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from rewriter.extend import Memory, Pass, Refusal, Stage, Unit, aten, is_reshape, is_tensor, replace, source_of
+from rewriter.extend import Memory, Refusal, Unit, aten, is_reshape, is_tensor, replace, source_of
 
 _ANY_STRIDES: dict[Any, Any] = {aten.view.default: aten.reshape.default, aten.view_as.default: aten.reshape_as.default}
 
@@ -27,11 +27,8 @@ def _reshape_then_add(view: Node, add: Node) -> None:
         replace(view, swapped, add.args[0], *view.args[1:])
 
 
-def _sink_offsets(unit: Unit) -> None:
+def sink_offsets(unit: Unit) -> None:
     memory = Memory(unit.graph)
     for view in list(unit.graph.nodes):
         if is_reshape(view) and _is_offset(add := source_of(view)) and not memory.writes_to([add, source_of(add)]):
             _reshape_then_add(view, add)
-
-
-sink_offsets = Pass("sink_offsets", Stage.NORMALIZE, _sink_offsets)

@@ -19,20 +19,21 @@ from torch.fx.node import map_arg
 from rewriter.extend import Found, Pattern, aten, is_cast, is_tensor, number, source_of, value
 from rewriter.ops import ACTIVATIONS
 
-_SMOOTH = {
-    *(aten.add.Tensor, aten.sub.Tensor, aten.rsub.Scalar, aten.mul.Tensor, aten.div.Tensor, aten.addcmul.default),
-    *(aten.neg.default, aten.square.default, aten.pow.Tensor_Scalar, aten.reciprocal.default),
-    *(aten.tanh.default, aten.sigmoid.default, aten.exp.default, aten.erf.default),
-    *(aten.gelu.default, aten.silu.default),
-}
+from .paths import path_to
+
+_ARITHMETIC = {aten.add.Tensor, aten.sub.Tensor, aten.rsub.Scalar, aten.mul.Tensor, aten.div.Tensor, aten.neg.default}
+_RATIONAL = {aten.addcmul.default, aten.square.default, aten.pow.Tensor_Scalar, aten.reciprocal.default}
+_CURVES = {getattr(aten, name).default for name in ("tanh", "sigmoid", "exp", "erf", "gelu", "silu")}
+_SMOOTH = _ARITHMETIC | _RATIONAL | _CURVES
 _SAME = 2e-6  # lets sqrt(2 / pi) be written with six digits
 _SAME_IN_FP64 = 1e-13
 _CLOSE = 0.03  # takes in the other approximations of GELU
 _MOST_NODES = 48
-_LOOKS, _MOST_SPOTS = 10, 2000  # each look is eight times as close as the one before
+_REFINEMENTS, _MOST_INTERVALS = 10, 2000  # each grid is eight times as fine as the one before
 
 
-def _inputs(term: Any) -> list[Node]:
+def inputs_of(term: Any) -> list[Node]:
+    """The operands of a smooth elementwise operator, without its constants; none if `term` is anything else."""
     if is_cast(term):
         return [term.args[0]]
     if not isinstance(term, Node) or term.target not in _SMOOTH:
@@ -43,45 +44,38 @@ def _inputs(term: Any) -> list[Node]:
 
 
 def _path(term: Node, source: Node) -> set[Node] | None:
-    """The nodes that make `term` out of `source` alone."""
-    path: set[Node] = set()
-    pending = [term]
-    while pending:
-        if (node := pending.pop()) is not source and node not in path:
-            if node < source or len(path) == _MOST_NODES or not (inputs := _inputs(node)):
-                return None
-            path.add(node)
-            pending += inputs
-    return path
+    return path_to(term, lambda x: x is source, lambda x: [] if x < source else inputs_of(x), _MOST_NODES)
 
 
-def _points(dtype: torch.dtype) -> Tensor:
+def _whole_range(dtype: torch.dtype) -> Tensor:
     largest = min(torch.finfo(dtype).max, 1e100)  # whose cube float64 still holds
     sizes = torch.logspace(-12, math.log10(largest), 1000, dtype=torch.float64, device="cpu")
-    return torch.cat([sizes, -sizes, _near()]).sort().values
+    return torch.cat([sizes, -sizes, _near_zero()]).sort().values
 
 
-def _range(dtype: torch.dtype) -> float:
+def _largest(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).max if dtype.is_floating_point else 0
 
 
-def _near() -> Tensor:
+def _near_zero() -> Tensor:
     return torch.linspace(-12.01, 12, 400, dtype=torch.float64, device="cpu")
 
 
-def _closer_look(x: Tensor, intermediates: Iterable[Tensor]) -> Tensor:
+def _refined(x: Tensor, intermediates: Iterable[Tensor]) -> Tensor:
     """More points around each one where a value changes its sign, or is smaller than at both neighbours."""
-    is_telling = torch.zeros(len(x) - 2, dtype=torch.bool, device="cpu")
+    is_critical = torch.zeros(len(x) - 2, dtype=torch.bool, device="cpu")
     for y in intermediates:
         before, here, after = y[:-2], y[1:-1], y[2:]
         is_dip = here.abs() < torch.maximum(before.abs(), after.abs()) * (1 - 1e-9)
-        is_telling |= (is_dip & (here.abs() <= torch.minimum(before.abs(), after.abs()))) | (before * here < 0)
+        is_critical |= (is_dip & (here.abs() <= torch.minimum(before.abs(), after.abs()))) | (before * here < 0)
     shares = torch.linspace(0, 1, 17, dtype=torch.float64, device="cpu")
-    return torch.lerp(x[:-2, None][is_telling], x[2:, None][is_telling], shares)[:_MOST_SPOTS].unique()
+    return torch.lerp(x[:-2, None][is_critical], x[2:, None][is_critical], shares)[:_MOST_INTERVALS].unique()
 
 
 @dataclass(frozen=True)
 class Activation:
+    """The elementwise function that takes `source` to `node`."""
+
     node: Node
     source: Node
 
@@ -101,22 +95,22 @@ class Activation:
 
     @cached_property
     def _distances(self) -> dict[str, float]:
-        y = self._values(x := _near())[self.node]
+        y = self._values(x := _near_zero())[self.node]
         return {name: float((y - function(x)).abs().max()) for name, function in ACTIVATIONS.items()}
 
     def _is_everywhere(self, function: Callable[[Tensor], Tensor], tolerance: float) -> bool:
-        """Where the model's own form gives NaN, as `exp(x) / (1 + exp(x))` does far out, any value will do."""
-        dtype = max(value(self.source).dtype, value(self.node).dtype, key=_range)
-        x = _near().to(dtype)  # some steps are there for their rounding, as in `(x + 2**23) - 2**23`
+        """Whether it equals `function` wherever it is not NaN, as `exp(x) / (1 + exp(x))` is far out."""
+        dtype = max(value(self.source).dtype, value(self.node).dtype, key=_largest)
+        x = _near_zero().to(dtype)  # some steps are there for their rounding, as in `(x + 2**23) - 2**23`
         rounding = tolerance + 4 * torch.finfo(dtype).eps * (1 + x.abs())
         if ((self._values(x)[self.node] - function(x.double())).abs() > rounding).any():
             return False
-        x = _points(dtype)
-        for _ in range(_LOOKS):
+        x = _whole_range(dtype)
+        for _ in range(_REFINEMENTS):
             values, expected = self._values(x), function(x)
             if ((values[self.node] - expected).abs() > tolerance * (expected.abs() + x.abs().clamp(max=1))).any():
                 return False
-            if len(x := _closer_look(x, values.values())) < 3:
+            if len(x := _refined(x, values.values())) < 3:
                 break
         return True
 
@@ -133,7 +127,7 @@ class Activation:
 
 @dataclass
 class Elementwise(Pattern):
-    """Any smooth function of `source`. Binds `name` to a Activation."""
+    """Any smooth function of `source`. Binds `name` to an Activation."""
 
     source: Pattern
     name: str
@@ -141,8 +135,8 @@ class Elementwise(Pattern):
     def match(self, term: Any, found: Found) -> Iterator[Found]:
         source = term
         for _ in range(16):
-            if not (inputs := _inputs(source)) or not is_tensor(source := inputs[0]):
+            if not (inputs := inputs_of(source)) or not is_tensor(source := inputs[0]):
                 return
             if (path := _path(term, source)) is not None and value(term).is_floating_point():
-                for bound in self.source.match(source, found.cover(list(path))):
+                for bound in self.source.match(source, found.cover(path)):
                     yield from bound.bind(self.name, Activation(term, source))

@@ -31,6 +31,8 @@ from rewriter.extend import (
     value,
 )
 
+from .paths import path_to
+
 _MOST_MOVES = 64
 _JOINS = {aten.cat.default, aten.stack.default}
 _MOVES = _JOINS | {
@@ -51,7 +53,7 @@ _MOVES = _JOINS | {
 }
 
 
-def _inputs(term: Any) -> list[Node]:
+def inputs_of(term: Any) -> list[Node]:
     """The tensors that `term` rearranges; none if it does anything else."""
     if not isinstance(term, Node):
         return []
@@ -61,18 +63,8 @@ def _inputs(term: Any) -> list[Node]:
     return list(term.args[0]) if term.target in _JOINS else [term.args[0]]  # type: ignore[arg-type,list-item]
 
 
-def _path(term: Any, sources: Sequence[Node]) -> list[Node] | None:
-    """The nodes that make `term` out of `sources` alone."""
-    path: dict[Node, None] = {}
-    pending = [term]
-    while pending:
-        node = pending.pop()
-        if not any(same_value(node, source) for source in sources) and not (isinstance(node, Node) and node in path):
-            if not (inputs := _inputs(node)) or len(path) == _MOST_MOVES:
-                return None
-            path[node] = None
-            pending += inputs
-    return list(path)
+def _path(term: Node, sources: Sequence[Node]) -> set[Node] | None:
+    return path_to(term, lambda node: any(same_value(node, source) for source in sources), inputs_of, _MOST_MOVES)
 
 
 class _OtherAxis(Exception):
@@ -80,7 +72,7 @@ class _OtherAxis(Exception):
 
 
 @dataclass(frozen=True)
-class Arrangement:
+class ChannelMap:
     """Where the channels of `sources` are in `node`. The first `rank` axes must pass through untouched."""
 
     node: Node
@@ -90,7 +82,7 @@ class Arrangement:
     _results: dict[Node, Any] = field(default_factory=dict)
 
     def __eq__(self, other: Any) -> bool:
-        return isinstance(other, Arrangement) and same_value(self.node, other.node)
+        return isinstance(other, ChannelMap) and same_value(self.node, other.node)
 
     @property
     def value(self) -> Tensor:
@@ -122,10 +114,10 @@ class Arrangement:
                 return torch.arange(first, first + count, device="cpu").reshape(self._shape(source))
             first += count
         if is_reshape(node) or is_cast(node):
-            return self._run(_inputs(node)[0]).reshape(self._shape(node))
+            return self._run(inputs_of(node)[0]).reshape(self._shape(node))
         if node.target is not operator.getitem and min(self._axes(node), default=self.rank) < self.rank:
             raise _OtherAxis
-        moved = _inputs(node)
+        moved = inputs_of(node)
         args, kwargs = map_arg(
             (node.args, node.kwargs), lambda n: self._run(n) if n in moved else self._fixed(value(n))
         )
@@ -146,7 +138,7 @@ class Arrangement:
     @staticmethod
     def _axes(node: Node) -> list[int]:
         given = arguments(node)
-        rank = value(_inputs(node)[0]).dim() + (node.target == aten.stack.default)
+        rank = value(inputs_of(node)[0]).dim() + (node.target == aten.stack.default)
         if node.target == aten.permute.default:
             return [to for to, axis in enumerate(given["dims"]) if to != axis % rank]
         axes = [given[name] for name in ("dim", "dim0", "dim1") if name in given]
@@ -155,7 +147,7 @@ class Arrangement:
 
 @dataclass
 class Channels(Pattern):
-    """Any rearrangement of the channels of `x` into the last `axes` axes. Binds `name` to an Arrangement."""
+    """Any rearrangement of the channels of `x` into the last `axes` axes. Binds `name` to a ChannelMap."""
 
     x: Operand
     name: str
@@ -165,14 +157,14 @@ class Channels(Pattern):
         if not is_tensor(term) or (rank := value(term).dim() - self.axes) < 0:
             return
         ancestors = [term]
-        while (inputs := _inputs(ancestors[-1])) and len(ancestors) <= _MOST_MOVES:
+        while (inputs := inputs_of(ancestors[-1])) and len(ancestors) <= _MOST_MOVES:
             ancestors.append(inputs[0])
         # A source with one channel axis makes the tidiest op, so those are tried first.
         for candidate in sorted(filter(is_tensor, ancestors), key=lambda node: value(node).dim() != rank + 1):
             for bound in self.x.match(candidate, found):
                 source = bound.bound[self.x.name]
                 if value(source).dim() > rank and (path := _path(term, [source])) is not None:
-                    yield from bound.cover(path).bind(self.name, Arrangement(term, [source], rank))
+                    yield from bound.cover(path).bind(self.name, ChannelMap(term, [source], rank))
 
 
 @dataclass
@@ -188,17 +180,17 @@ class Joined(Pattern):
         for inner in self.pattern.match(term, found):
             sources = [inner.bound[part] for part in self.parts]
             if all(map(is_tensor, sources)) and _path(term, sources) is not None:
-                yield from inner.bind(self.name, Arrangement(term, sources, value(sources[0]).dim() - self.axes))
+                yield from inner.bind(self.name, ChannelMap(term, sources, value(sources[0]).dim() - self.axes))
 
 
-def pin(*arrangements: Arrangement | None) -> None:
-    """Guards on the sizes that they assumed. Only for a likely match, as a pinned length recompiles when it changes."""
-    for arrangement in filter(None, arrangements):
-        for size in arrangement.assumed if arrangement.numbers else ():
+def specialize(*maps: ChannelMap | None) -> None:
+    """Guards on the sizes that they assumed. Only for a likely match, since another size then recompiles."""
+    for channel_map in filter(None, maps):
+        for size in channel_map.assumed if channel_map.numbers else ():
             int(size)
 
 
-def is_run(numbers: list[int]) -> bool:
+def is_even_range(numbers: list[int]) -> bool:
     """Whether `numbers` are an even count of consecutive channels, in order and not negated."""
     if not numbers or numbers[0] < 0 or len(numbers) % 2:
         return False
@@ -206,10 +198,11 @@ def is_run(numbers: list[int]) -> bool:
 
 
 def paired(first: list[int], second: list[int], interleaved: bool) -> list[int]:
+    """The channels of both lists, alternating or one list after the other."""
     return [n for pair in zip(first, second, strict=False) for n in pair] if interleaved else first + second
 
 
-def take(x: Tensor, rank: int, run: Sequence[int]) -> Tensor:
+def slice_channels(x: Tensor, rank: int, run: Sequence[int]) -> Tensor:
     """The consecutive channels `run` of x, on one axis."""
     flat = x.flatten(rank) if x.dim() > rank + 1 else x
     return flat if len(run) == flat.size(-1) else flat[..., run[0] - 1 : run[-1]]

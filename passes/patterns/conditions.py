@@ -20,11 +20,12 @@ class Where(Pattern):
         return (inner for inner in self.pattern.match(term, found) if self.holds(term))
 
 
+def require_floating(what: str, x: Tensor) -> None:
+    require(x.is_floating_point(), f"{what} is not a real floating-point tensor")
+
+
 def require_per_channel(what: str, tensor: Tensor, x: Tensor) -> None:
-    """One value for each channel of x; along the other axes it may vary or broadcast."""
-    require(tensor.is_floating_point(), f"{what} is not a real floating-point tensor")
+    """Refuses unless `tensor` has one value for each channel of x. Along the other axes it may vary or broadcast."""
+    require_floating(what, tensor)
     require(broadcasts_to(tensor, x), f"{what} broadcasts the input to a larger shape")
-    require(
-        tensor.dim() > 0 and same_size(tensor.size(-1), x.size(-1)),
-        f"{what} does not run along the last axis",
-    )
+    require(tensor.dim() > 0 and same_size(tensor.size(-1), x.size(-1)), f"{what} does not run along the last axis")

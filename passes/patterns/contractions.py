@@ -28,12 +28,13 @@ def subscripts(equation: str, ranks: list[int]) -> list[list[str]] | None:
     return [[axis for letter in name for axis in (dots if letter == "." else letter)] for name in (*names, result)]
 
 
-def read_einsum(expr: Any) -> tuple[Sequence[Node], list[list[str]]] | None:
-    """The two operands of an einsum, and its `subscripts`."""
-    if expr is None or expr.target != aten.einsum.default or len(operands := expr.args[1]) != 2:
-        return None
-    names = subscripts(expr.args[0], [value(x).dim() for x in operands])
-    return (operands, names) if names else None
+def einsum_orders(expr: Any) -> Iterator[tuple[Sequence[Node], list[list[str]]]]:
+    """The two operands of an einsum with its `subscripts`, as written and then exchanged. Nothing for another call."""
+    is_einsum = expr is not None and expr.target == aten.einsum.default and len(operands := expr.args[1]) == 2
+    if is_einsum and (names := subscripts(expr.args[0], [value(x).dim() for x in operands])):
+        left, right, result = names
+        yield operands, [left, right, result]
+        yield operands[::-1], [right, left, result]
 
 
 @dataclass(frozen=True)
@@ -45,14 +46,8 @@ class Axes:
     def is_in_order(self, name: str) -> bool:
         return self.orders[name] == sorted(self.orders[name])
 
-    def _ordered(self, name: str, x: Tensor) -> Tensor:
+    def ordered(self, name: str, x: Tensor) -> Tensor:
         return x if self.is_in_order(name) else x.permute(self.orders[name])
-
-    def rows(self, left: Tensor) -> Tensor:
-        return self._ordered("left", left)
-
-    def columns(self, right: Tensor) -> Tensor:
-        return self._ordered("right", right)
 
     def result(self, product: Tensor) -> Tensor:
         order = self.orders["result"]
@@ -82,14 +77,9 @@ class Contraction(Pattern):
 
     def match(self, term: Any, found: Found) -> Iterator[Found]:
         expr, covered = read(term)
-        if expr is None:
-            return
-        options: list[tuple[Any, Axes | None]] = []
-        if expr.target in _MATMULS and min(value(x).dim() for x in expr.args) > 1:
+        options = [(pair, _axes(a, b, result, self.leader)) for pair, (a, b, result) in einsum_orders(expr)]
+        if expr and expr.target in _MATMULS and min(value(x).dim() for x in expr.args) > 1:
             options = [(expr.args, Axes({"left": [], "right": [], "result": []}))]
-        elif einsum := read_einsum(expr):
-            operands, (a, b, result) = einsum
-            options = [(operands, _axes(a, b, result, self.leader)), (operands[::-1], _axes(b, a, result, self.leader))]
         for pair, axes in options:
             if axes:
                 for inner in as_pattern([self.left, self.right]).match(pair, found.cover(covered)):

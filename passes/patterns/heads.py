@@ -11,18 +11,23 @@ from rewriter.ir.nodes import axis_order
 
 
 @dataclass
-class Swapped(Pattern):
-    """`pattern` with the head and token axes exchanged."""
+class Transposed(Pattern):
+    """`pattern` with two of its axes exchanged. It must have `rank` axes, if that is given."""
 
     pattern: Pattern
+    axes: tuple[int, int] = (-2, -1)
+    rank: int | None = None
 
     def match(self, term: Any, found: Found) -> Iterator[Found]:
-        if axis_order(term) == [0, 2, 1, 3]:
-            yield from self.pattern.match(term.args[0], found.cover([term]))
+        order, (a, b) = axis_order(term), self.axes
+        if len(order) > 1 and self.rank in (None, len(order)):
+            order[a], order[b] = order[b], order[a]
+            if order == sorted(order):
+                yield from self.pattern.match(term.args[0], found.cover([term]))
 
 
 @dataclass
-class Shared(Pattern):
+class RepeatedHeads(Pattern):
     """`pattern` with each head, on `axis`, repeated for a group of neighbouring query heads; or as it is."""
 
     pattern: Pattern
@@ -50,14 +55,3 @@ class Shared(Pattern):
             (term, [size * copies if axis == self.axis else size for axis, size in enumerate(shape)]),
         ]
         return [term, wide, narrow] if all(same_shape(value(n).shape, s) for n, s in expected) else []
-
-
-@dataclass
-class Transposed(Pattern):
-    """`pattern` with its last two axes exchanged."""
-
-    pattern: Pattern
-
-    def match(self, term: Any, found: Found) -> Iterator[Found]:
-        if (order := axis_order(term)) and order == [*range(len(order) - 2), len(order) - 1, len(order) - 2]:
-            yield from self.pattern.match(term.args[0], found.cover([term]))

@@ -24,14 +24,14 @@ from rewriter.extend import (
     value,
 )
 
-from .contractions import read_einsum
+from .contractions import einsum_orders
 
 _LINEARS = (aten.linear.default, aten.mm.default, aten.addmm.default)
 
 
 @dataclass
 class _Einsum(Pattern):
-    """One that replaces the last axis of `x` by way of a matrix, which is `weight` or `columns`."""
+    """An einsum that replaces the last axis of `x` by way of a matrix, which is `weight` or `columns`."""
 
     x: Pattern
     weight: Pattern
@@ -39,10 +39,7 @@ class _Einsum(Pattern):
 
     def match(self, term: Any, found: Found) -> Iterator[Found]:
         expr, covered = read(term)
-        if not (einsum := read_einsum(expr)):
-            return
-        operands, (*names, result) = einsum
-        for pair, (rows, matrix) in ((operands, names), (operands[::-1], names[::-1])):
+        for pair, (rows, matrix, result) in einsum_orders(expr):
             if rows and result and rows[:-1] == result[:-1] and len({*rows, result[-1]}) == len(rows) + 1:
                 for axes, form in (([result[-1], rows[-1]], self.weight), ([rows[-1], result[-1]], self.columns)):
                     if matrix == axes and same_size(value(pair[0]).size(-1), value(pair[1]).size(axes.index(rows[-1]))):
@@ -82,6 +79,7 @@ class Linear:
 
 
 def real_users(node: Node) -> list[Node]:
+    """The users of `node`, looking through casts and reshapes."""
     return [x for user in node.users for x in (real_users(user) if is_cast(user) or is_reshape(user) else [user])]
 
 

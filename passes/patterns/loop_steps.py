@@ -7,7 +7,7 @@ from typing import Any
 
 from rewriter.extend import Found, Pattern, arguments, as_pattern, aten, is_tensor, read, reshaped, same_shape, value
 
-from .contractions import read_einsum, subscripts
+from .contractions import einsum_orders, subscripts
 
 
 @dataclass
@@ -58,12 +58,10 @@ class Einsum(Pattern):
 
     def match(self, term: Any, found: Found) -> Iterator[Found]:
         expr, covered = read(term)
-        if einsum := read_einsum(expr):
-            operands, (a, b, result) = einsum
-            for pair, names in ((operands, [a, b, result]), (operands[::-1], [b, a, result])):
-                wanted = subscripts(self.equation, [value(x).dim() for x in pair])
-                if wanted and _numbered(names) == _numbered(wanted):
-                    yield from as_pattern(list(self.operands)).match(pair, found.cover(covered))
+        for pair, names in einsum_orders(expr):
+            wanted = subscripts(self.equation, [value(x).dim() for x in pair])
+            if wanted and _numbered(names) == _numbered(wanted):
+                yield from as_pattern(list(self.operands)).match(pair, found.cover(covered))
 
 
 def _numbered(names: list[list[str]]) -> list[list[int]]:

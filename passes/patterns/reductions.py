@@ -1,7 +1,7 @@
 """The ways to take a mean, a mean square or a variance over an axis, for the norms to share."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,8 @@ from rewriter.extend import (
     same_shape,
     value,
 )
+
+from .conditions import require_floating
 
 
 @dataclass
@@ -51,15 +53,13 @@ class Reduction:
         return (as_pattern(None) | torch.float32).named(f"{self.name}_dtype")
 
     def kept(self, pattern: Pattern) -> Pattern:
-        """Where an axis that the reduction dropped may be put back."""
+        """`pattern`, after which an axis that the reduction dropped may be put back."""
         return Unsqueezed(pattern, f"{self.name}_restored")
-
-    def _averaged(self, total: Pattern) -> Pattern:
-        return self.kept(total) * Number(f"{self.name}_factor")
 
     def mean(self, x: Pattern) -> Pattern:
         total = call(aten.sum.dim_IntList, x, *self._over(), self._in_fp32())
-        return self.kept(call(aten.mean.dim, x, *self._over(), self._in_fp32())) | self._averaged(total)
+        averaged = self.kept(total) * Number(f"{self.name}_factor")
+        return self.kept(call(aten.mean.dim, x, *self._over(), self._in_fp32())) | averaged
 
     def of_var_mean(self, x: Pattern, index: int) -> Pattern:
         """The variance is result 0 of `torch.var_mean`, and the mean is result 1."""
@@ -93,20 +93,16 @@ class Reduction:
         axes, keepdim, restored, factor, correction = (
             getattr(m, f"{self.name}_{key}") for key in ("axes", "keepdim", "restored", "factor", "correction")
         )
-        require(x.is_floating_point(), "the input is not a real floating-point tensor")
+        require_floating("the input", x)
         require(
             x.dtype != torch.float64 or getattr(m, f"{self.name}_dtype") is None, "it is summed in a lower precision"
         )
-        _require_last_axis(f"the {self.name}", axes, x)
+        named = sorted(axis % max(x.dim(), 1) for axis in axes or range(x.dim()))
+        over = f"axis {named[0]}" if len(named) == 1 else f"axes {named}"
+        require(named == [x.dim() - 1], f"the {self.name} is over {over}, not the last")
         require(bool(keepdim) == (restored is None), f"the {self.name} drops its axis, so it broadcasts along another")
         if factor is not None:
             is_mean = math.isclose(float(factor) * int(x.size(-1)), 1, rel_tol=1e-7)
             require(is_mean, "the sum is not divided by the number of channels")
         is_corrected = correction or (correction is None and f"{self.name}_correction" in m)
         require(not is_corrected, "the variance has Bessel's correction")
-
-
-def _require_last_axis(what: str, axes: Sequence[int] | None, x: Tensor) -> None:
-    named = sorted(axis % max(x.dim(), 1) for axis in axes or range(x.dim()))
-    over = f"axis {named[0]}" if len(named) == 1 else f"axes {named}"
-    require(named == [x.dim() - 1], f"{what} is over {over}, not the last")

@@ -9,7 +9,7 @@ from rewriter.extend import Found, Pattern, arguments
 
 @dataclass
 class VendorCall(Pattern):
-    """By name, because the operator exists only once its package is imported. Binds it, and each of its arguments."""
+    """A call of an operator, given by name since it exists only once its package is imported. Binds all arguments."""
 
     names: Collection[str]
 

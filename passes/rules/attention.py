@@ -5,7 +5,7 @@ from torch import Tensor
 from rewriter import ops
 from rewriter.extend import Anything, Exact, Match, Pattern, Rule, aten, call, require, same_size
 
-from ..patterns.heads import Shared, Swapped
+from ..patterns.heads import RepeatedHeads, Transposed
 
 
 def _sdpa(query: Pattern, key: Pattern, value: Pattern) -> Pattern:
@@ -13,18 +13,23 @@ def _sdpa(query: Pattern, key: Pattern, value: Pattern) -> Pattern:
     return call(aten.scaled_dot_product_attention.default, query, key.named("all_keys"), value, *options)
 
 
+def _swapped(x: Pattern) -> Pattern:
+    """`x` with its heads and tokens exchanged."""
+    return Transposed(x, (1, 2), rank=4)
+
+
 def _tokens_first(x: Pattern) -> Pattern:
-    return Shared(Swapped(Shared(x, axis=2)), axis=1)
+    return RepeatedHeads(_swapped(RepeatedHeads(x, axis=2)), axis=1)
 
 
 query, key, val = Exact("query"), Exact("key"), Exact("value")
+tokens_first = _swapped(_sdpa(_swapped(query), _tokens_first(key), _tokens_first(val)))
+heads_first = _sdpa(query, RepeatedHeads(key, axis=1), RepeatedHeads(val, axis=1))
 
 
 class Attention(Rule):
     op = ops.attention
-    pattern = Swapped(_sdpa(Swapped(query), _tokens_first(key), _tokens_first(val))).named("tokens_first") | _sdpa(
-        query, Shared(key, axis=1), Shared(val, axis=1)
-    )
+    pattern = tokens_first.named("tokens_first") | heads_first
 
     def check(self, m: Match) -> None:
         require(m.dropout == 0, f"it has a dropout of {m.dropout}, which is random")

@@ -22,13 +22,14 @@ from rewriter.extend import (
     same_shape,
     same_size,
 )
+from rewriter.ir.nodes import with_rank
 from rewriter.ops.numerics import autocast_dtype
 
 from ..patterns.contractions import Contraction, scaled
-from ..patterns.heads import Shared, Transposed
+from ..patterns.heads import RepeatedHeads, Transposed
 
 _FACTORS = ("on_query", "on_key", "on_key_late", "on_scores", "on_scores_again", "on_logits")
-query, key = scaled(Exact("query"), "on_query"), scaled(Shared(Exact("key"), axis=1).named("all_keys"), "on_key")
+query, key = scaled(Exact("query"), "on_query"), scaled(RepeatedHeads(Exact("key"), axis=1).named("all_keys"), "on_key")
 keys = scaled(Transposed(key).named("transposed"), "on_key_late") | scaled(Exact("key"), "on_key")
 product = Contraction(query, keys, "first", leader="result")
 bias = Exact("bias") | Exact("bias") * Number("on_bias")  # a product that the graph holds stays as the model made it
@@ -55,14 +56,15 @@ def _scale(m: Match, names: tuple[str, ...]) -> float:
 
 
 def _operands(m: Match) -> list[Tensor]:
-    """Each as `[..., tokens, size]`."""
-    query, key = m.first.rows(m.query), m.first.columns(m.key.mT if "transposed" in m else m.key).mT
-    return [query, key, m.second.columns(m.value)]
+    """The query, key and value, each as `[..., tokens, size]`."""
+    query = m.first.ordered("left", m.query)
+    key = m.first.ordered("right", m.key.mT if "transposed" in m else m.key).mT
+    return [query, key, m.second.ordered("right", m.value)]
 
 
 class WrittenAttention(Rule):
     op = ops.attention
-    pattern = Contraction(weights, Shared(Exact("value"), axis=1).named("all_values"), "second", leader="left")
+    pattern = Contraction(weights, RepeatedHeads(Exact("value"), axis=1).named("all_values"), "second", leader="left")
 
     def resembles(self, m: Match) -> bool:
         return m.first.is_in_order("result") and m.second.is_in_order("left")
@@ -95,23 +97,23 @@ class WrittenAttention(Rule):
     def result(self, m: Match) -> Tensor:
         dtype = reduce(torch.promote_types, (x.dtype for x in (m.query, m.key, m.value)))
         query, key, value = (x.to(dtype) for x in _operands(m))
-        mask, is_spoilt = _bias(m, dtype), None
+        mask, is_nan_row = _bias(m, dtype), None
         if "fill" in m:
             keep = m.keep if "keep" in m else ~m.drop
             keep = keep if "more_drop" not in m else keep & ~m.more_drop
-            keep = keep[(None,) * (query.dim() - keep.dim())]
-            key, is_spoilt, is_zeroed = _without_masked_nans(query, key, keep)
+            keep = with_rank(keep, query.dim())
+            key, is_nan_row, is_zeroed = _without_masked_nans(query, key, keep)
             query, mask = _with_fill(m, query, keep, mask, is_zeroed)
-        mask = None if mask is None else mask[(None,) * (query.dim() - mask.dim())]
+        mask = None if mask is None else with_rank(mask, query.dim())
         out = ops.attention(query, key, value, mask, _scale(m, (*_FACTORS, "after_mask")), False, True)
         if mask is not None and (any(name in m for name in ("bias", "more_bias", "late_bias")) or math.isinf(_fill(m))):
             is_empty = ~(mask if mask.dtype == torch.bool else mask != -math.inf).any(-1, keepdim=True)
-            is_spoilt = is_empty if is_spoilt is None else is_spoilt | is_empty  # SDPA would give zeros
-        return m.second.result(out if is_spoilt is None else out.masked_fill(is_spoilt, math.nan))
+            is_nan_row = is_empty if is_nan_row is None else is_nan_row | is_empty  # SDPA would give zeros
+        return m.second.result(out if is_nan_row is None else out.masked_fill(is_nan_row, math.nan))
 
 
 def _fill(m: Match) -> float:
-    """As the softmax gets it. A factor after the mask may make it overflow."""
+    """The value of masked scores as the softmax gets it. A factor after the mask may make it overflow."""
     fill = m.fill * _scale(m, ("after_mask",))
     return -math.inf if fill < torch.finfo(m.unmasked.dtype).min else fill
 
@@ -123,10 +125,10 @@ def _is_lowest(m: Match) -> bool:
 
 
 def _without_masked_nans(query: Tensor, key: Tensor, keep: Tensor) -> tuple[Tensor, Tensor | None, bool]:
-    """A fill replaces a score that is NaN or infinite, where SDPA's mask is added to it and leaves NaN.
+    """Finite keys; the queries that keep a key with a NaN, if any can; and whether every masked score is now zero.
 
-    So keys that no query keeps become zero, and the others finite. Also returns the queries that keep a key with a NaN,
-    if there can be any, and whether every masked score is now zero.
+    A fill replaces a score that is NaN or infinite, where SDPA's mask is added to it and leaves NaN. So keys that no
+    query keeps become zero, and the others finite.
     """
     is_kept = (keep if same_size(keep.size(-2), 1) else keep.any(-2, keepdim=True)).mT
     if broadcasts_to(is_kept, key):
@@ -142,7 +144,7 @@ def _without_masked_nans(query: Tensor, key: Tensor, keep: Tensor) -> tuple[Tens
 
 
 def _with_fill(m: Match, query: Tensor, keep: Tensor, bias: Tensor | None, is_zeroed: bool) -> tuple[Tensor, Tensor]:
-    """A finite fill replaces the score, where SDPA adds to it. That is the same if the score is zero, or is lost."""
+    """The query and mask for a fill. SDPA adds a finite one, which is exact if the score is zero or rounded away."""
     if math.isinf(fill := _fill(m)):
         return query, keep if bias is None else torch.where(keep, bias, fill)
     if bias is None and _is_lowest(m):  # it shows only in a row with no real keys
@@ -159,7 +161,7 @@ def _with_fill(m: Match, query: Tensor, keep: Tensor, bias: Tensor | None, is_ze
 
 
 def _bias(m: Match, dtype: torch.dtype) -> Tensor | None:
-    """SDPA adds it last, so it takes on the factors that came after it. The model summed them with its scores."""
+    """The sum of the biases, each times the factors that came after it, since SDPA adds it last."""
     factor = _scale(m, ("on_logits", "after_mask"))
     factors = [(m.bias, factor * _scale(m, ("on_bias",))), (m.more_bias, factor), (m.late_bias, 1)]
     given = [(x, factor) for x, factor in factors if x is not None]

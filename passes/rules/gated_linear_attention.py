@@ -116,6 +116,6 @@ class GatedLinearAttention(Rule):
 
 
 def _sequences(m: Match) -> list[Tensor]:
-    """Each with its tokens on the last axis but one."""
+    """The query, key, value and decay, each with its tokens on the last axis but one."""
     pairs = [(getattr(m, name), getattr(m, f"{name}_axis")) for name in ("query", "key", "value", "decay")]
     return [x if x.dim() < 2 or axis == x.dim() - 2 else x.movedim(axis, -2) for x, axis in pairs]

@@ -10,13 +10,12 @@ product = Operand("a") * Operand("b")
 layer_norm = call(aten.layer_norm.default, *map(Anything, "abcdef"))
 rms_norm = call(ops.rms_norm, *map(Anything, "abc")) | call(aten.rms_norm.default, *map(Anything, "abcd"))
 gain = Number("a") + Anything("b")
+gate = Operand("gate").unless(gain | layer_norm | rms_norm)
 
 
 class GatedResidual(Rule):
     op = ops.gated_residual
-    pattern = Operand("x").unless(product) + Operand("gate").unless(gain | layer_norm | rms_norm) * Operand("y").unless(
-        gain | layer_norm
-    )
+    pattern = Operand("x").unless(product) + gate * Operand("y").unless(gain | layer_norm)
 
     def resembles(self, m: Match) -> bool:
         are_floats = all(x.is_floating_point() for x in (m.x, m.gate, m.y))

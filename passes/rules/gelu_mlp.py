@@ -50,7 +50,7 @@ def _is_joined_for_a_linear(node: Node) -> bool:
 
 
 class JoinedGeluMLP(GeluMLP):
-    """Its second linear also takes something else, such as attention's result, and so stays outside the op."""
+    """An MLP whose second linear also takes something else, such as attention's result, and so stays outside."""
 
     pattern = Where(_is_joined_for_a_linear, activated | Elementwise(adapted, "activation"))
 

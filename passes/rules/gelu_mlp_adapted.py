@@ -30,7 +30,7 @@ def _is_quantized(linear: Node) -> bool:
 
 
 class AdaptedGeluMLP(Rule):
-    """The linears stay as they are, and the op is the activation alone."""
+    """The activation alone becomes the op, and the linears stay as they are."""
 
     op = ops.gelu_mlp
     pattern = _BetweenAdapters()

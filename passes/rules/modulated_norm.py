@@ -47,7 +47,7 @@ def _is_added_to(node: Node) -> bool:
 
 
 class ScaledNorm(ModulatedNorm):
-    """With zeros for the shift, so that every kernel and fusion takes it as it is."""
+    """A modulated norm without a shift. It gets zeros for one, so that every kernel and fusion takes it."""
 
     pattern = Where(lambda term: not _is_added_to(term), norm * (Number("one") + scale) | norm + norm * scale)
 

@@ -6,15 +6,12 @@ from torch import Tensor
 from rewriter import ops
 from rewriter.extend import Anything, Match, Number, Operand, Rule, aten, call, require
 
-from ..patterns.conditions import require_per_channel
+from ..patterns.conditions import require_floating, require_per_channel
 from ..patterns.reductions import Reduction
 
 # A norm of `y - mean(y)` is a LayerNorm.
-x, weight, mean = (
-    Operand("x").unless(Operand("y") - Reduction("centre").mean(Operand("y"))),
-    Operand("weight"),
-    Reduction("mean"),
-)
+x = Operand("x").unless(Operand("y") - Reduction("centre").mean(Operand("y")))
+weight, mean = Operand("weight"), Reduction("mean")
 root = call(aten.sqrt.default, mean.kept(mean.mean_square(x) + Number("eps") | mean.mean_square(x)))
 normed = x * mean.kept(call(aten.reciprocal.default, mean.kept(root)))
 
@@ -42,7 +39,7 @@ class StockRMSNorm(Rule):
     )
 
     def check(self, m: Match) -> None:
-        require(m.x.is_floating_point(), "the input is not a real floating-point tensor")
+        require_floating("the input", m.x)
         require(len(m.shape) == 1, f"the norm is over the last {len(m.shape)} axes, not only the last")
 
     def result(self, m: Match) -> Tensor:

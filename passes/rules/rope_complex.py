@@ -18,7 +18,7 @@ from rewriter.extend import (
     same_size,
 )
 
-from ..patterns.channels import Channels, Joined, is_run, paired, per_channel, pin, take
+from ..patterns.channels import Channels, Joined, is_even_range, paired, per_channel, slice_channels, specialize
 
 x = Operand("x")
 viewed = call(aten.view_as_complex.default, Channels(x, "pairs", axes=2))
@@ -33,11 +33,8 @@ product = (call(aten.view_as_real.default, turned) | call(aten.stack.default, pa
 def _channels(m: Match) -> list[int]:
     if "pairs" in m:
         return m.pairs.numbers
-    return (
-        paired(m.real.numbers, m.imaginary.numbers, True)
-        if same_shape(m.real.value.shape, m.imaginary.value.shape)
-        else []
-    )
+    are_alike = same_shape(m.real.value.shape, m.imaginary.value.shape)
+    return paired(m.real.numbers, m.imaginary.numbers, True) if are_alike else []
 
 
 class ComplexRope(Rule):
@@ -45,10 +42,10 @@ class ComplexRope(Rule):
     pattern = Joined(reshaped(product), ["product"], "joined", axes=2)
 
     def resembles(self, m: Match) -> bool:
-        return m.table.is_complex() and is_run(_channels(m)) and bool(m.joined.numbers)
+        return m.table.is_complex() and is_even_range(_channels(m)) and bool(m.joined.numbers)
 
     def check(self, m: Match) -> None:
-        pin(m.pairs, m.real, m.imaginary, m.joined)
+        specialize(m.pairs, m.real, m.imaginary, m.joined)
         require(broadcasts_to(m.table, m.numbers), "the table broadcasts the input to a larger shape")
         has_all_pairs = m.table.dim() > 0 and same_size(m.table.size(-1), m.numbers.size(-1))
         require(has_all_pairs, "the table does not run along the last axis")
@@ -58,4 +55,4 @@ class ComplexRope(Rule):
         pairs = torch.view_as_real(m.table)
         cos, sin = (per_channel(pairs.select(-1, part), True) for part in (0, 1))
         sin = sin if m.conjugate is None else -sin
-        return m.joined.shaped(ops.rope(take(m.x, m.numbers.dim() - 1, _channels(m)), cos, sin, True))
+        return m.joined.shaped(ops.rope(slice_channels(m.x, m.numbers.dim() - 1, _channels(m)), cos, sin, True))

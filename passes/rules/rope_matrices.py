@@ -1,38 +1,33 @@
 """RoPE as a 2x2 matrix for each pair of neighbours, as in FLUX's reference code."""
 
-import torch
 from torch import Tensor
 
 from rewriter import ops
-from rewriter.extend import Match, Operand, Pattern, Rule, as_pattern, aten, call, require, reshaped, same_shape
+from rewriter.extend import Match, Operand, Rule, aten, call, require, reshaped, same_shape
 
-from ..patterns.channels import Channels, Joined, is_run, paired, pin, take
-from ..patterns.conditions import require_per_channel
+from ..patterns.channels import Channels, Joined, is_even_range, paired, per_channel, slice_channels, specialize
+from ..patterns.conditions import require_floating, require_per_channel
 
 x = Operand("x")
 by_columns = Operand("left") * Channels(x, "a", axes=2) + Operand("right") * Channels(x, "b", axes=2)
-by_sum = call(aten.sum.dim_IntList, Operand("matrices") * Channels(x, "pairs", axes=3), as_pattern([-1]))
-
-
-def _flattened(pairs: Pattern) -> Pattern:
-    return Joined(reshaped(pairs.named("turned")), ["turned"], "joined", axes=2)
+by_sum = call(aten.sum.dim_IntList, Operand("matrices") * Channels(x, "pairs", axes=3), [-1])
 
 
 class MatrixRope(Rule):
     op = ops.rope
-    pattern = _flattened(by_columns | by_sum)
+    pattern = Joined(reshaped((by_columns | by_sum).named("turned")), ["turned"], "joined", axes=2)
 
     def resembles(self, m: Match) -> bool:
         source, ends = (m.pairs, [1, 2]) if "pairs" in m else (m.a, [1])
         if not same_shape(source.value.shape[-len(ends) :], ends) or not same_shape(m.turned.shape[-1:], [2]):
             return False
         is_like = "pairs" in m or same_shape(m.a.value.shape, m.b.value.shape)
-        return is_like and is_run(_channels(m)) and bool(m.joined.numbers)
+        return is_like and is_even_range(_channels(m)) and bool(m.joined.numbers)
 
     def check(self, m: Match) -> None:
-        pin(m.pairs, m.a, m.b, m.joined)
+        specialize(m.pairs, m.a, m.b, m.joined)
         source = m.pairs if "pairs" in m else m.a
-        require(m.x.is_floating_point(), "the input is not a real floating-point tensor")
+        require_floating("the input", m.x)
         require(
             same_shape(m.turned.shape[:-1], source.value.shape[: source.rank + 1]), "the matrices enlarge the input"
         )
@@ -43,8 +38,8 @@ class MatrixRope(Rule):
 
     def result(self, m: Match) -> Tensor:
         (m00, m10), (m01, m11) = (column.unbind(-1) for column in _columns(m))
-        cos, sin = (torch.stack(pair, -1).flatten(-2) for pair in ([m00, m11], [-m01, m10]))
-        head = take(m.x, (m.pairs if "pairs" in m else m.a).rank, _channels(m))
+        cos, sin = (per_channel(first, True, second) for first, second in ([m00, m11], [-m01, m10]))
+        head = slice_channels(m.x, (m.pairs if "pairs" in m else m.a).rank, _channels(m))
         return m.joined.shaped(ops.rope(head, cos, sin, True))
 
 

@@ -19,8 +19,8 @@ from rewriter.extend import (
     same_shape,
 )
 
-from ..patterns.channels import Channels, Joined, is_run, paired, per_channel, pin, take
-from ..patterns.conditions import require_per_channel
+from ..patterns.channels import Channels, Joined, is_even_range, paired, per_channel, slice_channels, specialize
+from ..patterns.conditions import require_floating, require_per_channel
 
 x, cos, sin = Operand("x"), Operand("cos"), Operand("sin")
 a, b = Channels(x, "a"), Channels(x, "b")
@@ -38,7 +38,7 @@ join = call(aten.cat.default, parts, Anything("axis")) | call(aten.stack.default
 
 
 def _interleaved(m: Match) -> bool:
-    return is_run(paired(m.a.numbers, m.b.numbers, True))
+    return is_even_range(paired(m.a.numbers, m.b.numbers, True))
 
 
 class PairsRope(Rule):
@@ -49,12 +49,10 @@ class PairsRope(Rule):
         return bool(m.joined.numbers) and m.a.rank == m.b.rank and len(m.a.numbers) == len(m.b.numbers) > 0
 
     def check(self, m: Match) -> None:
-        pin(m.a, m.b, m.joined)
+        specialize(m.a, m.b, m.joined)
         count, interleaved = len(m.a.numbers), _interleaved(m)
-        require(
-            is_run(paired(m.a.numbers, m.b.numbers, interleaved)),
-            "the pairs are neither halves nor neighbours",
-        )
+        channels = paired(m.a.numbers, m.b.numbers, interleaved)
+        require(is_even_range(channels), "the pairs are neither halves nor neighbours")
         outputs = list(range(1, 2 * count + 1))
         in_place = paired(outputs[:count], outputs[count:], interleaved)
         require(m.joined.numbers == in_place, "the pairs are not put back where they were taken from")
@@ -65,18 +63,18 @@ class PairsRope(Rule):
 
 
 class PartialPairsRope(PairsRope):
-    """The same, with the channels that are not rotated in the same `cat`."""
+    """RoPE of the first channels, in one `cat` with those that are not rotated."""
 
     pattern = call(
         aten.cat.default, as_pattern([*forwards, Exact("rest")]) | [*backwards, Exact("rest")], Anything("axis")
     )
 
     def resembles(self, m: Match) -> bool:
-        is_halves = is_run(m.a.numbers + m.b.numbers) and len(m.a.numbers) == len(m.b.numbers)
+        is_halves = is_even_range(m.a.numbers + m.b.numbers) and len(m.a.numbers) == len(m.b.numbers)
         return is_halves and m.axis % m.out.dim() == m.a.rank == m.b.rank == m.out.dim() - 1
 
     def check(self, m: Match) -> None:
-        pin(m.a, m.b, m.joined)
+        specialize(m.a, m.b, m.joined)
         _check_tables(m)
 
     def result(self, m: Match) -> Tensor:
@@ -84,7 +82,7 @@ class PartialPairsRope(PairsRope):
 
 
 def _check_tables(m: Match) -> None:
-    require(m.x.is_floating_point(), "the input is not a real floating-point tensor")
+    require_floating("the input", m.x)
     require_per_channel("the cosine table", m.cos, m.a.value)
     require_per_channel("the sine table", m.sin, m.a.value)
     for first, second in ((m.cos, m.cos_b), (m.sin, m.sin_b)):
@@ -92,6 +90,6 @@ def _check_tables(m: Match) -> None:
 
 
 def _rope(m: Match, interleaved: bool) -> Tensor:
-    head = take(m.x, m.a.rank, paired(m.a.numbers, m.b.numbers, interleaved))
+    head = slice_channels(m.x, m.a.rank, paired(m.a.numbers, m.b.numbers, interleaved))
     cos, sin = per_channel(m.cos, interleaved, m.cos_b), per_channel(m.sin, interleaved, m.sin_b)
     return ops.rope(head, cos, -sin if "backwards" in m else sin, interleaved)

@@ -7,8 +7,8 @@ from torch import Tensor
 from rewriter import ops
 from rewriter.extend import Match, Operand, Rule, require
 
-from ..patterns.channels import Channels, is_run, paired, pin, take
-from ..patterns.conditions import require_per_channel
+from ..patterns.channels import Channels, is_even_range, paired, slice_channels, specialize
+from ..patterns.conditions import require_floating, require_per_channel
 
 x = Operand("x")
 straight, turned = Channels(x, "straight") * Operand("cos"), Channels(x, "turned") * Operand("sin")
@@ -36,17 +36,16 @@ class TurnedRope(Rule):
         if m.straight == m.turned:
             return False
         run, moved = m.straight.numbers, [abs(channel) for channel in m.turned.numbers]
-        return is_run(run) and m.straight.rank == m.turned.rank and moved != run and sorted(moved) == run
+        return is_even_range(run) and m.straight.rank == m.turned.rank and moved != run and sorted(moved) == run
 
     def check(self, m: Match) -> None:
-        pin(m.straight, m.turned)
+        specialize(m.straight, m.turned)
         require(_turn(m) is not None, "the second term does not turn each pair (a, b) into (-b, a) or (b, -a)")
-        require(m.x.is_floating_point(), "the input is not a real floating-point tensor")
+        require_floating("the input", m.x)
         require_per_channel("the cosine table", m.cos, m.straight.value)
         require_per_channel("the sine table", m.sin, m.straight.value)
 
     def result(self, m: Match) -> Tensor:
         interleaved, sign = _turn(m) or (False, 1)
-        return ops.rope(
-            take(m.x, m.straight.rank, m.straight.numbers), m.cos, m.sin if sign > 0 else -m.sin, interleaved
-        )
+        head = slice_channels(m.x, m.straight.rank, m.straight.numbers)
+        return ops.rope(head, m.cos, m.sin if sign > 0 else -m.sin, interleaved)

@@ -10,9 +10,9 @@ from rewriter.ir.nodes import defaults
 from ..patterns.vendor_call import VendorCall
 
 # The rest must be left at their defaults, apart from two that say how dropout's mask is made.
-_UNDERSTOOD = ("query", "key", "value", "head_num", "input_layout", "atten_mask", "scale", "inner_precise")
+_SUPPORTED = ("query", "key", "value", "head_num", "input_layout", "atten_mask", "scale", "inner_precise")
 _WINDOW = ("pre_tockens", "next_tockens")
-_IDLE = ("gen_mask_parallel", "sync")
+_DROPOUT_ONLY = ("gen_mask_parallel", "sync")
 
 
 class VendorAttention(Rule):
@@ -22,7 +22,7 @@ class VendorAttention(Rule):
     def check(self, m: Match) -> None:
         require(m.input_layout in ("BSND", "BNSD"), f"its layout is {m.input_layout}, not BSND or BNSD")
         for name, default in defaults(m.operator).items():
-            if name not in (*_UNDERSTOOD, *_WINDOW, *_IDLE):
+            if name not in (*_SUPPORTED, *_WINDOW, *_DROPOUT_ONLY):
                 given = getattr(m, name)
                 require(not isinstance(given, Tensor) and given == default, f"it sets `{name}`")
         tokens, heads = m.input_layout.index("S"), m.input_layout.index("N")

@@ -15,7 +15,7 @@ from rewriter.ir.nodes import arguments, aten, value
 
 # By name, because they exist only once torch_npu is imported.
 VENDOR_ATTENTION = ("npu.npu_fusion_attention.default", "npu.npu_fusion_attention_v3.default")
-_CLEAR = {operator.getitem, operator.add, operator.sub, operator.mul, operator.floordiv}  # items and sums of sizes
+_NO_EFFECT = {operator.getitem, operator.add, operator.sub, operator.mul, operator.floordiv}  # items and sums of sizes
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 
 
@@ -136,7 +136,7 @@ def same_value(a: Any, b: Any, depth: int = 6) -> bool:
         if not (isinstance(a, Node) and isinstance(b, Node)):
             return type(a) is type(b) and a == b
         if a is not b and (a, b) not in known:
-            known[a, b] = depth > 0 and _are_twins(a, b) and same(_operands(a), _operands(b), depth - 1)
+            known[a, b] = depth > 0 and _are_same_call(a, b) and same(_operands(a), _operands(b), depth - 1)
         return a is b or known[a, b]
 
     known: dict[tuple[Node, Node], bool] = {}
@@ -147,11 +147,11 @@ def _operands(node: Node) -> list[Any]:
     return [node.args, list(node.kwargs.items())]
 
 
-def _are_twins(a: Node, b: Node) -> bool:
+def _are_same_call(a: Node, b: Node) -> bool:
     """Whether two calls give one value if they are given the same operands."""
     if a.target != b.target or not is_pure(a) or not a.all_input_nodes or "empty" in str(a.target):
         return False
-    has_opaque = any(not isinstance(target, OpOverload) and target not in _CLEAR for target in called_targets(a.graph))
+    has_opaque = any(not isinstance(target, OpOverload) for target in called_targets(a.graph) - _NO_EFFECT)
     if has_opaque and any(map(is_opaque, between(*sorted([a, b])))):
         return False
     return not Memory(a.graph).writes_to([a, b, *a.all_input_nodes, *b.all_input_nodes])

@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from rewriter.ir.edit import origins
-from rewriter.ir.legality import guard
+from rewriter.ir.legality import require_legal
 from rewriter.ir.nodes import is_cast, is_reshape, is_tensor, is_widening, value
 from rewriter.ir.pattern import Found, variables
 from rewriter.ir.refusal import Refusal, require_not_false
@@ -28,6 +28,7 @@ class Candidate:
 
     @cached_property
     def core(self) -> set[Node]:
+        """The matched nodes, without casts and reshapes."""
         return {node for node in self.found.covered if not is_cast(node) and not is_reshape(node)}
 
     @cached_property
@@ -37,7 +38,7 @@ class Candidate:
         return named if self.root in named else [self.root, *named]
 
     def match(self, values: Mapping[str, Any] | None = None) -> Match:
-        """With the graph's own fakes, or with the tensors on which a replacement is being traced."""
+        """What the rule sees: the graph's own fakes, or the `values` on which a replacement is being traced."""
         values = value(dict(self.found.bound)) if values is None else values
         return Match({**values, "out": value(self.root)}, variables(self.rule.pattern))
 
@@ -48,9 +49,9 @@ class Candidate:
             return False
 
     def check(self) -> None:
-        """The rule's conditions, and then the engine's."""
+        """Refuses unless the rule's conditions hold, and then those that hold for every rule."""
         require_not_false(self.rule.check(self.match()))  # type: ignore[func-returns-value]
-        guard(self.root, self.found.covered, [node for node in self.results if node is not self.root])
+        require_legal(self.root, self.found.covered, [node for node in self.results if node is not self.root])
 
 
 # Gets a candidate and the nodes that are taken. Returns those that it takes, or None to pass. A refusal is a near miss.

@@ -1,4 +1,4 @@
-"""What must hold for any match, whatever its rule."""
+"""The conditions under which a matched subgraph may be replaced, whatever its rule."""
 
 import operator
 from collections.abc import Collection
@@ -22,10 +22,11 @@ from rewriter.ir.nodes import (
 )
 from rewriter.ir.refusal import Refusal, require
 
-_GROWING = ("add", "addcmul", "mul", "pow", "square", "sub")
+_MAY_OVERFLOW = ("add", "addcmul", "mul", "pow", "square", "sub")
 
 
-def guard(root: Node, covered: Collection[Node], also_replaced: Collection[Node] = ()) -> None:
+def require_legal(root: Node, covered: Collection[Node], also_replaced: Collection[Node] = ()) -> None:
+    """Refuses unless the `covered` nodes can give way to one replacement at `root`."""
     for node in also_replaced:
         is_late = all(user in covered or user > root for user in node.users)
         require(is_late, f"the result of `{operator_name(node)}` is needed before the rest is complete", node)
@@ -35,18 +36,18 @@ def guard(root: Node, covered: Collection[Node], also_replaced: Collection[Node]
 
 
 def _no_other_users(results: Collection[Node], covered: Collection[Node]) -> None:
-    preparations: set[Node] = set()
+    kept: set[Node] = set()
     for node in sorted(covered):
-        if _is_cheap(node) and all(arg in preparations or arg not in covered for arg in _tensors_of(node)):
-            preparations.add(node)
+        if _is_cheap(node) and all(arg in kept or arg not in covered for arg in _tensors_of(node)):
+            kept.add(node)
         outsiders = [user for user in node.users if user not in covered]
-        if outsiders and node not in results and node not in preparations:
+        if outsiders and node not in results and node not in kept:
             where = "returned" if outsiders[0].op == "output" else "used elsewhere"
             raise Refusal(f"the intermediate `{operator_name(node)}` is also {where}", node)
 
 
 def _is_cheap(node: Node) -> bool:
-    """A view, a cast or a `1 + scale`. Of an operand, it is cheap enough to keep for its other users."""
+    """Whether it is a view, a cast or a `1 + scale`, which is cheap enough to keep for an operand's other users."""
     has_number = any(isinstance(arg, int | float) for arg in node.args) and operator_name(node) in ("add", "mul")
     holds_no_memory = node.target is operator.getitem or storages(node) <= storages(_tensors_of(node))
     return is_cast(node) or has_number or holds_no_memory
@@ -84,8 +85,8 @@ def _no_rounding_lost(root: Node, covered: Collection[Node]) -> None:
 def guarded_overflow(root: Node, core: Collection[Node]) -> str:
     """Why the match keeps its own steps, if the model looks for an infinity or a NaN that the op would not give."""
     last = max(core, default=root)
-    is_half = (is_tensor(node) and value(node).dtype == torch.float16 and node is not last for node in core)
-    can_overflow = any(half and operator_name(node) in _GROWING for half, node in zip(is_half, core, strict=True))
+    in_fp16 = (node for node in core if node is not last and is_tensor(node) and value(node).dtype == torch.float16)
+    can_overflow = any(operator_name(node) in _MAY_OVERFLOW for node in in_fp16)
     if not (can_overflow or any(node.target == aten.softmax.int for node in core)):  # a softmax of nothing is NaN
         return ""
     users = list(root.users)

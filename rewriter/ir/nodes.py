@@ -73,7 +73,7 @@ def is_conversion(arg: Any) -> bool:
 
 
 def is_cast(arg: Any) -> bool:
-    """A cast among fp16, bf16 and fp32. Any other, such as to fp8, fp64 or an integer, is part of the maths."""
+    """Whether `arg` casts among fp16, bf16 and fp32. A cast to fp8, fp64 or an integer is part of the maths."""
     return is_conversion(arg) and {value(arg).dtype, value(arg.args[0]).dtype} <= _WORKING_DTYPES
 
 
@@ -91,7 +91,7 @@ def is_reshape(arg: Any) -> bool:
 
 
 def tests_values(node: Node) -> bool:
-    """Whether a call limits floating-point values or asks about them, as a guard against overflow does."""
+    """Whether a call limits floating-point values or asks about them, as a model's defence against overflow does."""
     name = operator_name(node).removesuffix("_")
     has_floats = any(is_tensor(arg) and value(arg).is_floating_point() for arg in node.all_input_nodes)
     return has_floats and is_tensor(node) and (name in _LIMITERS or value(node).dtype == torch.bool)
@@ -122,6 +122,11 @@ def same_size(a: int | torch.SymInt, b: int | torch.SymInt) -> bool:
 
 def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
     return len(a) == len(b) and all(map(same_size, a, b))
+
+
+def with_rank(x: Tensor, rank: int) -> Tensor:
+    """`x` with leading axes of size 1, as it broadcasts to `rank` axes."""
+    return x[(None,) * (rank - x.dim())]
 
 
 def broadcasts_to(small: Tensor, large: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import permutations, product
@@ -25,12 +25,12 @@ class Found:
     covered: frozenset[Node] = frozenset()
     operands: tuple[str, ...] = ()  # the variables that were bound through widening casts
 
-    def cover(self, nodes: Sequence[Node]) -> "Found":
+    def cover(self, nodes: Iterable[Node]) -> "Found":
         return Found(self.bound, self.covered.union(nodes), self.operands)
 
     def bind(self, name: str, term: Any, *, operand: bool = False) -> Iterator["Found"]:
         if name not in self.bound:
-            yield Found({**self.bound, name: term}, self.covered, self.operands + (name,) * operand)
+            yield Found({**self.bound, name: term}, self.covered, (*self.operands, name) if operand else self.operands)
         elif same_value(self.bound[name], term):
             yield self
 
@@ -82,13 +82,13 @@ class Pattern(ABC):
         return self + -other
 
     def __truediv__(self, other: "Pattern | float") -> "Pattern":
-        return self * _as_read(inverse(other))
+        return self * _normalized(inverse(other))
 
     def __rsub__(self, other: float) -> "Pattern":
         return -self + other
 
     def __rtruediv__(self, other: float) -> "Pattern":
-        return _as_read(inverse(self)) if other == 1 else _as_read(inverse(self)) * other
+        return _normalized(inverse(self)) if other == 1 else _normalized(inverse(self)) * other
 
     def __pow__(self, exponent: "Pattern | float") -> "Pattern":
         return call(aten.pow.Tensor_Scalar, self, exponent)
@@ -271,14 +271,14 @@ def call(op: OpOverload | Op, *args: Any, **kwargs: Any) -> Pattern:
     named = defaults(target)
     named = {**named, **dict(zip(named, args, strict=False)), **kwargs}
     args = tuple(named.values())
-    return _Call(target, as_pattern(list(args))) if target is MUL else _as_read(normal_form(target, args))
+    return _Call(target, as_pattern(list(args))) if target is MUL else _normalized(normal_form(target, args))
 
 
-def _as_read(thing: Any) -> Pattern:
-    """The matcher reads a graph's `rsqrt` or `sub` in its normal form, so a pattern's has to be read the same way."""
+def _normalized(thing: Any) -> Pattern:
+    """The pattern for an expression in normal form, which is how the matcher reads a graph's `rsqrt` or `sub`."""
     if not isinstance(thing, Expr):
         return as_pattern(thing)
-    args = list(map(_as_read, thing.args))
+    args = list(map(_normalized, thing.args))
     return _chain(thing.target, *args) if thing.target in (ADD, MUL) else _Call(thing.target, _Each(args))
 
 

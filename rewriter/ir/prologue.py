@@ -1,6 +1,6 @@
 """Moves work on a graph's inputs out of the graph: to keep it from the backend, and to do equal work only once.
 
-Nothing that is made from an input outlives the call, since no watch sees every write to a tensor.
+Nothing that is made from an input outlives the call, since a write to a tensor cannot always be detected.
 """
 
 from collections.abc import Callable, Sequence
@@ -59,7 +59,7 @@ class Prologue:
         return [*(captured[i] for i in self.kept), *(x for part in self.parts for x in part(captured))]
 
     def fake_inputs(self, fakes: Sequence[Any]) -> list[Any]:
-        """For one that was stored, and so has no examples."""
+        """The graph's inputs as fakes, computed anew since a stored prologue has no examples."""
         with symbolically(*fakes):
             made = [x for part in self.parts for x in part.work(*[fakes[i] for i in part.reads])]
         return [*(fakes[i] for i in self.kept), *map(_fresh, made)]
@@ -70,7 +70,7 @@ class Prologue:
 
 @dataclass
 class Program:
-    """All that runs in a captured graph's place."""
+    """What runs in a captured graph's place: its prologue, and then the compiled graph."""
 
     prologue: Prologue | None
     main: Callable[..., Any]
@@ -86,8 +86,8 @@ def split_prologue(module: GraphModule) -> Prologue | None:
     if not groups:
         return None
     parts = []
-    prepared: dict[Node, Node] = {}
-    standing_in: dict[Node, Node] = {}
+    prepared: dict[Node, Node] = {}  # the new placeholder for each node of the prologue
+    moved: dict[Node, Node] = {}  # and for each node that leaves the graph
     for group in groups:
         copier = _Copier(graph)
         copies = {node: copier.copy(node) for node in group}
@@ -96,12 +96,12 @@ def split_prologue(module: GraphModule) -> Prologue | None:
                 with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
                     prepared[copy] = graph.placeholder(f"prepared_{len(prepared)}")
                 prepared[copy].meta["val"] = _fresh(value(node))
-            standing_in[node] = prepared[copy]
+            moved[node] = prepared[copy]
         work = copier.function(list(dict.fromkeys(copies.values())))
         parts.append(_Part(work, [inputs.index(node) for node in copier.read]))
-    for node, placeholder in standing_in.items():
+    for node, placeholder in moved.items():
         node.replace_all_uses_with(placeholder)
-    erase_unused(standing_in)
+    erase_unused(moved)
     dropped = {inputs[i] for part in parts for i in part.reads if is_tensor(inputs[i]) and not inputs[i].users}
     kept = [i for i, node in enumerate(inputs) if node not in dropped]
     for node in dropped:

@@ -72,12 +72,12 @@ class Fusion(Rule):
 
     @abstractmethod
     def arguments(self, m: Match) -> Sequence[Any]:
-        """Those of the op, which returns the replacement, unless it is one of `also_replaces`, and then those."""
+        """The op's arguments. The op returns the replacement, unless it is in `also_replaces`, and then those."""
 
     def result(self, m: Match) -> Tensor | Sequence[Tensor]:
         return self.op(*self.arguments(m))
 
 
 def name_of(rule: Rule) -> str:
-    """As messages give it. `disable=` takes either half."""
+    """A rule's name in messages: its class and its op, either of which `disable=` takes."""
     return f"{type(rule).__name__} for {rule.op.name}"

@@ -1,4 +1,4 @@
-"""Keeps a model's own choice of attention kernel, which it makes with `sdpa_kernel` and which a trace would drop."""
+"""Keeps the attention kernels that a model chooses with `sdpa_kernel`, which a trace would drop."""
 
 from typing import Any, NamedTuple
 

@@ -50,17 +50,17 @@ def _power(a: Any, exponent: Any) -> Any:
     return (isinstance(exponent, int | float) and known.get(exponent)) or Expr(aten.pow.Tensor_Scalar, (a, exponent))
 
 
-def _batched(bias: Any, a: Any, b: Any, beta: Any, alpha: Any) -> Any:
+def _baddbmm(bias: Any, a: Any, b: Any, beta: Any, alpha: Any) -> Any:
     product = _times(Expr(aten.bmm.default, (a, b)), alpha)
     return product if beta == 0 else Expr(ADD, (product, _times(bias, beta)))
 
 
-_READINGS: dict[Any, Callable[..., Any]] = {
+_NORMAL_FORMS: dict[Any, Callable[..., Any]] = {
     aten.add.Tensor: _sum,
     aten.sub.Tensor: _difference,
     aten.rsub.Scalar: lambda a, b, alpha: _difference(b, a, alpha),
     aten.addcmul.default: lambda a, b, c, factor: _sum(a, Expr(MUL, (b, c)), factor),
-    aten.baddbmm.default: _batched,
+    aten.baddbmm.default: _baddbmm,
     aten.neg.default: lambda a: Expr(MUL, (a, -1)),
     aten.div.Tensor: lambda a, b: Expr(MUL, (a, inverse(b))),
     aten.square.default: lambda a: _power(a, 2),
@@ -70,11 +70,11 @@ _READINGS: dict[Any, Callable[..., Any]] = {
 
 
 def normal_form(target: OpOverload, args: tuple[Any, ...]) -> Expr:
-    return _READINGS[target](*args) if target in _READINGS else Expr(target, args)
+    return _NORMAL_FORMS[target](*args) if target in _NORMAL_FORMS else Expr(target, args)
 
 
 def is_copy(term: Any) -> bool:
-    """`clone`, or the `* 1` that `1 / x` leaves behind."""
+    """Whether it is a `clone`, or the `* 1` that `1 / x` leaves behind."""
     if not isinstance(term, Node):
         return False
     return term.target == aten.clone.default or (term.target == MUL and term.args[1:] == (1,))
