@@ -28,7 +28,7 @@ class AttentionCall(NamedTuple):
         return x.size(2 if self.heads_first else 1)
 
     def swapped(self, x: Tensor) -> Tensor:
-        """From this call's layout to heads first, or back."""
+        """`x`, taken from this call's layout to heads first, or back."""
         return x if self.heads_first else x.transpose(1, 2)
 
     @property

@@ -208,7 +208,7 @@ def installed(tmp_path, monkeypatch):
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: acme\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(f"[rewriter.kernels]\nrope = {__name__}:INSTALLED\n")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(fusions, "_FEW_ELEMENTS", 0)
+    monkeypatch.setattr(fusions, "LEAST_ELEMENTS", 0)
     plugins.installed.cache_clear()
     yield
     plugins.installed.cache_clear()

@@ -29,7 +29,7 @@ def block(x, weight, cos):
 @pytest.fixture(scope="module")
 def plan():
     inputs = torch.randn(3, 8, 64).unbind()
-    with mock.patch("rewriter.platforms.cpu.fusions._FEW_ELEMENTS", 0):
+    with mock.patch("rewriter.platforms.cpu.fusions.LEAST_ELEMENTS", 0):
         return preview(Function(block), inputs, None, Options(preview=True, keep_graphs=True))
 
 

@@ -56,7 +56,7 @@ def test_a_lost_kernel_and_a_new_break_are_losses_and_their_opposites_are_not():
 
 
 def test_a_matter_of_timing_is_no_loss(measured, monkeypatch):
-    monkeypatch.setattr("rewriter.platforms.cpu.fusions._FEW_ELEMENTS", 0)
+    monkeypatch.setattr("rewriter.platforms.cpu.fusions.LEAST_ELEMENTS", 0)
     reports = []
     for winners in ("norm_rope residual_norm attention", "joint_rope", ""):
         times = {"plain": 1, **dict.fromkeys(["cpp_flash", "cpp_norm_rope", "cpp_residual_norm"], 0.5)}

@@ -38,7 +38,7 @@ def test_each_op_has_its_time_before_and_after_and_its_cost(on):
 
 
 def test_the_members_of_a_fusion_share_its_time(monkeypatch):
-    monkeypatch.setattr("rewriter.platforms.cpu.fusions._FEW_ELEMENTS", 0)
+    monkeypatch.setattr("rewriter.platforms.cpu.fusions.LEAST_ELEMENTS", 0)
     model = Function(lambda x: rewriter.ops.rope(torch.rms_norm(x, [16]), x, x, True))
     rows = rewriter.profile(model, (X,), backend="eager", rounds=1).ops
     assert {(row.op, *row.kernels, row.seconds > 0) for row in rows} >= {

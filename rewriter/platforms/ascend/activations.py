@@ -44,7 +44,7 @@ def _swiglu(both: Tensor) -> Tensor:
 
 
 class _OnHalves(Kernel):
-    """Takes the tensor that was split in two. Joining separate ones would cost the call that it saves."""
+    """A kernel that takes the tensor that was split in two. Joining separate ones would cost the call it saves."""
 
     def apply(self, node: Node) -> None:
         gate, up, activation = arguments(node).values()

@@ -1,4 +1,4 @@
-"""Puts the model's own code back at a site that every kernel declined, if the plain form would launch more."""
+"""Passes that keep a model's own code where it needs fewer launches than an op's plain form."""
 
 from collections.abc import Iterable
 
@@ -19,12 +19,14 @@ def passes() -> list[Pass]:
     originals: dict[str, Node] = {}
 
     def remember(unit: Unit) -> None:
+        """Keeps a copy of the graph from before the rules, for the pass `as_written`."""
         copies = copy_of(unit.module).graph.nodes
         originals.update({node.name: copy for node, copy in zip(unit.graph.nodes, copies, strict=True)})
         for name, copy in originals.items():
             copy.meta[ORIGIN] = name
 
     def restore(unit: Unit) -> None:
+        """Puts the model's own code back where every kernel declined and the plain form would launch more."""
         if originals and not writes(unit.graph):  # or else the code might read its operands too late
             for site in unit.plan.matches:
                 if site.kernel == PLAIN and site.declined and site.nodes and not site.inner_kernels:

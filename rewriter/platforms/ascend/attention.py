@@ -13,13 +13,13 @@ from torch.fx import Node
 from rewriter import ops
 from rewriter.ir.edit import replace
 from rewriter.ir.kernel import Kernel, require_suited
-from rewriter.ir.nodes import arguments, dtype_name, same_size, value
+from rewriter.ir.nodes import arguments, dtype_name, same_size, value, with_rank
 from rewriter.ir.prologue import hoisted
 from rewriter.ir.refusal import require
 from rewriter.platforms.ascend import vendor
 from rewriter.platforms.ascend.backends import ACL_GRAPHS
 from rewriter.platforms.ascend.chip import Chip
-from rewriter.platforms.ascend.launches import copied
+from rewriter.platforms.ascend.launches import layout_copy
 from rewriter.platforms.attention_call import AttentionCall
 
 _CAUSAL_MASK_SIZE = 2048  # the vendor's compressed mask, which serves any length
@@ -92,13 +92,13 @@ def _check_fusion(chip: Chip, name: str, **args: Any) -> None:
 
 
 def _mask_options(call: AttentionCall) -> dict[str, Any]:
-    """Here true means dropped, and only the batch and head axes broadcast."""
+    """The vendor's arguments for the mask, in which true means dropped and only batch and heads broadcast."""
     if call.causal:
         square = torch.ones(_CAUSAL_MASK_SIZE, _CAUSAL_MASK_SIZE, dtype=torch.bool, device=call.query.device)
         return {"atten_mask": hoisted(square.triu(1)), "sparse_mode": _TOP_LEFT_CAUSAL}
     if call.mask is None:
         return {}
-    dropped = (~call.mask)[(None,) * (4 - call.mask.dim())]
+    dropped = with_rank(~call.mask, 4)
     batch = -1 if same_size(dropped.size(1), 1) else call.query.size(0)
     dropped = dropped.expand(batch, -1, call.tokens(call.query), call.tokens(call.key))
     return {"atten_mask": hoisted(dropped.contiguous()), "inner_precise": _ROWS_MAY_BE_EMPTY}
@@ -118,12 +118,12 @@ def _with_heads_first(run: Callable[..., Tensor], **args: Any) -> Tensor:
 
 
 class _InItsOperandsLayout(Kernel):
-    """Operands that were made with the heads first, and then copied, are taken as they were made."""
+    """A kernel that takes operands with the heads first, if they were made so and then copied."""
 
     def apply(self, node: Node) -> None:
         call = arguments(node)
         operands = (call[name] for name in ("query", "key", "value"))
-        copies = [found for operand in operands if (found := copied(operand)) and found.order == [0, 2, 1, 3]]
+        copies = [found for operand in operands if (found := layout_copy(operand)) and found.order == [0, 2, 1, 3]]
         if call["heads_first"] or len(copies) < 3 or not (run := self.run):
             return super().apply(node)
         require_suited(self, value(call))

@@ -1,4 +1,4 @@
-"""Under autocast, eager casts each weight once and keeps it. A traced graph would cast it again on every call."""
+"""Makes a graph use autocast's cached copy of each weight, as eager does, instead of casting on every call."""
 
 import torch
 from torch import Tensor

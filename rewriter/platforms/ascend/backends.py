@@ -27,7 +27,7 @@ def _mindie(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]
     compilation = import_module("mindiesd.compilation")
 
     class WithoutPatterns(compilation.MindieSDBackend):  # type: ignore[name-defined, misc]
-        """Its patterns would take what the rules have refused, unchecked and unreported. Some change the maths."""
+        """Skips mindiesd's patterns, which would take what the rules refused, unchecked. Some change the maths."""
 
         @classmethod
         def apply_pattern_match_passes(cls, graph: GraphModule, inputs: Any) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rewriter._torch.tensors import is_ordinary
 from rewriter.ir.nodes import dtype_name, same_size
-from rewriter.ir.refusal import Missing, require
+from rewriter.ir.refusal import Missing, Refusal, require
 from rewriter.platforms.ascend import vendor
 from rewriter.platforms.ascend.backends import TORCHAIR
 from rewriter.platforms.ascend.limits import ALIASES, CHIPS, UNKNOWN, Limits
@@ -41,7 +41,7 @@ class Chip:
 
     def require_floats(self, *tensors: Tensor | None) -> None:
         if self.name is None:
-            require(False, vendor.chip().detail)
+            raise Refusal(vendor.chip().detail)
         for x in filter(torch.is_tensor, tensors):
             require(is_ordinary(x), "it takes no sparse tensors and no tensor subclasses")
             require(x.dtype in (torch.float16, torch.bfloat16, torch.float32), f"it takes no {dtype_name(x.dtype)}")
@@ -64,6 +64,6 @@ class Chip:
 
 
 def widest(*tensors: Tensor | None) -> torch.dtype:
-    """Vendor calls want one dtype. Widening keeps the accuracy that the model asked for."""
+    """The one dtype for a vendor's call. Widening keeps the accuracy that the model asked for."""
     dtypes = {x.dtype for x in tensors if x is not None}
     return dtypes.pop() if len(dtypes) == 1 else torch.float32

@@ -15,7 +15,7 @@ from rewriter.ir.prologue import HOIST, is_movable
 from rewriter.ir.unit import Unit
 
 
-class Copied(NamedTuple):
+class LayoutCopy(NamedTuple):
     """A copy that changes only the layout, with the permutations around it."""
 
     source: Node
@@ -23,7 +23,7 @@ class Copied(NamedTuple):
     order: list[int]  # what the steps do to the source's axes
 
     def drop_the_copy(self) -> None:
-        """The steps keep their values, and become views of the source."""
+        """Turns the steps into views of the source, with the same values."""
         for step in self.steps:
             if step.target == aten.contiguous.default:
                 step.target, step.args, step.kwargs = aten.alias.default, step.args[:1], {}
@@ -31,8 +31,8 @@ class Copied(NamedTuple):
                 step.meta["val"] = step.target(*value(step.args), **step.kwargs)  # type: ignore[operator]
 
 
-def copied(node: Node) -> Copied | None:
-    """None unless `node` comes of such a copy, which nothing else uses."""
+def layout_copy(node: Node) -> LayoutCopy | None:
+    """The layout copy that `node` comes from, if there is one and nothing else uses it."""
     order, steps = list(range(value(node).dim())), []
     while len(node.users) == 1 and (axis_order(node) or node.target == aten.contiguous.default):
         order = [turn[axis] for axis in order] if (turn := axis_order(node)) else order
@@ -40,7 +40,7 @@ def copied(node: Node) -> Copied | None:
         node = source_of(node)
     if not any(map(_copies, steps)) or Memory(node.graph).writes_to([node, *steps]):
         return None
-    return Copied(node, steps[::-1], order)
+    return LayoutCopy(node, steps[::-1], order)
 
 
 def _copies(node: Node) -> bool:
@@ -48,10 +48,12 @@ def _copies(node: Node) -> bool:
 
 
 def _drop_undone_copies(unit: Unit) -> None:
-    """The engine gives a replacement the old value's strides, and often the model's next line has no use for them."""
+    """Removes the copies that give a replacement the old value's strides, where the next operator needs none."""
+    if reshapes_in_place(unit.graph):
+        return
     memory = Memory(unit.graph)
-    for node in [] if reshapes_in_place(unit.graph) else list(unit.graph.nodes):
-        for found in filter(None, map(copied, filter(is_tensor, node.all_input_nodes))):
+    for node in list(unit.graph.nodes):
+        for found in filter(None, map(layout_copy, filter(is_tensor, node.all_input_nodes))):
             if node.users and (_undoes(node, found, memory) or _needs_no_copy(node, found)):
                 found.drop_the_copy()
                 if is_reshape(node):
@@ -59,16 +61,16 @@ def _drop_undone_copies(unit: Unit) -> None:
                     break
 
 
-def _undoes(node: Node, found: Copied, memory: Memory) -> bool:
-    """The result may become a view of the source, which only a write or the caller could tell."""
+def _undoes(node: Node, found: LayoutCopy, memory: Memory) -> bool:
+    """Whether `node` copies it again, and may become a view of the source: no write and no caller could tell."""
     if not (is_reshape(node) and source_of(node) is found.steps[-1] and _copies(node)):
         return False
     escaping = memory.of(node.graph.output_node().all_input_nodes) | {Memory.INPUTS}
     return not (memory.writes_to([node]) or memory.of([found.source]) & escaping)
 
 
-def _needs_no_copy(node: Node, found: Copied) -> bool:
-    """Elementwise operators and joins give a contiguous result whatever they get, and like contiguous operands best."""
+def _needs_no_copy(node: Node, found: LayoutCopy) -> bool:
+    """Whether `node` is elementwise or a join, whose result is contiguous anyway, and the source is contiguous."""
     is_indifferent = node.target == aten.cat.default or torch.Tag.pointwise in getattr(node.target, "tags", ())
     is_fresh = is_pure(node) and not is_reshape(node) and not is_view(node)
     was_in_order = found.order == sorted(found.order) and value(found.source).is_contiguous()
@@ -76,7 +78,7 @@ def _needs_no_copy(node: Node, found: Copied) -> bool:
 
 
 def _drop_double_negations(unit: Unit) -> None:
-    """A mask is turned into SDPA's where the model calls the vendor's attention, and then back again."""
+    """Removes `~~mask`, which is left where the vendor's mask was turned into SDPA's and back."""
     memory = Memory(unit.graph)
     for node in unit.graph.find_nodes(op="call_function", target=aten.bitwise_not.default):
         if (inner := source_of(node)).target == aten.bitwise_not.default:
@@ -88,16 +90,16 @@ def _drop_double_negations(unit: Unit) -> None:
 
 
 def _share_equal_work(unit: Unit) -> None:
-    """Marks what is made from a block's tables, masks and conditioning alone. The prologue makes equal values once."""
+    """Moves work on a block's tables, masks and conditioning to the prologue, which does equal work once."""
     if not unit.is_block:
         return
-    handed_on = [_sizes(node) for node in unit.graph.output_node().all_input_nodes if is_tensor(node)]
+    output_sizes = [_sizes(node) for node in unit.graph.output_node().all_input_nodes if is_tensor(node)]
     shared: set[Node] = set()
     for node in unit.graph.nodes:
         if not is_movable(node) or (is_tensor(node) and not is_ordinary(value(node))):
             continue
         if node.op == "placeholder":
-            if not is_tensor(node) or _sizes(node) not in handed_on:
+            if not is_tensor(node) or _sizes(node) not in output_sizes:
                 shared.add(node)
         elif node.target == aten.sym_size.int or shared.issuperset(node.all_input_nodes):
             shared.add(node)

@@ -9,7 +9,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 @dataclass(frozen=True)
 class Limits:
-    """The defaults are those that the A2, the A3 and the 950 share."""
+    """What one chip's operators accept. The defaults are those that the A2, the A3 and the 950 share."""
 
     title: str
     aliases: tuple[str, ...]

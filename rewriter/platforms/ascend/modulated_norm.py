@@ -45,7 +45,7 @@ def _check_adaln(chip: Chip, **args: Any) -> None:
 
 
 def _adaln(name: str, **args: Any) -> Tensor:
-    """The operator has one scale and shift for each sample, and does not broadcast a batch of one."""
+    """Calls adaln, which has one scale and shift for each sample, and does not broadcast a batch of one."""
     x, (wide, scale, shift, weight, bias) = args["x"], _in_one_dtype(args)
     width, middle = x.size(-1), slice(1 - x.dim(), -1)
     per_sample = all(same_size(size, 1) for y in (scale, shift) for size in y.shape[middle])

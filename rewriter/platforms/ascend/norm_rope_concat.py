@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rewriter.ir.kernel import Kernel
-from rewriter.ir.nodes import same_shape, same_size
+from rewriter.ir.nodes import same_shape, same_size, with_rank
 from rewriter.ir.prologue import hoisted
 from rewriter.ir.refusal import require
 from rewriter.ops import fused
@@ -21,6 +21,8 @@ _ADDED_FIRST = 1  # a concat order
 
 
 class _Call(NamedTuple):
+    """The arguments of `fused.norm_rope_qkv`."""
+
     queries: Sequence[Tensor]
     keys: Sequence[Tensor]
     values: Sequence[Tensor]
@@ -33,7 +35,7 @@ class _Call(NamedTuple):
     axis: int
 
     def tokens_first(self, x: Tensor) -> Tensor:
-        x = x[(None,) * (4 - x.dim())]
+        x = with_rank(x, 4)
         return x if self.axis == -3 else x.transpose(1, 2)
 
 
@@ -49,7 +51,7 @@ def _vendor_call(
     eps: float,
     interleaved: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The operator has no meta kernel of its own. Its main stream is the last one here, and the added one the first."""
+    """mindiesd's operator, which has no meta kernel. Its main stream is our last, and its added one our first."""
 
     def main_and_added(streams: Sequence[Any]) -> tuple[Any, Any]:
         return streams[-1], streams[0] if len(streams) > 1 else None

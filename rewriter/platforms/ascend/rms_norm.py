@@ -50,7 +50,7 @@ def _run_add(a: Tensor, b: Tensor, weight: Tensor | None, eps: float) -> tuple[T
 
 
 class _AddThenNorm(Kernel):
-    """Takes the sum's node too, and hands the sum to its other users."""
+    """A kernel that replaces the add before the norm too, and hands the sum to its other users."""
 
     def concerns(self, node: Node) -> bool:
         if node.target != self.target:

@@ -10,16 +10,12 @@ from torch import Tensor
 
 from rewriter import ops
 from rewriter.ir.kernel import Kernel
-from rewriter.ir.nodes import same_size
+from rewriter.ir.nodes import same_size, with_rank
 from rewriter.ir.prologue import hoisted
 from rewriter.ir.refusal import require
 from rewriter.ops import fused
 from rewriter.platforms.ascend.chip import Chip, widest
 from rewriter.platforms.ascend.vendor import torch_npu
-
-
-def _rank_4(x: Tensor) -> Tensor:
-    return x[(None,) * (4 - x.dim())]
 
 
 def _varying(cos: Tensor, sin: Tensor) -> list[int]:
@@ -50,7 +46,7 @@ def _check(chip: Chip, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -
 def _run(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     # The call rounds its tables to x's dtype, so x is widened to keep an fp32 rotation.
     dtype, varying = widest(x, cos, sin), _varying(cos, sin)
-    wide = _rank_4(x).to(dtype)
+    wide = with_rank(x, 4).to(dtype)
     shape = [size if axis in (*varying, 3) else 1 for axis, size in enumerate(wide.shape)]
     tables = [table.to(dtype).expand(shape) for table in (cos, sin)]
     if len(varying) > 1 and varying != [0, 2]:  # neighbouring axes, which become one long axis of tokens
@@ -62,12 +58,12 @@ def _run(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
 
 def _as_tokens(x: Tensor, axes: list[int]) -> Tensor:
     merged = x.flatten(axes[0], axes[-1])
-    return merged.unsqueeze(1) if axes == [1, 2] else _rank_4(merged)
+    return merged.unsqueeze(1) if axes == [1, 2] else with_rank(merged, 4)
 
 
 def _joined(streams: Sequence[Tensor], cosines: Any, sines: Any, interleaved: bool, axis: int) -> tuple[Any, ...]:
-    """Streams that are joined first need one call and one pair of casts, instead of that many each."""
-    tables = [_rank_4(table) for table in (*cosines, *sines)]
+    """`ops.rope`'s arguments for all streams together, which need one call and one pair of casts."""
+    tables = [with_rank(table, 4) for table in (*cosines, *sines)]
     shape = [next((t.size(i) for t in tables if not same_size(t.size(i), 1)), 1) for i in range(4)]
 
     def join(parts: Sequence[Tensor]) -> Tensor:

@@ -20,7 +20,7 @@ from rewriter.ir.nodes import aten
 
 
 @torch.library.custom_op("rewriter::npu_sdpa", mutates_args=())
-def _whole_sdpa(
+def _opaque_sdpa(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -35,7 +35,7 @@ def _whole_sdpa(
     return F.scaled_dot_product_attention(*operands, scale=scale, enable_gqa=enable_gqa).contiguous()
 
 
-@_whole_sdpa.register_fake
+@_opaque_sdpa.register_fake
 def _(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     # Grouped heads do not broadcast, and are fewer than the query's.
     others = [(*x.shape[:-3], torch.sym_max(query.size(-3), x.size(-3))) for x in (key, value) if _has_heads(query, x)]
@@ -48,27 +48,27 @@ def _has_heads(*tensors: Tensor) -> bool:
 
 
 @torch.library.custom_op("rewriter::npu_one_hot", mutates_args=())
-def _whole_one_hot(x: Tensor, num_classes: int) -> Tensor:
+def _opaque_one_hot(x: Tensor, num_classes: int) -> Tensor:
     return F.one_hot(x, num_classes)
 
 
-@_whole_one_hot.register_fake
+@_opaque_one_hot.register_fake
 def _(x: Tensor, num_classes: int) -> Tensor:
     return x.new_empty(*x.shape, num_classes)
 
 
 def _one_hot(x: Tensor, num_classes: int = -1) -> Tensor:
-    return aten.one_hot.default.decompose(x) if num_classes == -1 else _whole_one_hot(x, num_classes)
+    return aten.one_hot.default.decompose(x) if num_classes == -1 else _opaque_one_hot(x, num_classes)
 
 
 @torch.library.custom_op("rewriter::npu_upsample", mutates_args=())
-def _whole_upsample(
+def _opaque_upsample(
     name: str, x: Tensor, size: Sequence[int] | None, corners: Sequence[bool], scales: Sequence[float] | None
 ) -> Tensor:
     return getattr(aten, name).vec(x, size, *corners, scales).contiguous()
 
 
-@_whole_upsample.register_fake
+@_opaque_upsample.register_fake
 def _(name: str, x: Tensor, size: Sequence[int] | None, corners: Any, scales: Sequence[float] | None) -> Tensor:
     pairs = zip(x.shape[2:], scales or (), strict=False)
     scaled = (n * int(scale) if scale % 1 == 0 else torch.sym_int(n * scale) for n, scale in pairs)
@@ -76,7 +76,7 @@ def _(name: str, x: Tensor, size: Sequence[int] | None, corners: Any, scales: Se
 
 
 def _upsample(name: str, x: Tensor, size: Any, *rest: Any) -> Tensor:
-    return _whole_upsample(name, x, size, rest[:-1], rest[-1])
+    return _opaque_upsample(name, x, size, rest[:-1], rest[-1])
 
 
 _UPSAMPLES = [
@@ -88,24 +88,24 @@ _UPSAMPLES = [
 # launch. A tracer takes an upsampling apart, into many launches.
 _KEY = torch.DispatchKey.AutogradPrivateUse1
 _TRACEABLE: dict[OpOverload, Callable[..., Any]] = {
-    aten.scaled_dot_product_attention.default: _whole_sdpa,
+    aten.scaled_dot_product_attention.default: _opaque_sdpa,
     aten.one_hot.default: _one_hot,
     **{op: op.decompose for op in (aten.fill_diagonal_.default, WEIGHT_NORM)},
     **{getattr(aten, name).vec: partial(_upsample, name) for name in _UPSAMPLES},
 }
 
-_is_ours = ContextVar("is_ours", default=False)
+_in_region = ContextVar("in_region", default=False)
 
 
-def _only_for_us(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """Another thread may be tracing meanwhile."""
-    if _is_ours.get():
+def _dispatch(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """The traceable form inside a region, and the usual one for other threads, which may be tracing meanwhile."""
+    if _in_region.get():
         return _TRACEABLE[op](*args, **kwargs)
     return call_at(_KEY, op, *args, **kwargs) if has_kernel(op, _KEY.name) else op.decompose(*args, **kwargs)
 
 
-class _Kernels:
-    """Registered for as long as any thread is in a region."""
+class _Overrides:
+    """Registers the traceable forms for as long as any thread is in a region."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -116,7 +116,7 @@ class _Kernels:
         with self._lock:
             self._users += 1
             for op in [op for op in _TRACEABLE if not tracing_kernel(op, _KEY)]:
-                set_tracing_kernel(op, _KEY, partial(_only_for_us, op))
+                set_tracing_kernel(op, _KEY, partial(_dispatch, op))
                 self._registered.append(op)
 
     def __exit__(self, *error: object) -> None:
@@ -126,7 +126,7 @@ class _Kernels:
                 set_tracing_kernel(self._registered.pop(), _KEY, None)
 
 
-_kernels = _Kernels()
+_overrides = _Overrides()
 
 
 @contextmanager
@@ -134,21 +134,21 @@ def keeping_sizes_symbolic(is_wanted: bool = True) -> Iterator[None]:
     if "torch_npu" not in sys.modules:
         yield
         return
-    token = _is_ours.set(is_wanted)
+    token = _in_region.set(is_wanted)
     try:
-        with _kernels:
+        with _overrides:
             yield
     finally:
-        _is_ours.reset(token)
+        _in_region.reset(token)
 
 
 def as_on_the_device(operator: OpOverload, arguments: Any, result: Any) -> Any:
-    """PyTorch expects most results in their operands' memory order. torch_npu's are contiguous, but for copies."""
+    """A fake result with torch_npu's strides: contiguous, but for copies, where PyTorch keeps the operands' order."""
 
     def laid_out(x: Tensor) -> Tensor:
         if not is_fake(x) or x.layout != torch.strided or (x.device.type != "npu" and operator.namespace != "npu"):
             return x
-        if _is_in_order(x) or _chooses_its_layout(operator) or _is_among(x, arguments) or _keeps_order(x.device):
+        if _is_in_order(x) or _chooses_its_layout(operator) or _aliases(x, arguments) or _keeps_order(x.device):
             return x
         with x.fake_mode:  # type: ignore[attr-defined]
             return x.new_empty(x.shape)
@@ -157,7 +157,7 @@ def as_on_the_device(operator: OpOverload, arguments: Any, result: Any) -> Any:
 
 
 def _is_in_order(x: Tensor) -> bool:
-    """Asking must not add a guard."""
+    """Whether the strides descend. It goes by their hints, so as to add no guard."""
     strides = [size_hint(stride) for size, stride in zip(x.shape, x.stride(), strict=True) if size_hint(size) != 1]
     return None in strides or strides == sorted(strides, reverse=True)
 
@@ -168,13 +168,13 @@ def _chooses_its_layout(operator: OpOverload) -> bool:
     return not names.isdisjoint(["memory_format", "stride", "physical_layout"])
 
 
-def _is_among(x: Tensor, arguments: Any) -> bool:
+def _aliases(x: Tensor, arguments: Any) -> bool:
     given = (y for y in pytree.tree_leaves(arguments) if isinstance(y, Tensor) and y.layout == torch.strided)
     return storage_id(x) in map(storage_id, given)
 
 
 @cache
 def _keeps_order(device: torch.device) -> bool:
-    """No release that was tried does, but a later one may."""
+    """Whether torch_npu keeps an operand's memory order. No release that was tried does, but a later one may."""
     with outside_tracing():
         return device.type == "npu" and not torch.empty(2, 2, device=device).T.neg().is_contiguous()

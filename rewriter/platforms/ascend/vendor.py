@@ -37,13 +37,13 @@ def install_hint() -> str:
 
 
 def _probe(name: str, package: str, *needs: str) -> Capability:
-    """`needs` are "module:attribute" names. Not just ImportError: a wrong torch version raises RuntimeError."""
+    """Whether `package` loads and has each "module:attribute" in `needs`."""
     if not is_installed(package):
         return Capability(name, False, f"{package} is not installed")
     try:
         with redirect_stdout(sys.stderr):
             import_module(package)
-    except Exception as error:
+    except Exception as error:  # a wrong torch version raises RuntimeError
         return Capability(name, False, f"{package} does not load: {summary(error)}")
     for need in needs:
         module, attribute = need.split(":")
@@ -82,7 +82,7 @@ def device() -> Capability:
 
 @cache
 def chip() -> Capability:
-    """Its detail is a key of CHIPS."""
+    """Whether the chip is known. If it is, the detail is its key in CHIPS."""
     if not driver().available:
         return driver()._replace(name="chip")
     try:
@@ -103,7 +103,7 @@ def mindie() -> Capability:
 
 @contextmanager
 def _keeping_the_format_setting() -> Iterator[None]:
-    """Importing mindiesd 3.1.0 allows internal formats, which sends every convolution down a slower path."""
+    """Undoes mindiesd 3.1.0's switch to internal formats on import, which slows every convolution."""
     if not is_installed("mindiesd") or not torch_npu().npu.is_available():
         yield
         return
@@ -119,7 +119,7 @@ def _keeping_the_format_setting() -> Iterator[None]:
 
 @cache
 def operator(name: str) -> Capability:
-    """One of torch_npu's, whose names start with "npu_", or else of mindiesd's. Releases differ in what they have."""
+    """Whether this release has an operator: torch_npu's if its name starts with "npu_", or else mindiesd's."""
     package, namespace = (driver(), "npu") if name.startswith("npu_") else (mindie(), "mindiesd")
     if package.available and not hasattr(getattr(torch.ops, namespace), name):
         return Capability(name, False, f"{package.detail} has no {name}")
@@ -142,7 +142,7 @@ def mindie_compile() -> Capability:
 
 @cache
 def triton() -> Capability:
-    """Triton-Ascend is imported as `triton` too, but only it has a backend for the NPU."""
+    """Whether the installed `triton` is Triton-Ascend, the only one with a backend for the NPU."""
     name, spec = "Triton-Ascend", find_spec("triton")
     if not spec:
         return Capability(name, False, "Triton-Ascend is not installed")

@@ -1,5 +1,7 @@
-"""When the C++ flash attention is used."""
+"""Flash attention in C++."""
 
+import ctypes
+from ctypes import c_double, c_int64, c_void_p
 from typing import Any
 
 import torch
@@ -10,11 +12,46 @@ from rewriter.ir.kernel import TimedKernel
 from rewriter.ir.nodes import same_shape, same_size
 from rewriter.ir.refusal import require
 from rewriter.platforms.attention_call import AttentionCall
-from rewriter.platforms.cpu import native, toolchain
+from rewriter.platforms.cpu import toolchain
+from rewriter.platforms.cpu.native import (
+    Strided,
+    address,
+    dense_like,
+    dense_rows,
+    fields,
+    in_huge_pages,
+    launch,
+    strided,
+)
 from rewriter.platforms.cpu.operands import require_cpu_floats
 
 NAME = "cpp_flash"
 _FEW_QUERIES = 32  # below this most lanes would idle
+
+
+class _AttentionArgs(ctypes.Structure):
+    _fields_ = (
+        fields(Strided, "query key value out")
+        + fields(c_void_p, "keep")
+        + fields(c_int64, "batches heads key_heads queries keys size causal threads")
+        + fields(c_double, "scale")
+    )
+
+
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, scale: float, causal: bool = False
+) -> Tensor:
+    """On `[batch, heads, tokens, size]`. `keep` is bool and broadcasts to `[batch, keys]`, and None if `causal`."""
+    out = in_huge_pages(dense_like(query))
+    if not out.numel() or not key.numel():
+        return out.zero_()
+    (batches, heads, queries, size), (_, key_heads, keys, _) = query.shape, key.shape
+    tensors = [dense_rows(query), dense_rows(key), dense_rows(value), out]
+    keep = None if keep is None else keep.expand(batches, keys).contiguous()
+    sizes = batches, heads, key_heads, queries, keys, size
+    args = _AttentionArgs(*map(strided, tensors), address(keep), *sizes, causal, torch.get_num_threads(), scale)
+    launch("attention", query.dtype, args)
+    return out
 
 
 @torch.library.custom_op("rewriter::cpu_attention", mutates_args=(), device_types="cpu")
@@ -23,14 +60,14 @@ def cpu_attention(
 ) -> Tensor:
     # Decided here and not when compiling, where it would tie the graph to a range of lengths.
     if query.size(2) >= _FEW_QUERIES:
-        return native.attention(query, key, value, keep, scale, causal)
+        return flash_attention(query, key, value, keep, scale, causal)
     mask = None if keep is None else keep[:, None, None]
-    return native.dense_like(query).copy_(ops.attention.plain(query, key, value, mask, scale, causal, True))
+    return dense_like(query).copy_(ops.attention.plain(query, key, value, mask, scale, causal, True))
 
 
 @cpu_attention.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, scale: float, causal: bool = False) -> Tensor:
-    return native.dense_like(query)
+def _(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return dense_like(query)
 
 
 def _check(**args: Any) -> None:

@@ -41,7 +41,7 @@ def _may_gain(x: Tensor, *_: Any) -> None:
 
 
 def _in_fp32(target: OpOverload, rank: int) -> Callable[..., Tensor]:
-    """An operator of its own, since tracing an fp32 convolution would tie the graph to a range of sizes."""
+    """`target` in fp32, as a custom operator: tracing an fp32 convolution would tie the graph to a range of sizes."""
     channels = -1 - rank
 
     def empty(result: Tensor, dtype: torch.dtype, channels_last: bool) -> Tensor:

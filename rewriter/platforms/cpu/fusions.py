@@ -1,4 +1,4 @@
-"""When groups of norms, RoPE and gates run as one C++ kernel."""
+"""Groups of norms, RoPE and gates, each as one C++ kernel."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from rewriter.ops.op import Op
 from rewriter.platforms.cpu import native_rows, toolchain
 from rewriter.platforms.cpu.operands import require_cpu_floats
 
-_FEW_ELEMENTS = 1 << 17  # below this the call costs more than it saves
+LEAST_ELEMENTS = 1 << 17  # below this the call costs more than it saves
 
 cpu_norm_rope = torch.library.custom_op(
     "rewriter::cpu_norm_rope", native_rows.norm_rope, mutates_args=(), device_types="cpu"
@@ -47,7 +47,7 @@ def _require_rows(x: Tensor, *others: Tensor | None) -> None:
 
 def _is_large(*tensors: Tensor) -> None:
     elements = size_hint(sum(x.numel() for x in tensors))
-    require(elements is None or elements >= _FEW_ELEMENTS, "the tensors are too small to gain")
+    require(elements is None or elements >= LEAST_ELEMENTS, "the tensors are too small to gain")
 
 
 def _check_norm_rope(

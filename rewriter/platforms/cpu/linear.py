@@ -1,5 +1,7 @@
-"""Which library runs a linear, alone or with an MLP's GELU as its epilogue."""
+"""Linears in C++ or oneDNN, alone or with an MLP's GELU as their epilogue."""
 
+import ctypes
+from ctypes import c_int64, c_void_p
 from functools import partial
 from typing import Any
 
@@ -11,17 +13,53 @@ from rewriter._torch.operators import onednn_linear, onednn_takes
 from rewriter.ir.kernel import Epilogue, Kernel, TimedKernel
 from rewriter.ir.nodes import dtype_name, same_shape
 from rewriter.ir.refusal import require
-from rewriter.platforms.cpu import native, toolchain
+from rewriter.platforms.cpu import toolchain
+from rewriter.platforms.cpu.native import address, dense_rows, fields, in_huge_pages, launch
 from rewriter.platforms.cpu.operands import require_cpu_floats
 
 CPP, ONEDNN = "cpp_gemm", "onednn"
 _SMALLEST_WEIGHT = 128 * 128  # below this the call costs more than any kernel saves
+_ROWS_FOR_FOUR_THREADS = 1056  # the most that linear.h multiplies with one packing of the weight
+
+
+class _LinearArgs(ctypes.Structure):
+    _fields_ = fields(c_void_p, "x weight bias out") + fields(
+        c_int64, "rows columns depth x_stride weight_stride gelu threads"
+    )
+
+
+def cpp_linear(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
+    out = in_huge_pages(x.new_empty((*x.shape[:-1], len(weight))))
+    if out.numel():
+        _linear_into(out, x.flatten(0, -2), weight, bias, gelu)
+    return out
+
+
+def _cpp_mlp(x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None) -> Tensor:
+    """Runs the rows in chunks through one buffer, as fresh pages for the hidden layer can take a fifth of the time."""
+    out, rows = in_huge_pages(x.new_empty((*x.shape[:-1], len(down)))), x.flatten(0, -2)
+    if not out.numel():
+        return out
+    count = -(-len(rows) // (_ROWS_FOR_FOUR_THREADS * max(1, torch.get_num_threads() // 4)))
+    parts = rows.chunk(count)
+    hidden = in_huge_pages(x.new_empty((len(parts[0]), len(up))))
+    for part, result in zip(parts, out.flatten(0, -2).chunk(count), strict=True):
+        _linear_into(hidden, part, up, up_bias, True)
+        _linear_into(result, hidden[: len(part)], down, down_bias, False)
+    return out
+
+
+def _linear_into(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> None:
+    x, weight = dense_rows(x), dense_rows(weight)
+    bias = None if bias is None else bias.contiguous()
+    sizes = len(x), *weight.shape, x.stride(0), weight.stride(0)
+    launch("linear", x.dtype, _LinearArgs(*map(address, (x, weight, bias, out)), *sizes, gelu, torch.get_num_threads()))
 
 
 @torch.library.custom_op("rewriter::cpu_linear", mutates_args=(), device_types="cpu")
 def cpu_linear(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, library: str) -> Tensor:
     if library == CPP:
-        return native.linear(x, weight, bias, gelu)
+        return cpp_linear(x, weight, bias, gelu)
     return onednn_linear(x, weight.contiguous(), None if bias is None else bias.contiguous(), gelu)
 
 
@@ -30,7 +68,7 @@ def _(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, library: str) 
     return x.new_empty((*x.shape[:-1], weight.size(0)))
 
 
-cpu_mlp = torch.library.custom_op("rewriter::cpu_mlp", native.mlp, mutates_args=(), device_types="cpu")
+cpu_mlp = torch.library.custom_op("rewriter::cpu_mlp", _cpp_mlp, mutates_args=(), device_types="cpu")
 
 
 @cpu_mlp.register_fake
@@ -48,7 +86,7 @@ def _check(library: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> None
         require(onednn_takes(x.dtype), f"oneDNN has no {dtype_name(x.dtype)} on this CPU")
 
 
-def _may_gain(*weights: Tensor) -> None:
+def _may_gain(weights: list[Tensor]) -> None:
     require(weights[0].numel() >= _SMALLEST_WEIGHT, "the weight is too small to gain")
     require(all(x.stride(1) == 1 for x in weights), "it would copy a transposed weight on each call")
 
@@ -69,11 +107,11 @@ def _kernels(library: str) -> list[Kernel]:
             _check(library, x, down, down_bias)
 
     def mlp_may_gain(up: Tensor, down: Tensor, **_: Any) -> None:
-        _may_gain(up, *[down] * (library == CPP))
+        _may_gain([up, down] if library == CPP else [up])
 
     return [
         Epilogue(library, ops.gelu_mlp, mlp, check_mlp, mlp_may_gain),
-        TimedKernel(library, ops.linear, linear, partial(_check, library), lambda weight, **_: _may_gain(weight)),
+        TimedKernel(library, ops.linear, linear, partial(_check, library), lambda weight, **_: _may_gain([weight])),
     ]
 
 

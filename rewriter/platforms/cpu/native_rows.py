@@ -68,11 +68,8 @@ def norm_rope(
     places = joint.split([x.size(axis) for x in streams], axis)
     for x, out, *factors in zip(map(dense_rows, streams), places, weights, cosines, sines, strict=True):
         weight, cos, sin = _in(torch.float32, *factors)
-        args = _NormRopeArgs(
-            *map(strided, (x, out, cos, sin)),
-            strided(weight).data,
-            *(*_sizes(x), norm_axes, interleaved, torch.get_num_threads(), eps),
-        )
+        tensors, threads = map(strided, (x, out, cos, sin)), torch.get_num_threads()
+        args = _NormRopeArgs(*tensors, address(weight), *_sizes(x), norm_axes, interleaved, threads, eps)
         if x.numel():
             launch("norm_rope", x.dtype, args)
     return joint
@@ -98,14 +95,14 @@ def residual_norm(
 
 
 def norm_arguments(x: Tensor, *rest: Any, total: Tensor | None = None, normed: Tensor | None = None) -> Any:
-    """From the arguments of `residual_norm`. The result keeps the tensors that it points to alive."""
+    """The C struct for the arguments of `residual_norm`. It keeps the tensors that it points to alive."""
     choice, gate, y, scale, shift, weight, bias, eps, rms = rest
     is_wide = any(row.dtype != x.dtype for row in (*gate, *scale, *shift))
     pairs = [rows[index] if rows else None for rows in (gate, scale, shift) for index in (0, -1)]
     tensors = [*_in(x.dtype, x, y), total, normed, *_in(torch.float32 if is_wide else x.dtype, *pairs), choice]
     affine = _in(torch.float32, weight, bias)
     args = _ResidualNormArgs(
-        *map(strided, tensors), *map(address, affine), *(*_sizes(x), is_wide, rms, torch.get_num_threads(), eps)
+        *map(strided, tensors), *map(address, affine), *_sizes(x), is_wide, rms, torch.get_num_threads(), eps
     )
     args.tensors = tensors, affine
     return args

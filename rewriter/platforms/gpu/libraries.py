@@ -41,7 +41,7 @@ def _package(name: str) -> Any:
 
 
 def require_usable(name: str, device: torch.device) -> None:
-    """Decided from the GPU and the versions alone, before anything is launched."""
+    """Refuses a library that cannot run here, judging by the GPU and the versions, without a launch."""
     require(not torch.version.hip or name not in (CUDNN, *_ONLY_FOR), "it is for NVIDIA's GPUs")
     if name in _ONLY_FOR:
         majors = " or ".join(f"{major}.x" for major in _ONLY_FOR[name])
@@ -55,7 +55,7 @@ def require_usable(name: str, device: torch.device) -> None:
 
 
 def installed() -> dict[str, str]:
-    """Each name with its package's version."""
+    """The libraries that can be imported, each with its package's version."""
     packages = {name: _package(name) for name in _PACKAGES if not isinstance(_package(name), str)}
     return {name: getattr(packages.get(name), "__version__", "") for name in (*IN_PYTORCH, *packages)}
 
@@ -67,7 +67,7 @@ def switches() -> tuple[bool, ...]:
 
 
 def takes(name: str, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> bool:
-    """PyTorch knows its kernels' limits on this GPU, and which of them the user has switched off."""
+    """Whether a library takes the call, within its limits on this GPU and the user's switches for SDPA."""
     if name in _PACKAGES:
         return torch.backends.cuda.flash_sdp_enabled() and not causal  # they align that mask at the other corner
     grouped = key.size(1) != query.size(1)
@@ -89,7 +89,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool
 def unpadded(
     query: Tensor, key: Tensor, value: Tensor, order: Tensor, lengths: Tensor, scale: float, name: str
 ) -> Tensor:
-    """Sample by sample, over its kept keys alone, so that no kernel sees a mask."""
+    """Attention for each sample over its kept keys alone, so that no kernel sees a mask."""
     counts = lengths.tolist()
     if all(count == key.size(2) for count in counts):
         return attend(query, key, value, scale, False, name)

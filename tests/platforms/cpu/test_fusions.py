@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(toolchain.instruction_set() is None, reason="nee
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(fusions, "_FEW_ELEMENTS", 0)
+    monkeypatch.setattr(fusions, "LEAST_ELEMENTS", 0)
 
 
 def groups(report):

@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_map_only
 
 from rewriter import ops
 from rewriter.ops import fused
-from rewriter.platforms.cpu import native, native_rows, toolchain
-from rewriter.platforms.cpu.attention import cpu_attention
-from rewriter.platforms.cpu.linear import cpu_linear
+from rewriter.platforms.cpu import native_rows, toolchain
+from rewriter.platforms.cpu.attention import cpu_attention, flash_attention
+from rewriter.platforms.cpu.linear import cpp_linear, cpu_linear
 
 pytestmark = pytest.mark.skipif(toolchain.instruction_set() is None, reason="needs an x86-64 CPU with AVX2")
 BUILDS = {
@@ -49,7 +49,7 @@ def sdpa(query, key, value, keep, scale):
 def check_attention(query, key, value, keep=None, scale=0.2):
     exact = sdpa(query.double(), key.double(), value.double(), keep, scale)
     eager = sdpa(query.contiguous(), key.contiguous(), value.contiguous(), keep, scale)
-    assert_within_policy(native.attention(query, key, value, keep, scale), eager, exact)
+    assert_within_policy(flash_attention(query, key, value, keep, scale), eager, exact)
 
 
 @seeded(25)
@@ -84,15 +84,15 @@ def test_causal_attention(dtype, queries, more_keys, group):
     def causal(*operands):
         return F.scaled_dot_product_attention(*operands, is_causal=True, scale=0.4, enable_gqa=True)
 
-    actual = native.attention(query, key, value, None, 0.4, True)
+    actual = flash_attention(query, key, value, None, 0.4, True)
     assert_within_policy(actual, causal(query, key, value), causal(query.double(), key.double(), value.double()))
 
 
 def test_a_later_key_does_not_reach_an_earlier_query(dtype):
     query, key, value = torch.randn(3, 1, 1, 300, 16).to(dtype)
-    before = native.attention(query, key, value, None, 0.25, True)
+    before = flash_attention(query, key, value, None, 0.25, True)
     key[..., 201, :], value[..., 201, :] = torch.nan, 1e4
-    after = native.attention(query, key, value, None, 0.25, True)
+    after = flash_attention(query, key, value, None, 0.25, True)
     assert torch.equal(after[..., :201, :], before[..., :201, :]) and after[..., 201:, :].isnan().all()
 
 
@@ -108,7 +108,7 @@ def test_queries_that_overlap_in_memory(dtype):
 def test_no_keys_give_zeros_and_nan_stays_in_its_row(dtype):
     query, key, value = torch.randn(3, 2, 1, 50, 16).to(dtype)
     query[1, 0, 7, 3] = torch.nan
-    out = native.attention(query, key, value, torch.tensor([[False], [True]]), 0.25)
+    out = flash_attention(query, key, value, torch.tensor([[False], [True]]), 0.25)
     assert not out[0].any()
     assert out[1, 0].isnan().any(-1).nonzero().tolist() == [[7]]
 
@@ -128,13 +128,13 @@ def test_linear(dtype, rows, columns, depth, has_bias, gelu, transposed):
     bias = torch.randn(columns).to(dtype) if has_bias else None
     exact = F.linear(x.double(), weight.double(), bias.double() if has_bias else None)
     exact = F.gelu(exact, approximate="tanh") if gelu else exact
-    out = native.linear(x, weight.mT.contiguous().mT if transposed else weight, bias, gelu)
+    out = cpp_linear(x, weight.mT.contiguous().mT if transposed else weight, bias, gelu)
     assert error(out, exact) <= max(1e-5, 1.01 * error(exact.to(dtype), exact))
 
 
 def test_gelu_over_its_whole_range(dtype):
     x = torch.cat([torch.linspace(-12, 12, 997), torch.tensor([-6e4, -100, 100, 6e4, torch.nan])]).to(dtype)[:, None]
-    out = native.linear(x, torch.ones(1, 1, dtype=dtype), None, True)
+    out = cpp_linear(x, torch.ones(1, 1, dtype=dtype), None, True)
     torch.testing.assert_close(out, F.gelu(x.double(), approximate="tanh").to(dtype), equal_nan=True)
 
 
