@@ -225,7 +225,7 @@ def test_deep_chains_that_share_their_steps_are_searched_at_once(step):
 
         steps = []
         for module in (activations, channels):
-            patch.setattr(module, "_inputs", lambda term, inputs=module._inputs: steps.append(1) or inputs(term))
+            patch.setattr(module, "inputs_of", lambda term, inputs=module.inputs_of: steps.append(1) or inputs(term))
         rewrite(function, *torch.rand(2, 8, 8))
     assert len(steps) < 2**15
 

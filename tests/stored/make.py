@@ -14,6 +14,7 @@ import torch
 from rewriter.passes import RULES
 
 import rewriter
+from rewriter.extend import Operand, Stage
 
 # Compiled under a bare name, so that the files hold no absolute path.
 toys = sys.modules["toys"] = types.ModuleType("toys")
@@ -41,7 +42,7 @@ dtypes = {linear.module: linear.dtype for linear in rewriter.report(lossy).preci
 torch.save({"weights": plain.state_dict(), "x": x, "expected": expected, "dtypes": dtypes}, folder / "int8.pt")
 rewriter.export(plain, folder / "int8_lowered.py", (x,), stage="lowered", precision="int8", disable=["cpp_int8"])
 rule = copy.copy(next(rule for rule in RULES if rule.op.name == "gated_residual"))
-rule.pattern = type(rule).pattern  # on the instance, so that it is pickled
+rule.stage, rule.own_pattern = Stage.RECOGNIZE, Operand("x")  # on the instance, so that they are pickled
 whole = rewriter.optimize(copy.deepcopy(plain), backend="eager", rules=[rule], precision="int8", max_error=0.002)
 with torch.no_grad():
     torch.save({"expected": whole(x), "model": whole, "x": x}, folder / "int8_model.pt")

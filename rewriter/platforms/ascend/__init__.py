@@ -113,7 +113,7 @@ class Ascend(Platform):
 
 
 def _note_unsupported_dtypes(unit: Unit) -> None:
-    """An NPU runs these slowly, on the host or not at all."""
+    """Reports complex and float64 arithmetic, which an NPU runs slowly, on the host or not at all."""
     left: dict[str, None] = {}
     for node in unit.graph.nodes:
         if node.op == "call_function" and is_tensor(node) and not node.meta.get(HOIST):
