@@ -8,9 +8,9 @@ import diffusers.models.transformers
 import torch
 from torch import arange, nn
 
-from rewriter.cli.sources.conventions import nothing
-from rewriter.cli.sources.made_up_call import Call
-from rewriter.cli.sources.made_up_inputs import inputs_for, padding_mask_of, plan_call
+from rewriter.cli.sources.call import Call
+from rewriter.cli.sources.inputs import inputs_for, padding_mask_of, plan_call
+from rewriter.cli.sources.makers import joint_positions
 from rewriter.cli.sources.request import Request
 
 
@@ -93,6 +93,22 @@ def source(name):
     return import_module(f"diffusers.models.transformers.transformer_{name}")
 
 
+def nothing(call):
+    return None
+
+
+def text(call, width=None):
+    return call.batched(call.text_tokens, width or call.setting("text_width"))
+
+
+def times(call, *shape):
+    return torch.rand(call.batch, *shape)
+
+
+def all_valid(call, length):
+    return torch.ones(call.batch, length, dtype=torch.bool)
+
+
 def text_ids(call):
     return torch.randint(1, 40, (call.batch, call.text_tokens))
 
@@ -110,7 +126,7 @@ def frame_indices(start, count):
 
 
 def per_frame(call):
-    return call.times(call.frames)
+    return times(call, call.frames)
 
 
 def far_cache(call):
@@ -128,11 +144,11 @@ def packed_sequence(audio_tokens):
         return lambda call: (tags(call) == tag).nonzero()[:, 0]
 
     return {
-        "hidden_states": lambda call: call.latents(C=4 * call.channels),
+        "hidden_states": lambda call: call.latents(C=4 * call.setting("channels")),
         "audio_hidden_states": lambda call: call.batched(audio_tokens, 8),
         "token_tags": tags,
         "timestep_indices": lambda call: tags(call) % 2,
-        "position_ids": lambda call: nn.functional.pad(call.joint_positions(), (0, 0, 0, audio_tokens)).float(),
+        "position_ids": lambda call: nn.functional.pad(joint_positions(call), (0, 0, 0, audio_tokens)).float(),
         **each(indices(0), "image_indices video_indices"),
         "text_indices": indices(1),
         "audio_indices": indices(2),
@@ -152,8 +168,8 @@ def omnigen_length(call):
 
 def protein_conditions(call):
     return {
-        "is_in_context_conditioning": ~call.all_valid(call.tokens),
-        "supports_local_latent": call.all_valid(call.tokens),
+        "is_in_context_conditioning": ~all_valid(call, call.tokens),
+        "supports_local_latent": all_valid(call, call.tokens),
     }
 
 
@@ -196,7 +212,7 @@ ENTRIES = {
         {
             "hidden_states": lambda call: call.latents(C=8),
             "context_latents": lambda call: call.latents(C=16),
-            "timestep_r": Call.times,
+            "timestep_r": times,
         },
         one_axis("BLC"),
     ),
@@ -242,7 +258,7 @@ ENTRIES = {
     "DreamLiteTransformer2DModel": Entry(SPATIAL | {"qk_norm": "rms_norm"}),
     "DualTransformer2DModel": Entry(SPATIAL, call={"text_tokens": 77 + 257}),
     "ErnieImageTransformer2DModel": Entry(
-        {}, {"text_bth": Call.text, "text_lens": lambda call: torch.tensor(call.text_lengths())}, {"is_padded": True}
+        {}, {"text_bth": text, "text_lens": lambda call: torch.tensor(call.text_lengths())}, {"is_padded": True}
     ),
     "EasyAnimateTransformer3DModel": Entry({"in_channels": 8, "out_channels": 8, "patch_size": 2}),
     "Flux2Transformer2DModel": Entry(FOUR_AXES),
@@ -263,11 +279,11 @@ ENTRIES = {
     "HiDreamImageTransformer2DModel": Entry(
         {"patch_size": 2, "caption_channels": [24, 24], "llama_layers": [0, 1, 2, 3], "max_resolution": (16, 16)},
         {
-            "timesteps": Call.times,
+            "timesteps": times,
             "img_ids": nothing,
             "pooled_embeds": lambda call: call.batched(24),
-            "encoder_hidden_states_t5": lambda call: call.text(24),
-            "encoder_hidden_states_llama3": lambda call: torch.stack([call.text(24) for _ in range(4)]),
+            "encoder_hidden_states_t5": lambda call: text(call, 24),
+            "encoder_hidden_states_llama3": lambda call: torch.stack([text(call, 24) for _ in range(4)]),
         },
         {"layout": "BCHW"},
     ),
@@ -276,7 +292,13 @@ ENTRIES = {
         | {"text_len": 7, "text_len_t5": 5},
         call={"text_tokens": 7},
     ),
-    "HunyuanImageTransformer2DModel": Entry({"rope_axes_dim": (8, 8), "text_embed_2_dim": 24}),
+    "HunyuanImageTransformer2DModel": Entry(
+        {"rope_axes_dim": (8, 8), "text_embed_2_dim": 24},
+        {
+            "encoder_hidden_states_2": lambda call: call.batched(128, 24),
+            "encoder_attention_mask_2": lambda call: all_valid(call, 128),
+        },
+    ),
     "HunyuanVideoFramepackTransformer3DModel": Entry(
         {"has_image_proj": True, "has_clean_x_embedder": True},
         {
@@ -294,9 +316,11 @@ ENTRIES = {
         {"mrope_section": (4, 2, 2)},
         {
             "hidden_states": lambda call: call.latents(L=call.text_tokens + call.tokens),
-            "encoder_hidden_states": lambda call: call.batched(call.text_tokens + call.tokens, call.text_width),
-            "position_ids": lambda call: call.joint_positions().expand(call.batch, -1, -1),
-            "segment_ids": lambda call: call.all_valid(call.text_tokens + call.tokens).long(),
+            "encoder_hidden_states": lambda call: call.batched(
+                call.text_tokens + call.tokens, call.setting("text_width")
+            ),
+            "position_ids": lambda call: joint_positions(call).expand(call.batch, -1, -1),
+            "segment_ids": lambda call: all_valid(call, call.text_tokens + call.tokens).long(),
             "indicator": ideogram_roles,
         },
         one_axis("BLC"),
@@ -304,13 +328,13 @@ ENTRIES = {
     "JoyImageEditPlusTransformer3DModel": Entry(
         {},
         {
-            "hidden_states": lambda call: call.batched(patches(call), call.channels, 1, 2, 2),
+            "hidden_states": lambda call: call.batched(patches(call), call.setting("channels"), 1, 2, 2),
             "shape_list": lambda call: [[(1, call.rows // 2, call.columns // 2)] * call.frames] * call.batch,
         },
     ),
     "Kandinsky6SRTransformer3DModel": Entry(
         {"nabla_window": (3, 3, 3)},
-        {"hidden_states": lambda call: call.latents(C=2 * call.channels + 1)},
+        {"hidden_states": lambda call: call.latents(C=2 * call.setting("channels") + 1)},
         {"layout": "BFHWC", "frames": 2},
         [{"rows": 8, "columns": 16}, {"rows": 16, "columns": 24}],
     ),
@@ -336,12 +360,12 @@ ENTRIES = {
         | {"norm_type": "ada_norm_single", "video_length": FRAMES, "activation_fn": "gelu-approximate"}
     ),
     "LongCatAudioDiTTransformer": Entry(
-        {}, {"attention_mask": lambda call: call.all_valid(call.tokens), "latent_cond": Call.latents}, one_axis("BLC")
+        {}, {"attention_mask": lambda call: all_valid(call, call.tokens), "latent_cond": Call.latents}, one_axis("BLC")
     ),
     "LuminaNextDiT2DModel": Entry({"num_kv_heads": 2}),
     "MiniMaxH3ImageTransformer2DModel": Entry(H3, packed_sequence(0), one_axis("BLC")),
     "MiniMaxH3Transformer3DModel": Entry(H3, packed_sequence(5), one_axis("BLC")),
-    "MiniMaxMusic3RVQDepthDecoder": Entry({"audio_vocab_size": 16}, {"inputs_embeds": Call.text}),
+    "MiniMaxMusic3RVQDepthDecoder": Entry({"audio_vocab_size": 16}, {"inputs_embeds": text}),
     "MiniMaxMusic3Transformer1DModel": Entry(
         {"rotary_dim": 8}, {"encoder_hidden_states": lambda call: call.batched(call.tokens, 16)}, one_axis("BCL")
     ),
@@ -365,7 +389,7 @@ ENTRIES = {
         {"embedding_dim": 24, "num_embeddings": 7},
         {
             **each(lambda call: call.batched(24), "hidden_states proj_embedding"),
-            "encoder_hidden_states": lambda call: call.text(24),
+            "encoder_hidden_states": lambda call: text(call, 24),
             "attention_mask": Call.text_mask,
         },
         {"text_tokens": 7, "is_padded": True},
@@ -386,8 +410,8 @@ ENTRIES = {
         {
             "bb_ca": lambda call: call.latents(C=3),
             "local_latents": Call.latents,
-            **each(Call.times, "bb_ca_time local_latents_time"),
-            "padding_mask": lambda call: call.all_valid(call.tokens),
+            **each(times, "bb_ca_time local_latents_time"),
+            "padding_mask": lambda call: all_valid(call, call.tokens),
             "token_type": lambda call: torch.randint(3, (call.batch, call.tokens)),
             "conditioning": protein_conditions,
         },
@@ -395,13 +419,13 @@ ENTRIES = {
         [{"rows": 2, "columns": 5}, {"rows": 2, "columns": 7}],
     ),
     "SanaWMLTX2RefinerTransformer3DModel": Entry(
-        {}, {"timestep": lambda call: call.times(call.tokens), "video_rotary_emb": refiner_rope}, {"layout": "BLC"}
+        {}, {"timestep": lambda call: times(call, call.tokens), "video_rotary_emb": refiner_rope}, {"layout": "BLC"}
     ),
     "SanaWMTransformer3DModel": Entry(
         {"num_layers": 4, "softmax_every_n": 2, "chunk_plucker_channels": 8, "chunk_plucker_post_attn_blocks": 4},
         {
-            "timestep": lambda call: 1000 * call.times(1, call.frames),
-            "encoder_hidden_states": lambda call: call.text()[:, None],
+            "timestep": lambda call: 1000 * times(call, 1, call.frames),
+            "encoder_hidden_states": lambda call: text(call)[:, None],
             "camera_conditions": camera,
             "chunk_plucker": Call.latents,
         },
@@ -422,9 +446,9 @@ ENTRIES = {
     "T5FilmDecoder": Entry(
         {"input_dims": 8, "d_model": 32, "d_kv": 16, "d_ff": 48},
         {
-            "encodings_and_masks": lambda call: [(call.text(32), call.text_mask().float())],
+            "encodings_and_masks": lambda call: [(text(call, 32), call.text_mask().float())],
             "decoder_input_tokens": lambda call: call.batched(call.tokens, 8),
-            "decoder_noise_time": Call.times,
+            "decoder_noise_time": times,
         },
     ),
     "Transformer2DModel": Entry(SPATIAL | {"norm_type": "layer_norm"}),
@@ -437,7 +461,7 @@ ENTRIES = {
         {"in_dim": 16, "out_dim": 8, "text_len": 12},
         {
             **each(lambda call: list(call.latents(C=8)), "hidden_states condition_latents"),
-            "encoder_hidden_states": lambda call: list(call.text()),
+            "encoder_hidden_states": lambda call: list(text(call)),
             "encoder_hidden_states_image": lambda call: call.batched(257, 1280),
             "kv_cache": lambda call: source("wan_animate_2").WanAnimate2KVCache(2),
             "kv_cache_mode": lambda call: "extract",

@@ -77,13 +77,18 @@ class CompileFlags:
     max_error: Annotated[float | None, Option(help="With --precision: the output's largest relative error.")] = None
 
     def options(self) -> dict[str, Any]:
-        """The keywords for the API, without those that were not given."""
-        options = {name: value for name, value in vars(self).items() if value not in (None, [])}
+        """The keywords for the API."""
+        options = given(self)
         if self.kernels:
             if not all("=" in choice for choice in self.kernels):
                 raise RewriteError("--kernel takes OP=KERNEL, as in attention=plain")
             options["kernels"] = dict(choice.split("=", 1) for choice in self.kernels)
         return options
+
+
+def given(group: Source | CompileFlags) -> dict[str, Any]:
+    """The fields that have a value. The others are left to the API's defaults."""
+    return {name: value for name, value in vars(group).items() if value not in (None, [])}
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

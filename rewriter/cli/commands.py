@@ -13,7 +13,7 @@ import typer
 
 import rewriter
 from rewriter.cache.disk import cache_contents, clear_cache
-from rewriter.cli.arguments import AsJson, CompileFlags, Debug, SizedSource, Source, Verbose, with_groups
+from rewriter.cli.arguments import AsJson, CompileFlags, Debug, SizedSource, Source, Verbose, given, with_groups
 from rewriter.cli.sources import LoadedModel, load_model, split_name
 from rewriter.cli.sources.errors import blaming, without_logs
 from rewriter.cli.terminal import complain, show, working
@@ -193,7 +193,7 @@ def _loaded(
     """The model and the API's options. The body runs under the source's autocast, and its errors name the source."""
     options = flags.options()
     progress("Loading the model")
-    loaded = load_model(**vars(source) | {"script_args": source.script_args or ()})
+    loaded = load_model(**given(source))
     if output and output.exists() and any(file.exists() and file.samefile(output) for file in loaded.files):
         raise RewriteError(f"{output}: writing it would overwrite one of the model's own files")
     progress("Tracing and matching")

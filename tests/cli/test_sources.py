@@ -3,15 +3,20 @@
 import json
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import census_models
 import pytest
 import qwen
 import torch
+from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
 from toys import Block, Stack
 
 import rewriter
 from rewriter._torch import pytree
+from rewriter.cli.sources import makers
+from rewriter.cli.sources.call import TABLES
+from rewriter.cli.sources.inputs import Deviation
 
 HEAD = "import sys\nimport torch\nfrom toys import Block, Norm, Stack\n"  # a test's own code starts on line 4
 ONE_BLOCK = {"gelu_mlp": 1, "rms_norm": 1}
@@ -251,7 +256,7 @@ def test_a_failure_names_the_file_the_line_and_the_cause(code, options, message)
 
 @pytest.mark.parametrize("source", ["modle.py", "modle.py:net", "models/modle.py", "./a/b", "folder", "here/typo"])
 def test_a_mistyped_path_does_not_go_to_the_hub(source, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_: pytest.fail("it asked the Hub"))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("it asked the Hub"))
     Path("here").mkdir()
     with pytest.raises(rewriter.RewriteError, match="this file or folder does not exist"):
         rewriter.load_model(source)
@@ -320,6 +325,7 @@ def test_dtype_batch_and_frames():
     latents = subject.kwargs["hidden_states"]
     assert latents.shape == (3, 16, 3, 4, 8)
     assert {x.dtype for x in (latents, *subject.model.parameters())} == {torch.float16}
+    assert subject.origin.startswith("Built WanTransformer3DModel without weights")
     assert subject.origin.endswith("64x32, 9 frames, a batch of 3 in float16")
 
 
@@ -342,17 +348,26 @@ def test_module_picks_a_folder_s_component_and_the_origin_names_the_others():
 
 @pytest.mark.parametrize(("inside", "module"), [("transformer", None), ("unet", None), ("", None), ("prior", "prior")])
 def test_a_hub_id_fetches_only_configs(inside, module, monkeypatch):
-    from huggingface_hub.errors import EntryNotFoundError
+    def download(repository, allow_patterns):
+        assert repository == "owner/FLUX.1-dev" and {Path(name).name for name in allow_patterns} == {"config.json"}
+        assert Path(inside, "config.json").as_posix() in allow_patterns
+        return folder(FLUX, inside)
 
-    def download(repository, name):
-        assert repository == "owner/FLUX.1-dev" and Path(name).name == "config.json"
-        if not Path("pipe", name).exists():
-            raise EntryNotFoundError(name)
-        return Path("pipe", name)
-
-    folder(FLUX, inside)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     assert type(rewriter.load_model("owner/FLUX.1-dev", module=module).model).__name__ == "FluxTransformer2DModel"
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (LocalEntryNotFoundError("offline"), "the Hub cannot be reached"),
+        (GatedRepoError("gated", response=Mock(status_code=403, headers={})), "the Hub answers 403 .*hf auth login"),
+    ],
+)
+def test_a_hub_id_that_cannot_be_fetched_says_why(error, cause, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", Mock(side_effect=error))
+    with pytest.raises(rewriter.RewriteError, match=f"^owner/name: this folder does not exist, .*{cause}"):
+        rewriter.load_model("owner/name")
 
 
 @pytest.mark.parametrize(
@@ -403,6 +418,16 @@ def test_a_broken_config_is_named_with_the_cause(config, cause):
 def test_a_config_may_have_a_byte_order_mark_and_windows_line_ends():
     content = json.dumps(FLUX, indent=2).replace("\n", "\r\n").encode("utf-8-sig")
     assert rewriter.load_model(folder(content)).model.config.num_layers == 1
+
+
+def test_the_tables_name_only_classes_keys_and_makers_that_exist():
+    refused = [name for refusal in TABLES["refusals"] for name in refusal["classes"]]
+    named = {*TABLES["classes"], *TABLES["not_denoisers"], *refused}
+    assert named - census_models.exported_classes().keys() == {"UNet2DConditionModel"}
+    tables = [TABLES["inputs"], *(Deviation(**entry).inputs for entry in TABLES["classes"].values())]
+    recipes = [recipe for table in tables for recipe in table.values() if recipe]
+    assert {key for recipe in recipes for key in recipe} <= TABLES["about"]["a recipe"].keys()
+    assert {recipe["maker"] for recipe in recipes if "maker" in recipe} <= vars(makers).keys()
 
 
 @pytest.mark.slow

@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rewriter.cli.sources.errors import SourceError, blaming
+from rewriter.cli.sources.errors import blaming
 from rewriter.cli.sources.loaded_model import LoadedModel
 from rewriter.cli.sources.request import Request
+from rewriter.errors import RewriteError
 
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["LoadedModel", "SourceError", "load_model", "split_name"]
+__all__ = ["LoadedModel", "load_model", "split_name"]
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_ENDINGS = (".py", ".json", ".ipynb", ".pt", ".pth", ".safetensors", ".onnx")
@@ -30,7 +31,7 @@ def load_model(
     frames: int | None = None,
     padded: bool = False,
 ) -> LoadedModel:
-    """A model and one call of it. Raises SourceError, a RewriteError, with the file, the line and the cause.
+    """A model and one call of it. Raises RewriteError with the file, the line and the cause.
 
     Args:
         source: a model file, `file.py:name`, an inference script, or a diffusers folder or Hub id.
@@ -48,7 +49,7 @@ def load_model(
     with blaming(text):
         is_remote = isinstance(source, str) and _is_hub_id(text)
         if not (is_remote or path.exists()):
-            raise SourceError("this file or folder does not exist")
+            raise RewriteError("this file or folder does not exist")
         # The loaders are imported late, so that a mistyped path does not wait for torch.
         if is_remote or path.is_dir() or path.name == "config.json":
             _refuse("a diffusers model", {"a :name": name, "script arguments": script_args})
@@ -57,7 +58,7 @@ def load_model(
 
             return pretrained.load(text, module, request)
         if path.suffix.lower() not in (".py", ""):
-            raise SourceError("it is not a Python file; give a model file, a script or a diffusers folder")
+            raise RewriteError("it is not a Python file; give a model file, a script or a diffusers folder")
         from rewriter.cli.sources import model_file, script
 
         if name or model_file.offers_model(path):
@@ -80,4 +81,4 @@ def _is_hub_id(text: str) -> bool:
 
 def _refuse(kind: str, options: Mapping[str, object]) -> None:
     if given := [name for name, value in options.items() if value]:
-        raise SourceError(f"it is {kind}, which does not take {' or '.join(given)}")
+        raise RewriteError(f"it is {kind}, which does not take {' or '.join(given)}")

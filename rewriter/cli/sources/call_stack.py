@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from rewriter._torch.modules import module_call, unwrapped
-from rewriter.cli.sources.program import Program
+from rewriter.cli.sources.python_file import PythonFile
 
 _NOT_USERS = ("torch", "rewriter")
 
@@ -18,7 +18,7 @@ _NOT_USERS = ("torch", "rewriter")
 class CallStack:
     def __init__(self, frame: FrameType | None, script: Path) -> None:
         frames = (frame for frame, _ in traceback.walk_stack(frame))
-        self._frames = list(takewhile(lambda frame: frame.f_code is not Program.run.__code__, frames))
+        self._frames = list(takewhile(lambda frame: frame.f_code is not PythonFile.run.__code__, frames))
         self._script = script
         (self._module, args, kwargs), *outer = filter(None, map(module_call, self._frames))
         self._callers = [module for module, _, _ in outer]

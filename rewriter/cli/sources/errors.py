@@ -11,19 +11,15 @@ from rewriter.errors import RewriteError, summary
 WRITE_A_MODEL_FILE = "write a model file that defines `model` and `example_inputs`"
 
 
-class SourceError(RewriteError):
-    """No model could be had from a source."""
-
-
 @contextmanager
 def blaming(file: str) -> Iterator[None]:
-    """Any failure becomes a SourceError that starts with `file:line`."""
+    """Any failure becomes a RewriteError that starts with `file:line`."""
     path = Path(file).absolute()
     try:
         yield
     except (Exception, SystemExit) as error:
         line = _line_in(path, error)
-        raise SourceError(f"{file}{f':{line}' if line else ''}: {_cause(error, path)}") from error
+        raise RewriteError(f"{file}{f':{line}' if line else ''}: {_cause(error, path)}") from error
 
 
 @contextmanager

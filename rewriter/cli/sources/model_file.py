@@ -10,9 +10,9 @@ from torch import nn
 
 from rewriter._torch.modules import uncompiled
 from rewriter.api import restore
-from rewriter.cli.sources.errors import SourceError
 from rewriter.cli.sources.loaded_model import LoadedModel
-from rewriter.cli.sources.program import Program
+from rewriter.cli.sources.python_file import PythonFile
+from rewriter.errors import RewriteError
 from rewriter.frontend.components import is_a_model, module_of
 
 NAMES = frozenset({"model", "example_inputs"})
@@ -30,27 +30,27 @@ def offers_model(path: Path) -> bool:
 
 
 def load(path: Path, name: str, component: str | None, args: Sequence[str]) -> LoadedModel:
-    program = Program(path)
-    with program.environment(args):
-        program.run()
-        return offered_by(program, name, component)
+    file = PythonFile(path)
+    with file.environment(args):
+        file.run()
+        return offered_by(file, name, component)
 
 
-def offered_by(program: Program, name: str = "model", component: str | None = None) -> LoadedModel:
-    offered = _value(program, name)
+def offered_by(file: PythonFile, name: str = "model", component: str | None = None) -> LoadedModel:
+    offered = _value(file, name)
     is_pair = isinstance(offered, tuple) and len(offered) == 2
-    model, inputs = offered if is_pair else (offered, _value(program, "example_inputs"))
+    model, inputs = offered if is_pair else (offered, _value(file, "example_inputs"))
     if not is_a_model(model):
-        raise SourceError(f"`{name}` must be a torch.nn.Module or a diffusers pipeline, not {type(model).__name__}")
+        raise RewriteError(f"`{name}` must be a torch.nn.Module or a diffusers pipeline, not {type(model).__name__}")
     if component and isinstance(model, nn.Module):
-        raise SourceError(f"--module picks a pipeline's component, and `{name}` is a single model")
+        raise RewriteError(f"--module picks a pipeline's component, and `{name}` is a single model")
     if not isinstance(inputs, tuple | list | Mapping):
-        raise SourceError(
+        raise RewriteError(
             f"`example_inputs` must be a tuple of arguments, as in `(x,)`, or a dict, not {type(inputs).__name__}"
         )
     args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (tuple(inputs), {})
-    rules = _value(program, "rules") if hasattr(program.module, "rules") else ()
-    return LoadedModel(as_written(module_of(model, component)), args, kwargs, rules, files=program.files())
+    rules = _value(file, "rules") if hasattr(file.module, "rules") else ()
+    return LoadedModel(as_written(module_of(model, component)), args, kwargs, rules, files=file.files())
 
 
 def as_written(module: nn.Module) -> nn.Module:
@@ -58,8 +58,8 @@ def as_written(module: nn.Module) -> nn.Module:
     return uncompiled(restore(module))
 
 
-def _value(program: Program, name: str) -> Any:
-    if not hasattr(program.module, name):
-        raise SourceError(f"it defines no `{name}`")
-    value = getattr(program.module, name)
+def _value(file: PythonFile, name: str) -> Any:
+    if not hasattr(file.module, name):
+        raise RewriteError(f"it defines no `{name}`")
+    value = getattr(file.module, name)
     return value() if callable(value) and not is_a_model(value) else value

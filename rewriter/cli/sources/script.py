@@ -16,9 +16,10 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from rewriter.api import find_matches
 from rewriter.cli.sources import model_file
 from rewriter.cli.sources.call_stack import CallStack
-from rewriter.cli.sources.errors import SourceError, without_logs
+from rewriter.cli.sources.errors import without_logs
 from rewriter.cli.sources.loaded_model import LoadedModel
-from rewriter.cli.sources.program import Program
+from rewriter.cli.sources.python_file import PythonFile
+from rewriter.errors import RewriteError
 from rewriter.numerics.dry_run import copied
 
 
@@ -27,12 +28,12 @@ class _Stop(BaseException):
 
 
 def load(path: Path, wanted: str | None, args: Sequence[str]) -> LoadedModel:
-    program = Program(path)
-    watcher = _Watcher(program, wanted)
-    with program.environment(args, as_main=True):
+    file = PythonFile(path)
+    watcher = _Watcher(file, wanted)
+    with file.environment(args, as_main=True):
         try:
             with watcher.watching():
-                program.run()
+                file.run()
         except (_Stop, Exception, SystemExit) as error:
             # Once it is stopped, what the script's handlers raise does not matter.
             has_finished = isinstance(error, SystemExit) and not error.code and watcher.seen
@@ -42,11 +43,11 @@ def load(path: Path, wanted: str | None, args: Sequence[str]) -> LoadedModel:
             raise watcher.outcome
         if watcher.outcome:
             return watcher.outcome
-        if not wanted and model_file.NAMES.issubset(vars(program.module)):  # as by `from common import *`
-            return model_file.offered_by(program)
+        if not wanted and model_file.NAMES.issubset(vars(file.module)):  # as by `from common import *`
+            return model_file.offered_by(file)
     if watcher.best_candidate:
-        return replace(watcher.best_candidate, files=program.files())
-    raise SourceError(_nothing_taken(wanted, watcher.seen))
+        return replace(watcher.best_candidate, files=file.files())
+    raise RewriteError(_nothing_taken(wanted, watcher.seen))
 
 
 def _nothing_taken(wanted: str | None, seen: Sequence[str]) -> str:
@@ -56,8 +57,8 @@ def _nothing_taken(wanted: str | None, seen: Sequence[str]) -> str:
 
 
 class _Watcher:
-    def __init__(self, program: Program, wanted: str | None) -> None:
-        self.program = program
+    def __init__(self, file: PythonFile, wanted: str | None) -> None:
+        self.file = file
         self.wanted = wanted
         self.outcome: LoadedModel | Exception | None = None
         self.seen: list[str] = []  # the outermost modules that were passed over
@@ -80,7 +81,7 @@ class _Watcher:
     def _paused(self) -> Iterator[None]:
         self._hook.remove()
         try:
-            with torch.compiler.set_stance("default"), self.program.named(self.program.name), without_logs():
+            with torch.compiler.set_stance("default"), self.file.named(self.file.name), without_logs():
                 yield
         finally:
             self._hook = register_module_forward_pre_hook(self._before_call)
@@ -88,8 +89,8 @@ class _Watcher:
     def _before_call(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if self.outcome is None and id(module) not in self._judged:
             try:
-                self.outcome = self._judge(module, CallStack(inspect.currentframe(), self.program.path))
-            except SourceError as error:
+                self.outcome = self._judge(module, CallStack(inspect.currentframe(), self.file.path))
+            except RewriteError as error:
                 self.outcome = error
         if self.outcome is not None:  # also at each later call, in case a bare `except` swallowed it
             raise _Stop
@@ -112,7 +113,7 @@ class _Watcher:
                 self.seen.append(label)
             return None
         if not self.wanted and (owner := stack.bypassed_module()) is not None:
-            raise SourceError(
+            raise RewriteError(
                 f"it calls {type(owner).__name__}.forward directly, which hides the inputs; "
                 "write `model(...)` for `model.forward(...)`, or pick a part with --module"
             )
@@ -128,7 +129,7 @@ class _Watcher:
     def _take(self, module: nn.Module, stack: CallStack, label: str, remark: str = "") -> LoadedModel:
         origin = f"Took {label} from its call at {stack.place()}{remark}"
         model, (args, kwargs) = model_file.as_written(module), copied(stack.inputs)
-        return LoadedModel(model, args, kwargs, autocast=_autocast(), files=self.program.files(), origin=origin)
+        return LoadedModel(model, args, kwargs, autocast=_autocast(), files=self.file.files(), origin=origin)
 
 
 def _autocast() -> Any:
