@@ -49,6 +49,14 @@ class SizedSource(Source):
 
 
 @dataclass
+class OptionalSource(SizedSource):
+    source: Annotated[
+        str,
+        Argument(show_default=False, help="Adds a model file's rules and passes; its device decides --platform auto."),
+    ] = ""
+
+
+@dataclass
 class CompileFlags:
     """The options of `optimize` that a command line can give."""
 

@@ -6,6 +6,8 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,14 +15,24 @@ import typer
 
 import rewriter
 from rewriter.cache.disk import cache_contents, clear_cache
-from rewriter.cli.arguments import AsJson, CompileFlags, Debug, SizedSource, Source, Verbose, given, with_groups
+from rewriter.cli.arguments import (
+    AsJson,
+    CompileFlags,
+    Debug,
+    OptionalSource,
+    SizedSource,
+    Source,
+    Verbose,
+    given,
+    with_groups,
+)
 from rewriter.cli.sources import LoadedModel, load_model, split_name
 from rewriter.cli.sources.errors import blaming, without_logs
 from rewriter.cli.terminal import complain, show, working
 from rewriter.errors import RewriteError
 from rewriter.reports.files import check_destination, check_export, drafting
 from rewriter.reports.losses import losses
-from rewriter.reports.table import grid, paragraph, printable
+from rewriter.reports.table import grid, heading, paragraph, printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -64,6 +76,24 @@ def show_matches(
     for loss in lost:
         complain(str(loss))
     raise typer.Exit(1 if lost else 0)
+
+
+@app.command()
+@with_groups
+def passes(source: OptionalSource, flags: CompileFlags, as_json: AsJson = False, debug: Debug = False) -> None:
+    """List the passes that will run on each graph, in order, by stage."""
+    with working(debug) as progress:
+        from rewriter.api import list_passes
+
+        if source.source:
+            with _loaded(source, flags, progress, debug) as (loaded, options):
+                platform, steps = list_passes(loaded.model, **options)
+        elif any(vars(source).values()):
+            raise RewriteError("--module and the size options need a SOURCE")
+        else:
+            platform, steps = list_passes(**flags.options())
+    rows = [{"stage": step.stage.name.lower(), "name": step.name, "summary": step.summary} for step in steps]
+    show({"version": 1, "platform": platform, "passes": rows} if as_json else _by_stage(platform, rows))
 
 
 @app.command()
@@ -199,11 +229,21 @@ def _loaded(
     progress("Tracing and matching")
     file, _ = split_name(source.source)
     with blaming(file), loaded.autocast(), nullcontext() if debug else without_logs():
-        yield loaded, {**options, "rules": loaded.rules}
+        yield loaded, {**options, "rules": loaded.rules, "passes": loaded.passes}
 
 
 def _origin(loaded: LoadedModel) -> list[Any]:
     return list(map(paragraph, filter(None, re.split(r"(?<=,) (?=with )", loaded.origin or ""))))
+
+
+def _by_stage(platform: str, rows: list[dict[str, str]]) -> Iterator[Any]:
+    yield printable(f"The passes for {platform}, in the order in which they run")
+    for stage, members in groupby(rows, itemgetter("stage")):
+        yield heading(stage)
+        for row in members:
+            yield printable(f"  {row['name']}")
+            if row["summary"]:
+                yield paragraph(row["summary"], " " * 6, " " * 6)
 
 
 def _earlier_report(path: Path) -> Any:

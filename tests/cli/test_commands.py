@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -108,6 +109,75 @@ model, example_inputs, rules = Net(), (torch.ones(2, 4), torch.ones(2, 4)), [Tan
 
 def test_a_model_file_brings_its_own_rules():
     assert matches(write(OWN_RULE))["counts"] == {"swiglu": 1}
+
+
+OWN_PASS = """
+from pathlib import Path
+from rewriter.extend import Pass, Stage
+def leave_a_mark(unit):
+    "Shows that it ran."
+    Path("mark").touch()
+passes = [Pass("mark", Stage.RECOGNIZE, leave_a_mark)]
+"""
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["show-matches"],
+        ["verify"],
+        ["export", "-o", "graph.py"],
+        ["profile", "--rounds", "1"],
+        ["build", "-o", "built"],
+    ],
+)
+def test_a_model_file_brings_its_own_passes(command):
+    run(*command, write(OFFER + OWN_PASS), "--backend", "eager")
+    assert Path("mark").exists()
+
+
+def test_a_model_file_may_count_something_in_passes():
+    assert matches(write(OFFER + "passes = 3"))["counts"] == COUNTS
+
+
+def listed(*arguments):
+    return json.loads(run("passes", "--json", *arguments).stdout)
+
+
+def names(listing):
+    return [step["name"] for step in listing["passes"]]
+
+
+@pytest.mark.parametrize("platform", ["cpu", "ascend"])
+def test_passes_lists_by_stage_without_a_source_or_the_vendor_s_packages(platform, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    listing = listed("--platform", platform)
+    assert (listing["version"], listing["platform"]) == (1, platform)
+    stages = [stage for stage, _ in groupby(step["stage"] for step in listing["passes"])]
+    assert stages == ["normalize", "recognize", "fuse", "lower"]
+    assert all(step["summary"] and "\n" not in step["summary"] for step in listing["passes"])
+    text = run("passes", "--platform", platform).stdout
+    assert re.search(".*".join(rf"^ +{name}\b" for name in names(listing)), text, re.DOTALL | re.MULTILINE)
+    assert set(stages) <= set(text.splitlines())
+
+
+def test_passes_adds_a_model_file_s_own_at_the_end_of_their_stage():
+    listing = listed(write(OFFER + OWN_PASS))
+    last = [step for step in listing["passes"] if step["stage"] == "recognize"][-1]
+    assert last == {"stage": "recognize", "name": "mark", "summary": "Shows that it ran."}
+    assert listing["platform"] == "cpu" and not Path("mark").exists()
+
+
+def test_passes_leaves_out_what_is_disabled():
+    file = write(OFFER + OWN_PASS)
+    assert names(listed(file, "--disable", "mark")) == names(listed("--platform", "cpu"))
+
+
+@pytest.mark.parametrize(
+    ("option", "message"), [("--platform=abacus", "choose from"), ("--size=64x64", "need a SOURCE")]
+)
+def test_passes_refuses_a_wrong_option(option, message):
+    assert message in run("passes", option, status=2).stderr
 
 
 def test_a_script_without_a_match_shows_its_near_misses():

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from rewriter.cli.sources.errors import without_logs
 from rewriter.errors import RewriteError
 from rewriter.frontend.components import is_denoiser
 
@@ -39,7 +40,7 @@ def _download_configs(repository: str, component: str | None) -> Path:
 
     patterns = [CONFIG, *(f"{name}/{CONFIG}" for name in (component, *_USUAL) if name)]
     try:
-        with disable_progress_bars():
+        with disable_progress_bars(), without_logs():
             return Path(snapshot_download(repository, allow_patterns=patterns))
     except LocalEntryNotFoundError:
         cause = "the Hub cannot be reached"

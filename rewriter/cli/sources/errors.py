@@ -24,7 +24,7 @@ def blaming(file: str) -> Iterator[None]:
 
 @contextmanager
 def without_logs() -> Iterator[None]:
-    """While tracing, torch logs a traceback for each error before raising it."""
+    """Keeps an error to one line. While tracing, for one, torch logs a traceback for each before raising it."""
     before = logging.root.manager.disable
     logging.disable()
     try:

@@ -13,6 +13,7 @@ class LoadedModel:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     rules: Sequence[Any] = ()  # the user's own, from a model file's `rules`
+    passes: Sequence[Any] = ()  # and from its `passes`
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext  # the script's; call the model inside it
     files: Sequence[Path] = ()  # what it was read from
     origin: str = ""  # what was chosen for the user, if anything was

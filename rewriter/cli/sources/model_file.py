@@ -49,8 +49,10 @@ def offered_by(file: PythonFile, name: str = "model", component: str | None = No
             f"`example_inputs` must be a tuple of arguments, as in `(x,)`, or a dict, not {type(inputs).__name__}"
         )
     args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (tuple(inputs), {})
-    rules = _value(file, "rules") if hasattr(file.module, "rules") else ()
-    return LoadedModel(as_written(module_of(model, component)), args, kwargs, rules, files=file.files())
+    rules, passes = (_value(file, key) if hasattr(file.module, key) else () for key in ("rules", "passes"))
+    if isinstance(passes, int):  # the file's own count of something, such as forward passes
+        passes = ()
+    return LoadedModel(as_written(module_of(model, component)), args, kwargs, rules, passes, files=file.files())
 
 
 def as_written(module: nn.Module) -> nn.Module:
