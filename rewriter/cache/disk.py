@@ -48,7 +48,7 @@ def as_file(library: bytes) -> Path:
 
 
 def get_all(name: str, key: str) -> Iterator[bytes]:
-    """A shelf holds any number of items under one key."""
+    """One key may have any number of items."""
     with suppress(OSError):
         yield from filter(None, map(_read, sorted(_shared_folder().glob(f"{name}-{key}-*"))))
 

@@ -65,8 +65,9 @@ class _Work(TorchDispatchMode):
         if func.namespace not in ("aten", "prim") or depends_on_values(func):
             raise NotImplementedError  # a custom operator's own code may heed autocast
         result = func(*args, **(kwargs or {}))
-        if tensors := [x for x in pytree.tree_leaves((args, kwargs, result)) if isinstance(x, Tensor)]:
-            self.calls += [(func, [x.dtype for x in tensors])] * (func.namespace == "aten")
+        dtypes = [x.dtype for x in pytree.tree_leaves((args, kwargs, result)) if isinstance(x, Tensor)]
+        if dtypes and func.namespace == "aten":
+            self.calls.append((func, dtypes))
         return result
 
 

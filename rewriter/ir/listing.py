@@ -61,7 +61,7 @@ def _call(node: Node) -> str:
     if (op := Op.of(node)) and op.__module__ == "rewriter.ops":
         function = f"ops.{op.name}"
     elif isinstance(node.target, OpOverload):
-        function = f"torch.ops.{node.target}".removeprefix("torch.ops." * (node.target.namespace == "aten"))
+        function = str(node.target) if node.target.namespace == "aten" else f"torch.ops.{node.target}"
     else:
         function = f"{str(node.target.__module__).removeprefix('_')}.{_label(node)}"
     keywords = (f"{key}={_expression(arg)}" for key, arg in node.kwargs.items())

@@ -209,7 +209,7 @@ def test_a_size_that_depends_on_the_data_does_not_stop_the_timing(on, rest):
     assert run(LARGE, function=lambda x: rest(norm(x), x)).matches[0].kernel == "only"
 
 
-def test_a_challenger_that_declines_keeps_its_reason(on):
+def test_a_timed_kernel_that_declines_keeps_its_reason(on):
     on(TimedKernel("narrow", ops.rms_norm, lambda x, weight, eps: x.half()))
     assert "gives float16" in run(LARGE).matches[0].declined["narrow"]
 

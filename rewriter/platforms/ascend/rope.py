@@ -1,4 +1,4 @@
-"""RoPE on Ascend."""
+"""RoPE on Ascend. The vendor asks for tables within [-1, 1], which a graph cannot show."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""Groups of norms, RoPE and gates, each as one C++ kernel."""
+"""Groups of norms, RoPE and gates, each as one C++ kernel.
+
+A gated residual with its norm is no faster than Inductor's loop. Without a backend, it saves full-size temporaries.
+"""
 
 import math
 from collections.abc import Callable, Sequence

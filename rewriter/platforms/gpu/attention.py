@@ -22,8 +22,8 @@ def _check(name: str, may_wait: bool, **args: Any) -> None:
     require_on_gpu(query, key, value)
     libraries.require_usable(name, query.device)
     require(all(x.dim() == 4 for x in call.operands), "it takes tensors of rank 4")
-    dtypes = (torch.float16, torch.bfloat16, *[torch.float32] * (name == libraries.EFFICIENT))
-    require(query.dtype in dtypes, f"it takes no {dtype_name(query.dtype)}")
+    takes_fp32 = query.dtype == torch.float32 and name == libraries.EFFICIENT
+    require(query.dtype in (torch.float16, torch.bfloat16) or takes_fp32, f"it takes no {dtype_name(query.dtype)}")
     require(same_shape(key.shape, value.shape), "keys and values have different shapes")
     require(same_size(query.size(0), key.size(0)), "it does not broadcast over the batch")
     require(call.mask is None or not call.causal, "it takes a mask or the causal flag, not both")
