@@ -1,5 +1,6 @@
 """Operators with private names, and questions about operators."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -64,6 +65,16 @@ def cpu_has_bf16_dot() -> bool:
 
 def cpu_has_vnni() -> bool:
     return torch.cpu._is_vnni_supported()
+
+
+def cpu_has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
+
+
+@cache
+def allow_amx() -> bool:
+    """Asks Linux to keep the tiles' state for this process, as oneDNN does too."""
+    return torch.cpu._init_amx()
 
 
 def int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 
 from rewriter.ir.kernel import Kernel
 from rewriter.platforms.backends import EAGER, INDUCTOR, Backend, inductors_requirements
-from rewriter.platforms.cpu import attention, convolution, fusions, int8, linear, recurrence, toolchain
+from rewriter.platforms.cpu import amx, attention, convolution, fusions, int8, linear, recurrence, toolchain
 from rewriter.platforms.platform import Capability, Machine, Platform, Target
 from rewriter.timing.hardware import processor_name
 
@@ -19,7 +19,7 @@ class CPU(Platform):
     device_type = "cpu"
 
     def capabilities(self) -> Sequence[Capability]:
-        return [toolchain.compiler(), toolchain.kernels()]
+        return [toolchain.compiler(), toolchain.kernels(), amx.capability()]
 
     def shortfalls(self, target: Target) -> Sequence[str]:
         compiler = toolchain.compiler()
@@ -60,5 +60,5 @@ def _inductor(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., An
     """Inductor's first compile waits seconds for its headers, on one core. Another builds the kernels meanwhile."""
     dtypes = {x.dtype for x in example_inputs if isinstance(x, torch.nn.Parameter)} & toolchain.ELEMENTS.keys()
     with ThreadPoolExecutor(1) as pool:
-        pool.map(toolchain.has_library, dtypes if len(dtypes) == 1 else ())
+        pool.map(toolchain.kernels, dtypes if len(dtypes) == 1 else ())
         return INDUCTOR.compile(graph, example_inputs)

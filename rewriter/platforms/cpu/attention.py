@@ -1,7 +1,8 @@
-"""Flash attention in C++."""
+"""Flash attention in C++, on vectors or on AMX's tiles."""
 
 import ctypes
 from ctypes import c_double, c_int64, c_void_p
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ from rewriter.ir.kernel import TimedKernel
 from rewriter.ir.nodes import same_shape, same_size
 from rewriter.ir.refusal import require
 from rewriter.platforms.attention_call import AttentionCall
-from rewriter.platforms.cpu import toolchain
 from rewriter.platforms.cpu.native import (
     Strided,
     address,
@@ -23,9 +23,9 @@ from rewriter.platforms.cpu.native import (
     launch,
     strided,
 )
-from rewriter.platforms.cpu.operands import require_cpu_floats
+from rewriter.platforms.cpu.operands import require_cpu_floats, require_library
 
-NAME = "cpp_flash"
+NAME, AMX = "cpp_flash", "amx_flash"
 _FEW_QUERIES = 32  # below this most lanes would idle
 
 
@@ -39,7 +39,13 @@ class _AttentionArgs(ctypes.Structure):
 
 
 def flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, scale: float, causal: bool = False
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    keep: Tensor | None,
+    scale: float,
+    causal: bool = False,
+    on_tiles: bool = False,
 ) -> Tensor:
     """On `[batch, heads, tokens, size]`. `keep` is bool and broadcasts to `[batch, keys]`, and None if `causal`."""
     out = in_huge_pages(dense_like(query))
@@ -50,17 +56,23 @@ def flash_attention(
     keep = None if keep is None else keep.expand(batches, keys).contiguous()
     sizes = batches, heads, key_heads, queries, keys, size
     args = _AttentionArgs(*map(strided, tensors), address(keep), *sizes, causal, torch.get_num_threads(), scale)
-    launch("attention", query.dtype, args)
+    launch("attention", query.dtype, args, on_tiles)
     return out
 
 
 @torch.library.custom_op("rewriter::cpu_attention", mutates_args=(), device_types="cpu")
 def cpu_attention(
-    query: Tensor, key: Tensor, value: Tensor, keep: Tensor | None, scale: float, causal: bool = False
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    keep: Tensor | None,
+    scale: float,
+    causal: bool = False,
+    on_tiles: bool = False,
 ) -> Tensor:
     # Decided here and not when compiling, where it would tie the graph to a range of lengths.
     if query.size(2) >= _FEW_QUERIES:
-        return flash_attention(query, key, value, keep, scale, causal)
+        return flash_attention(query, key, value, keep, scale, causal, on_tiles)
     mask = None if keep is None else keep[:, None, None]
     return dense_like(query).copy_(ops.attention.plain(query, key, value, mask, scale, causal, True))
 
@@ -70,7 +82,7 @@ def _(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return dense_like(query)
 
 
-def _check(**args: Any) -> None:
+def _check(on_tiles: bool, **args: Any) -> None:
     call = AttentionCall(**args)
     require_cpu_floats(*call.operands)
     require(all(x.dim() == 4 for x in call.operands), "it takes tensors of rank 4")
@@ -84,17 +96,20 @@ def _check(**args: Any) -> None:
         require(call.is_padding, "the mask differs by head or by query")
     size = int(query.size(-1))
     require(size % 8 == 0 and 16 <= size <= 256, f"a head size of {size} is no multiple of 8 from 16 to 256")
-    toolchain.library(query.dtype)
+    require_library(query.dtype, on_tiles)
 
 
 def _is_allowed(**_: object) -> None:
     require(torch.backends.cuda.flash_sdp_enabled(), "flash attention is turned off for SDPA")
 
 
-def _run(**args: Any) -> Tensor:
+def _run(on_tiles: bool, **args: Any) -> Tensor:
     call = AttentionCall(**args)
     keep = None if call.mask is None else call.kept_keys()
-    return call.swapped(cpu_attention(*map(call.swapped, call.operands), keep, call.factor, call.causal))
+    return call.swapped(cpu_attention(*map(call.swapped, call.operands), keep, call.factor, call.causal, on_tiles))
 
 
-KERNELS = [TimedKernel(NAME, ops.attention, _run, _check, _is_allowed)]
+KERNELS = [
+    TimedKernel(name, ops.attention, partial(_run, on_tiles), partial(_check, on_tiles), _is_allowed)
+    for name, on_tiles in [(NAME, False), (AMX, True)]
+]

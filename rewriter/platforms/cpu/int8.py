@@ -1,4 +1,4 @@
-"""int8 linears on a CPU. Both kernels quantize alike, and so give the same result. Neither keeps a copy of a weight."""
+"""int8 linears on a CPU. All kernels quantize alike, and so give the same result. None keeps a copy of a weight."""
 
 import ctypes
 import math
@@ -15,10 +15,11 @@ from rewriter._torch.operators import cpu_has_vnni, int_mm
 from rewriter.ir.kernel import Kernel
 from rewriter.ir.refusal import Missing, require
 from rewriter.ops.quantized import padded_width, quantize, quantized_linear
-from rewriter.platforms.cpu import native_rows, toolchain
+from rewriter.platforms.cpu import amx, native_rows, toolchain
 from rewriter.platforms.cpu.native import address, dense_rows, fields, in_huge_pages, launch
 from rewriter.platforms.cpu.operands import require_cpu_floats
 
+CPP, AMX, ONEDNN = "cpp_int8", "amx_int8", "onednn_int8"
 _SUMS_AT_ONCE = 1 << 22
 
 
@@ -55,16 +56,17 @@ def _quantized_like(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("rewriter::cpu_int8_linear", mutates_args=(), device_types="cpu")
 def cpu_int8_linear(
-    values: Tensor, scales: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, group: int, onednn: bool
+    values: Tensor, scales: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, group: int, library: str
 ) -> Tensor:
     out = in_huge_pages(weight.new_empty((len(values), len(weight))))
-    if not onednn:
-        _launch("linear_int8", values, scales, dense_rows(weight), bias, gelu, group, out)
+    if library != ONEDNN:
+        _launch("linear_int8", library, values, scales, dense_rows(weight), bias, gelu, group, out)
         return out
     weight, columns = cpu_quantize(weight, [], 0.0, False, group, torch.int8)
     step = max(_SUMS_AT_ONCE // len(weight), 1024)
     for rows, row_scales, result in zip(*(each.split(step) for each in (values, scales, out)), strict=True):
-        _launch("rescale", rows, row_scales, weight, bias, gelu, group, result, int_mm(rows, weight.t()), columns)
+        sums = int_mm(rows, weight.t())
+        _launch("rescale", library, rows, row_scales, weight, bias, gelu, group, result, sums, columns)
     return out
 
 
@@ -75,6 +77,7 @@ def _(values: Tensor, scales: Tensor, weight: Tensor, *rest: Any) -> Tensor:
 
 def _launch(
     name: str,
+    library: str,
     values: Tensor,
     scales: Tensor,
     weight: Tensor,
@@ -87,32 +90,34 @@ def _launch(
     bias = None if bias is None else bias.contiguous()
     addresses = map(address, (values, scales, weight, bias, out, *(sums_and_scales or (None, None))))
     sizes = len(out), *weight.shape, values.size(1), weight.stride(0), group
-    launch(name, out.dtype, _Int8Args(*addresses, *sizes, gelu, uses_vnni(), torch.get_num_threads()))
+    launch(name, out.dtype, _Int8Args(*addresses, *sizes, gelu, uses_vnni(), torch.get_num_threads()), library == AMX)
 
 
-def _check(onednn: bool, x: Tensor, precision: torch.dtype) -> None:
+def _check(library: str, x: Tensor, precision: torch.dtype) -> None:
     require(precision == torch.int8, "it takes only int8")
     require_cpu_floats(x)
     toolchain.library(x.dtype)
-    if onednn and not (torch.backends.mkldnn.enabled and cpu_has_vnni() and _sums_exactly()):
+    if library == AMX:
+        amx.library(x.dtype)
+    if library == ONEDNN and not (torch.backends.mkldnn.enabled and cpu_has_vnni() and _sums_exactly()):
         raise Missing("PyTorch has no quick and exact int8 matmul here: it needs oneDNN and AVX-512 with VNNI")
 
 
-def _kernels(name: str, onednn: bool) -> list[Kernel]:
+def _kernels(name: str) -> list[Kernel]:
     def check_quantize(x: Tensor, dtype: torch.dtype, **_: Any) -> None:
-        _check(onednn, x, dtype)
+        _check(name, x, dtype)
 
     def check(values: Tensor, weight: Tensor, dtype: torch.dtype, **_: Any) -> None:
         require(weight.dtype == dtype, "it reads the weight in the result's dtype")
-        _check(onednn, weight, values.dtype)
+        _check(name, weight, values.dtype)
 
     def run(values: Tensor, scales: Tensor, weight: Tensor, bias: Any, gelu: bool, group: int, **_: Any) -> Tensor:
-        return cpu_int8_linear(values, scales, weight, bias, gelu, group, onednn)
+        return cpu_int8_linear(values, scales, weight, bias, gelu, group, name)
 
     return [Kernel(name, quantize, cpu_quantize, check_quantize), Kernel(name, quantized_linear, run, check)]
 
 
-KERNELS = [*_kernels("cpp_int8", onednn=False), *_kernels("onednn_int8", onednn=True)]  # oneDNN uses any AMX
+KERNELS = [*_kernels(CPP), *_kernels(ONEDNN), *_kernels(AMX)]
 
 
 def uses_vnni() -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rewriter.platforms.cpu import toolchain
+from rewriter.platforms.cpu import amx, toolchain
 
 _HUGE_PAGE = 2 << 20
 
@@ -34,12 +34,16 @@ def address(x: Tensor | None) -> int | None:
     return None if x is None else x.data_ptr()
 
 
-def launch(name: str, dtype: torch.dtype, args: ctypes.Structure) -> None:
+def library(dtype: torch.dtype, on_tiles: bool = False) -> ctypes.CDLL:
+    return amx.library(dtype) if on_tiles else toolchain.library(dtype)
+
+
+def launch(name: str, dtype: torch.dtype, args: ctypes.Structure, on_tiles: bool = False) -> None:
     """Calls a kernel twice: without a workspace it only says how large one must be."""
-    kernel = getattr(toolchain.library(dtype), name)
+    kernel = getattr(library(dtype, on_tiles), name)
     kernel.restype = c_int64
     words = kernel(ctypes.byref(args), None)
-    workspace = torch.empty(max(words, 1), dtype=torch.float32, device="cpu")
+    workspace = in_huge_pages(torch.empty(max(words, 1), dtype=torch.float32, device="cpu"))
     kernel(ctypes.byref(args), c_void_p(workspace.data_ptr()))
 
 

@@ -1,11 +1,18 @@
 """What all the CPU's kernels require."""
 
+import torch
 from torch import Tensor
 
 from rewriter._torch.tensors import is_ordinary
 from rewriter.ir.nodes import dtype_name
 from rewriter.ir.refusal import require
-from rewriter.platforms.cpu import toolchain
+from rewriter.platforms.cpu import native, toolchain
+
+
+def require_library(dtype: torch.dtype, on_tiles: bool) -> None:
+    """For the kernels in floating point."""
+    require(not on_tiles or dtype == torch.bfloat16, "it takes only bfloat16")
+    native.library(dtype, on_tiles)
 
 
 def require_cpu_floats(*tensors: Tensor | None) -> None:

@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -36,8 +36,9 @@ class _Library(NamedTuple):
     contents: bytes  # the cache may drop its file
 
 
-_in_use: dict[torch.dtype, _Library] = {}
-_adopted: dict[torch.dtype, _Library] = {}  # from a saved file
+_in_use: dict[str, _Library] = {}  # by their sources and elements
+_adopted: dict[str, _Library] = {}  # from a saved file
+_tried: dict[tuple[str, str], _Library | str] = {}  # also by the compiler; a failure is its reason
 
 
 def _command() -> str:
@@ -96,8 +97,8 @@ def build_key(flags: Sequence[str]) -> str:
     return digest(sources, _FLAGS, flags)  # any compiler's build will do, and so it serves where there is none
 
 
-def build(flags: Sequence[str], dtype: torch.dtype) -> Path:
-    return _built("kernels", [*flags, f"-DELEMENT={ELEMENTS[dtype]}"])
+def build(flags: Sequence[str], dtype: torch.dtype, source: str = "kernels") -> Path:
+    return _built(source, [*flags, f"-DELEMENT={ELEMENTS[dtype]}"])
 
 
 def _built(source: str, flags: Sequence[str]) -> Path:
@@ -115,49 +116,48 @@ def _built(source: str, flags: Sequence[str]) -> Path:
 
 def library(dtype: torch.dtype) -> ctypes.CDLL:
     """Refuses, with the reason, on a machine where the kernels cannot be had."""
-    loaded = _adopted.get(dtype) or _load(_command(), dtype)
-    if isinstance(loaded, str):
-        raise Missing(loaded)
-    _in_use[dtype] = loaded
-    return loaded.code
+    return loaded("kernels", dtype, lambda: INSTRUCTION_SETS[_fastest_build(str(instruction_set()), dtype)])
 
 
-def has_library(dtype: torch.dtype) -> bool:
-    return dtype in _adopted or not isinstance(_load(_command(), dtype), str)
+def loaded(source: str, dtype: torch.dtype, flags: Callable[[], Sequence[str]]) -> ctypes.CDLL:
+    name = f"{source} {ELEMENTS[dtype]}"
+    if name not in _adopted and (_command(), name) not in _tried:
+        _tried[_command(), name] = _load(source, dtype, flags)
+    if isinstance(found := _adopted.get(name) or _tried[_command(), name], str):
+        raise Missing(found)
+    _in_use[name] = found
+    return found.code
 
 
 def loaded_libraries() -> dict[str, bytes]:
-    return {ELEMENTS[dtype]: loaded.contents for dtype, loaded in _in_use.items()}
+    return {name: found.contents for name, found in _in_use.items()}
 
 
 def adopt(libraries: Mapping[str, bytes]) -> None:
-    for dtype, name in ELEMENTS.items():
-        if name in libraries:
-            _adopted[dtype] = _opened(as_file(libraries[name]))
+    _adopted.update({name: _opened(as_file(contents)) for name, contents in libraries.items()})
 
 
 def kernels(dtype: torch.dtype = torch.bfloat16) -> Capability:
-    loaded = _load(_command(), dtype)
-    if isinstance(loaded, str):
-        return Capability("C++ kernels", False, loaded)
-    return Capability("C++ kernels", True, _fastest_build(str(instruction_set()), dtype))
+    try:
+        library(dtype)
+        return Capability("C++ kernels", True, _fastest_build(str(instruction_set()), dtype))
+    except Missing as missing:
+        return Capability("C++ kernels", False, missing.reason)
 
 
 def _opened(path: Path) -> _Library:
     return _Library(ctypes.CDLL(str(path)), path.read_bytes())
 
 
-@cache
-def _load(command: str, dtype: torch.dtype) -> _Library | str:
-    name = instruction_set()
-    if name is None or sys.platform != "linux":
+def _load(source: str, dtype: torch.dtype, flags: Callable[[], Sequence[str]]) -> _Library | str:
+    if instruction_set() is None or sys.platform != "linux":
         return "the C++ kernels need Linux and an x86-64 CPU with AVX2"
     try:
-        return _opened(build(INSTRUCTION_SETS[_fastest_build(name, dtype)], dtype))
+        return _opened(build(flags(), dtype, source))
     except Missing as error:
         return str(error)
     except subprocess.CalledProcessError as error:
-        first = next((line for line in error.stderr.splitlines() if "error" in line), "no message")
-        return f"{command} could not build the C++ kernels: {first}"
+        first = next((line for line in error.stderr.splitlines() if "error" in line.lower()), "no message")
+        return f"{_command()} could not build the C++ kernels: {first}"
     except OSError as error:
         return f"the C++ kernels could not be stored or loaded: {error}"

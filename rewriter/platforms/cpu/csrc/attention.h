@@ -18,6 +18,15 @@ struct AttentionArgs {
   double scale;
 };
 
+// The positions of each sample's keys that are not masked.
+inline std::vector<std::vector<Index>> kept_keys(const AttentionArgs& a) {
+  std::vector<std::vector<Index>> kept(a.batches);
+  for (Index b = 0; b < a.batches; ++b)
+    for (Index t = 0; t < a.keys; ++t)
+      if (!a.keep || a.keep[b * a.keys + t]) kept[b].push_back(t);
+  return kept;
+}
+
 template <class T>
 class Attention {
   static constexpr bool kPairs = kProductOf<T> == Product::kBFloat16s;
@@ -46,10 +55,7 @@ class Attention {
 
   void run(Word* workspace) const {
     const Index units = a.batches * a.key_heads;
-    std::vector<std::vector<Index>> kept(a.batches);
-    for (Index b = 0; b < a.batches; ++b)
-      for (Index t = 0; t < a.keys; ++t)
-        if (!a.keep || a.keep[b * a.keys + t]) kept[b].push_back(t);
+    const std::vector<std::vector<Index>> kept = kept_keys(a);
 
 #pragma omp parallel num_threads(a.threads)
     for (Index first = 0; first < units; first += wave) {

@@ -1,17 +1,10 @@
 // The entry points for one ELEMENT type, which comes from the command line.
-// Each returns how many 32-bit words of workspace it needs, and runs if it is given one.
 #include "attention.h"
 #include "linear.h"
 #include "linear_int8.h"
 #include "norm_rope.h"
 #include "recurrence.h"
 #include "residual_norm.h"
-
-template <class Kernel>
-static Index launch(const Kernel& kernel, Word* workspace) {
-  if (workspace) kernel.run(workspace);
-  return kernel.workspace_words();
-}
 
 extern "C" Index attention(const AttentionArgs* args, Word* workspace) {
   return launch(Attention<ELEMENT>(*args), workspace);

@@ -19,7 +19,6 @@ class Linear {
   static constexpr Index kDepthBlock = 256;    // in words: a tile's rows of x stay in L1
   static constexpr Index kMaxColumns = 256;    // a packed block of the weight stays in L2
   static constexpr Index kMaxRows = 1056;      // a task's sums stay in L3
-  static constexpr Index kFewRows = 4;         // up to here, packing the weight costs more than it saves
   // Rows of x that are words already are read where they lie. With AVX2's many narrow panels, a copy pays.
   static constexpr bool kInPlace = kLanes == 16 && kPerWord * sizeof(T) == sizeof(Word);
 
@@ -36,6 +35,8 @@ class Linear {
   const Index thread_words = (row_block + kDepthBlock) * column_block + kTileRows * kDepthBlock;
 
  public:
+  static constexpr Index kFewRows = 4;  // up to here, packing the weight costs more than it saves
+
   explicit Linear(const LinearArgs& args) : a(args) {}
 
   Index workspace_words() const { return a.rows <= kFewRows ? 0 : a.threads * thread_words; }

@@ -134,6 +134,13 @@ INLINE float sum_of(Floats x) {
   return (sum[0] + sum[1]) + (sum[2] + sum[3]);
 }
 
+// It passes over NaN.
+INLINE float largest_of(Floats x) {
+  __m128 top = _mm_set1_ps(-INFINITY);
+  for (int i = 0; i < kLanes; i += 4) top = _mm_max_ps(_mm_loadu_ps((const float*)&x + i), top);
+  return std::max(std::max(top[0], top[1]), std::max(top[2], top[3]));
+}
+
 // An 8 by 8 block.
 INLINE void transpose(const Word* from, Index from_stride, Word* to, Index to_stride) {
   __m256 twos[8], fours[8];
@@ -240,3 +247,10 @@ struct Prefetch {
     if ((offset += 64) >= bytes) row += stride, offset = 0, --rows;
   }
 };
+
+// What each entry point does. It returns how many words of workspace the kernel needs, and runs it if it is given them.
+template <class Kernel>
+static Index launch(const Kernel& kernel, Word* workspace) {
+  if (workspace) kernel.run(workspace);
+  return kernel.workspace_words();
+}
