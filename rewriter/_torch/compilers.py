@@ -81,7 +81,7 @@ def without_kept_workspaces() -> Iterator[None]:
 
 
 def inductor_settings() -> str:
-    """Which compiler is used changes nothing that is computed."""
+    """Inductor's configuration as text, without the C++ compiler, which changes nothing that is computed."""
     settings = torch._inductor.config.save_config_portable()
     return repr(sorted((name, repr(setting)) for name, setting in settings.items() if name != "cpp.cxx"))
 

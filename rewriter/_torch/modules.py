@@ -12,6 +12,7 @@ REPLICATE = "_replicate_for_data_parallel"
 
 
 def hook_counts(module: torch.nn.Module) -> tuple[int, int]:
+    """How many hooks run before the module's `forward`, and how many after."""
     return len(module._forward_pre_hooks), len(module._forward_hooks)
 
 

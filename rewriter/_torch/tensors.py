@@ -149,7 +149,7 @@ def formula(size: Any) -> str:
     return str(size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat) else size)
 
 
-def branched_on(inputs: Sequence[Any]) -> dict[str, str]:
+def specialized_symbols(inputs: Sequence[Any]) -> dict[str, str]:
     """The symbols for whose other values a trace may be wrong, each with the place that has decided on them.
 
     PyTorch's own guards are mostly about strides, or are demands that another size would fail with an error.
@@ -159,14 +159,15 @@ def branched_on(inputs: Sequence[Any]) -> dict[str, str]:
         frame, condition = guard.sloc.framework_loc, sizes[0].node.shape_env.simplify(guard.expr)
         file = Path(getattr(frame, "filename", torch.__file__))
         is_the_users = not (file.is_relative_to(Path(torch.__file__).parent) or file.name.startswith(_GENERATED))
+        is_the_users &= not file.is_relative_to(Path(__file__).parents[1])
         is_the_users &= (file.name, getattr(frame, "name", "")) != ("<string>", "_")  # an exported module's checks
         is_a_branch = (file.parent.name, getattr(frame, "name", "")) == ("variables", "evaluate_expr")  # under Dynamo
-        if (is_the_users and not file.is_relative_to(Path(__file__).parents[1])) or is_a_branch or _bakes(condition):
+        if is_the_users or is_a_branch or _fixes_a_constant(condition):
             found |= dict.fromkeys(map(str, condition.free_symbols), f"{file.name}:{getattr(frame, 'lineno', 0)}")
     return found
 
 
-def _bakes(condition: Any) -> bool:
+def _fixes_a_constant(condition: Any) -> bool:
     """Whether something that follows from sizes has been taken for a constant, such as a scale or a count of parts."""
     if not condition.is_Equality or not any(side.is_number and side != 0 for side in condition.args):
         return False

@@ -1,65 +1,58 @@
 """Gives each repeated block of an ONNX graph its copy of the nodes of the block that was translated."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 from onnx_ir.passes import common as ir_passes
+from torch import Tensor, nn
 
-from rewriter.onnx.capture import Program
-from rewriter.onnx.repeats import DOMAIN, REPEAT
+from rewriter.onnx.repeats import DOMAIN, REPEAT, BlockCall
 
 
-def expand_repeats(model: ir.Model, program: Program) -> None:
-    """Afterwards the copies' weights are inputs of the model too, and `program.copied` has their values."""
+def expand_repeats(
+    model: ir.Model, weights: Mapping[str, Tensor], calls: Sequence[BlockCall], module: nn.Module
+) -> dict[str, Tensor]:
+    """Returns the copies' weights, which are then inputs of the model like the other `weights`."""
     graph = model.graph
-    by_name = {item.name: item for item in graph.inputs}
-    inputs = {id(tensor): by_name[name] for name, tensor in program.weights.items()}
-    bodies: dict[object, list[ir.Node]] = {}
+    inputs = {id(weights[str(x.name)]): x for x in graph.inputs if x.name in weights}
+    names = {id(x): name for name, x in module.named_parameters()}
+    added: dict[str, Tensor] = {}
+    bodies: dict[BlockCall, list[ir.Node]] = {}
     for node in [node for node in graph if (node.domain, node.op_type) == (DOMAIN, REPEAT)]:
-        call = program.calls[node.attributes["call"].as_int()]
+        call = calls[node.attributes["call"].as_int()]
         assert call.template
-        count = (len(node.inputs) - len(node.outputs)) // 2
-        given: list[Any] = list(node.inputs)
-        results, values = (
-            given[count : len(given) - count],
-            dict(zip(given[:count], given[len(given) - count :], strict=True)),
-        )
+        operands: list[Any] = list(node.inputs)  # the template's arguments, its results, and the copy's arguments
+        start = (len(operands) - len(node.outputs)) // 2
+        end = start + len(node.outputs)
+        results, copies = operands[start:end], dict(zip(operands[:start], operands[end:], strict=True))
         for old, new in zip(call.template.weights, call.weights, strict=True):
             if like := inputs.get(id(old)):
-                name = program.parameter_names[id(new)]
-                values[like], program.copied[name] = ir.Value(name=name, type=like.type, shape=like.shape), new
-                graph.inputs.append(values[like])
+                added[name := names[id(new)]] = new
+                copies[like] = ir.Value(name=name, type=like.type, shape=like.shape)
+                graph.inputs.append(copies[like])
         if call.template not in bodies:
-            bodies[call.template] = _between(graph, set(values), set(results))
-        graph.insert_before(node, list(_copied(bodies[call.template], values)))
-        for output, result in zip(node.outputs, results, strict=True):
-            output.replace_all_uses_with(_take_name(values.get(result, result), output), replace_graph_outputs=True)
+            bodies[call.template] = _between(graph, set(copies), set(results))
+        graph.insert_before(node, list(_copy(bodies[call.template], copies)))
+        outputs = [copies.get(x, x) for x in results]
+        ir.convenience.replace_all_uses_with(node.outputs, outputs, replace_graph_outputs=True)
         graph.remove(node, safe=True)
-    for node in [node for node in graph if node.domain == DOMAIN]:
-        node.domain, node.op_type = "", "Identity"
-        node.attributes.clear()
+    for mark in [node for node in graph if node.domain == DOMAIN]:
+        mark.domain, mark.op_type = "", "Identity"
+        mark.attributes.clear()
     graph.opset_imports.pop(DOMAIN, None)
-    if bodies:
-        ir_passes.NameFixPass()(model)
-        ir_passes.IdentityEliminationPass()(model)
-        ir_passes.RemoveUnusedNodesPass()(model)
-        for item in [item for item in graph.inputs if item.name in program.copied and not item.uses()]:
-            graph.inputs.remove(item)
-            del program.copied[str(item.name)]
-
-
-def _take_name(new: ir.Value, old: ir.Value) -> ir.Value:
-    if old.is_graph_output():
-        new.name = old.name
-    return new
+    ir_passes.IdentityEliminationPass()(model)
+    ir_passes.RemoveUnusedNodesPass()(model)
+    return added
 
 
 def _between(graph: ir.Graph, sources: set[ir.Value | None], results: set[ir.Value | None]) -> list[ir.Node]:
     """The nodes that lead from the sources to the results. What blocks share, such as a table, is not among them."""
     downstream = []
     for node in graph:
-        if not sources.isdisjoint(_reads(node)):
+        if any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values()):
+            raise NotImplementedError("a block beside control flow cannot be copied")
+        if not sources.isdisjoint(node.inputs):
             downstream.append(node)
             sources |= set(node.outputs)
     body = []
@@ -70,17 +63,9 @@ def _between(graph: ir.Graph, sources: set[ir.Value | None], results: set[ir.Val
     return body[::-1]
 
 
-def _reads(node: ir.Node) -> list[ir.Value]:
-    if any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values()):
-        raise NotImplementedError("a block beside control flow cannot be copied")
-    return [item for item in node.inputs if item]
-
-
-def _copied(body: list[ir.Node], values: dict[ir.Value | None, ir.Value | None]) -> Iterator[ir.Node]:
+def _copy(body: list[ir.Node], copies: dict[ir.Value | None, ir.Value | None]) -> Iterator[ir.Node]:
     for old in body:
-        outputs = [ir.Value(type=item.type, shape=item.shape) for item in old.outputs]
-        inputs = [values.get(item, item) for item in old.inputs]
-        values.update(zip(old.outputs, outputs, strict=True))
-        yield ir.Node(
-            old.domain, old.op_type, inputs, list(old.attributes.values()), overload=old.overload, outputs=outputs
-        )
+        inputs = [copies.get(x, x) for x in old.inputs]
+        outputs = [ir.Value(type=x.type, shape=x.shape) for x in old.outputs]
+        copies.update(zip(old.outputs, outputs, strict=True))
+        yield ir.Node(old.domain, old.op_type, inputs, old.attributes.values(), overload=old.overload, outputs=outputs)

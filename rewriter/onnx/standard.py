@@ -39,7 +39,7 @@ def standard_form(node: Node, tables: Tables) -> Callable[..., Tensor] | None:
     for table in (given["cos"], given["sin"]):
         if value(table).shape[-1:] != x.shape[-1:]:
             return None
-        if not torch.equal(*_partners(tables.labels(table), given["interleaved"])):
+        if not torch.equal(*_split_pairs(tables.value_numbers(table), given["interleaved"])):
             return None
     return _rope
 
@@ -49,10 +49,8 @@ def _is_single_or_half(x: Any) -> bool:
 
 
 def _node(kind: str, inputs: Sequence[Tensor], shape: Sequence[int], **attributes: Any) -> Tensor:
-    like = inputs[0]
-    return torch.onnx.ops.symbolic(kind, inputs, attributes, dtype=like.dtype, shape=shape, version=OPSET).to(
-        like.device
-    )
+    out = torch.onnx.ops.symbolic(kind, inputs, attributes, dtype=inputs[0].dtype, shape=shape, version=OPSET)
+    return out.to(inputs[0].device)
 
 
 def _rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
@@ -61,7 +59,7 @@ def _rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return _node("RMSNormalization", [x.to(dtype), weight.to(dtype)], x.shape, axis=-1, epsilon=float(eps)).to(x.dtype)
 
 
-def _partners(table: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
+def _split_pairs(table: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
     half = table.size(-1) // 2
     return (table[..., ::2], table[..., 1::2]) if interleaved else (table[..., :half], table[..., half:])
 
@@ -80,7 +78,7 @@ def _rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     else:
         rows, table_shape, attributes = x.reshape(1, -1, x.size(-1)), tuple(x.shape[:-1]), {"num_heads": 1}
     halves = [
-        _partners(table, interleaved)[0].float().expand(*table_shape, -1).reshape(rows.size(0), rows.size(-2), -1)
+        _split_pairs(table, interleaved)[0].float().expand(*table_shape, -1).reshape(rows.size(0), rows.size(-2), -1)
         for table in (cos, sin)
     ]
     turned = _node("RotaryEmbedding", [rows.float(), *halves], rows.shape, interleaved=int(interleaved), **attributes)
@@ -131,13 +129,12 @@ def _attention(
 def _regular_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, causal: bool, heads_first: bool
 ) -> Tensor:
-    """Four axes, one batch size, and as many key heads as value heads."""
+    """Attention on four axes, with one batch size, and as many key heads as value heads."""
     queries, keys = (x.size(2 if heads_first else 1) for x in (query, key))
     if scale is not None and scale <= 0:  # the operator takes the scale's square root
         query, scale = query * scale, 1.0
-    if causal and (
-        mask is not None or not statically_known_true(queries == keys)
-    ):  # runtimes disagree on where such a triangle starts
+    # Runtimes disagree on where the triangle starts, if it is no square or comes with a mask.
+    if causal and (mask is not None or not statically_known_true(queries == keys)):
         triangle, causal = query.new_ones(queries, keys, dtype=torch.bool).tril(), False
         hidden = False if mask is None or mask.dtype == torch.bool else -math.inf
         mask = triangle if mask is None else mask.masked_fill(~triangle, hidden)
@@ -146,7 +143,7 @@ def _regular_attention(
     is_folded = mask is not None and _is_padding(mask, query)
     if mask is not None and is_folded:
         scale = int(query.size(-1)) ** -0.5 if scale is None else scale
-        query, key = _with_a_channel_for(mask, query, key, scale, heads_first)
+        query, key = _fold_padding(mask, query, key, scale, heads_first)
     attributes: dict[str, Any] = {"is_causal": int(causal)} | ({} if scale is None else {"scale": float(scale)})
     attributes["softmax_precision"] = _DOUBLE if query.dtype == torch.float64 else _FLOAT
     inputs = [query, key, value]
@@ -172,9 +169,7 @@ def _is_padding(mask: Tensor, query: Tensor) -> bool:
     return is_by_key and (mask.dtype == torch.bool or query.dtype == torch.float32)
 
 
-def _with_a_channel_for(
-    mask: Tensor, query: Tensor, key: Tensor, scale: float, heads_first: bool
-) -> tuple[Tensor, Tensor]:
+def _fold_padding(mask: Tensor, query: Tensor, key: Tensor, scale: float, heads_first: bool) -> tuple[Tensor, Tensor]:
     """onnxruntime takes a mask only with a row for each query. So padding becomes a term of the product instead."""
     hidden = -math.inf if key.dtype == torch.float16 else -1e33
     if mask.dtype == torch.bool:

@@ -15,7 +15,8 @@ from rewriter._torch.tensors import size_hint
 from rewriter.ir.aliasing import is_pure, storages
 from rewriter.ir.edit import erase_unused
 from rewriter.ir.nodes import aten, is_conversion, is_reshape, is_tensor, source_of, value
-from rewriter.onnx.capture import Program, fresh
+from rewriter.onnx.call import unique_name
+from rewriter.onnx.capture import CapturedGraph, written_memory
 
 _MOVES = {
     aten.cat.default,
@@ -32,15 +33,17 @@ _DEPTH = 16  # how far back to look for the place where a table's channels were 
 
 
 class Tables:
-    def __init__(self, program: Program) -> None:
-        self._written = program.written_memory()
+    """Constant propagation and value numbering. A parameter counts as no constant."""
+
+    def __init__(self, captured: CapturedGraph) -> None:
+        self._written = written_memory(captured.module.graph)
         self._values: dict[Node, Any] = {
             node: tensor
-            for node, tensor in program.tensors.items()
-            if node not in program.inputs and not isinstance(tensor, nn.Parameter)
+            for node, tensor in captured.tensors.items()
+            if node not in captured.inputs and not isinstance(tensor, nn.Parameter)
         }
         self.constants = dict.fromkeys(self._values)  # in the graph's order
-        for node in program.module.graph.nodes:
+        for node in captured.module.graph.nodes:
             if self._is_repeatable(node) and all(arg in self.constants for arg in node.all_input_nodes):
                 self.constants[node] = None
 
@@ -58,12 +61,12 @@ class Tables:
                 self._values[ready] = _call(ready, self._values)
         return self._values[node]
 
-    def labels(self, table: Node) -> Tensor:
-        """A tensor of the table's shape. Where two labels are equal, so are the table's entries on every call."""
+    def value_numbers(self, table: Node) -> Tensor:
+        """A tensor of the table's shape. Where two numbers are equal, so are the table's entries on every call."""
         known: dict[Node, Tensor] = {}
         ranges = count(step=1 << 40)
 
-        def label(node: Node, depth: int) -> Tensor:
+        def number(node: Node, depth: int) -> Tensor:
             if node not in known:
                 known[node] = derive(node, depth)
             return known[node]
@@ -75,21 +78,21 @@ class Tables:
             if depth and self._is_repeatable(node):
                 if node.target in _MOVES or is_reshape(node):
                     sizes = {arg: size_hint(value(arg)) for arg in sources if not is_tensor(arg)}
-                    labels = {arg: label(arg, depth - 1).contiguous() for arg in sources if is_tensor(arg)}
-                    return _call(node, sizes | labels)
+                    operands = {arg: number(arg, depth - 1).contiguous() for arg in sources if is_tensor(arg)}
+                    return _call(node, sizes | operands)
                 if is_conversion(node) or (
                     len(sources) == 1 and torch.Tag.pointwise in getattr(node.target, "tags", ())
                 ):
-                    return label(source_of(node), depth - 1).unique(return_inverse=True)[1] + next(ranges)
+                    return number(source_of(node), depth - 1).unique(return_inverse=True)[1] + next(ranges)
             shape = list(map(size_hint, fake.shape))
             return torch.arange(math.prod(shape), device="cpu").view(shape) + next(ranges)
 
-        return label(table, _DEPTH)
+        return number(table, _DEPTH)
 
 
-def fold_complex_tables(program: Program) -> None:
+def fold_complex_tables(captured: CapturedGraph) -> None:
     """Works out, once for all the blocks that share them, the constants that are made from complex numbers."""
-    tables, graph = Tables(program), program.module.graph
+    tables, graph = Tables(captured), captured.module.graph
     derived: dict[Node, None] = {}
     first: dict[str, Node] = {}
     for node in tables.constants:
@@ -106,7 +109,10 @@ def fold_complex_tables(program: Program) -> None:
         with graph.inserting_before():
             table = graph.placeholder(f"folded_{node.name}")
         table.meta["val"] = value(node)
-        program.names[table], program.tensors[table] = fresh("table", program.names.values()), tensor.resolve_conj()
+        captured.names[table], captured.tensors[table] = (
+            unique_name("table", captured.names.values()),
+            tensor.resolve_conj(),
+        )
         node.replace_all_uses_with(table)
     erase_unused(derived)
 

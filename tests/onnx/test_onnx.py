@@ -323,7 +323,7 @@ def test_inputs_and_outputs_have_their_own_names(path):
 
 
 def test_external_weights_move_with_their_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("rewriter.onnx.export.EXTERNAL_DATA_BYTES", 0)
+    monkeypatch.setattr("rewriter.onnx.file.EXTERNAL_DATA_BYTES", 0)
     model, x, folder = toys.Stack(1), torch.randn(2, 16), tmp_path / "first"
     folder.mkdir()
     assert "stack.onnx.data" in rewriter.export(model, folder / "stack.onnx", (x,))[-1]
