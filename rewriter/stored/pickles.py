@@ -23,7 +23,9 @@ _CLASSES = {
     "kernel": "rewriter.ir.kernel:Kernel",
     **dict.fromkeys(["begin step", "end step"], f"{__name__}:_Hook"),
 }
+_FUSED_OPS = ("chosen_norm", "chosen_residual", "joint_rope", "norm_rope", "norm_rope_qkv", "residual_norm")
 _MOVED = {
+    **{f"rewriter.ops.fused.{name}": "rewriter.ops.fused" for name in _FUSED_OPS},
     "rewriter.capture": __name__,
     "rewriter.capture.region": "rewriter.runtime.region",
     "rewriter.capture.session": "rewriter.runtime.session",
