@@ -35,7 +35,7 @@ from rewriter.stored.pickles import saved_as
 AUTO = "auto"
 _, HOST = _PLACES = ("device", "host")
 _BUILT_IN = "rewriter.passes"
-_LOWERING = ("fusions", "kernels", "sdpa_choices", *PRECISIONS)  # passes that cannot be disabled
+_LOWERING = ("fusions", "kernels", "sdpa_choices", "int8_attention", *PRECISIONS)  # passes that cannot be disabled
 # Any option that is not named here is saved with the code, and is a part of every key.
 _OF_ONE_PROCESS = ("strict", "check", "max_compiles", "preview", "keep_graphs", "intercept")
 _NOT_IN_A_GRAPH = ("platform", "regions", "max_error")
@@ -173,7 +173,7 @@ class Options:
 
     @property
     def _ops(self) -> dict[str, Op]:
-        return {op.name: op for op in (ops.linear, *quantized.OPS, *(rule.op for rule in reversed(self.all_rules)))}
+        return {op.name: op for op in (ops.linear, *quantized.ALL_OPS, *(rule.op for rule in reversed(self.all_rules)))}
 
     @property
     def target(self) -> Target:

@@ -12,10 +12,13 @@ from rewriter.ir.offer import Offer, Rank, as_offered
 from rewriter.ir.passes import Pass, Stage
 from rewriter.ir.rule import Fusion, Rule, name_of
 from rewriter.ir.sdpa_choice import keeping_sdpa_choices
+from rewriter.lossy.attention import attention_in_int8
 from rewriter.lossy.rewrite import in_eight_bits
 from rewriter.numerics.bisection import Culprit, Faults
+from rewriter.ops.quantized import quantized_attention
 from rewriter.options import Options
 from rewriter.plan.fallback import Kind
+from rewriter.plan.precision import INT8
 from rewriter.platforms.platform import Platform
 
 
@@ -31,13 +34,20 @@ class PassManager:
         """All of them, in order. In each stage the rules come first, and the user's passes last."""
         offer = self.offer(rank, kernels)
         rules = recognizing([rule for rule in self.rules if not isinstance(rule, Fusion)])
-        precision = self.options.precision
-        lossy = [in_eight_bits(precision, offer)] if precision and (Kind.KERNEL, precision) not in self.faults else []
-        every = [*rules, *lossy, *self.lowering(offer), *self.graph_passes, keeping_sdpa_choices]
+        every = [*rules, *self.lossy(offer), *self.lowering(offer), *self.graph_passes, keeping_sdpa_choices]
         return sorted(every, key=lambda step: step.stage)
 
+    def lossy(self, offer: Offer, has_switches: bool = True) -> list[Pass]:
+        """Without switches, the 8-bit ops themselves are left in the graph, for the autotuner to time."""
+        if not (precision := self.options.precision) or (Kind.KERNEL, precision) in self.faults:
+            return []
+        passes = [in_eight_bits(precision, offer, has_switches)]
+        if precision == INT8 and any(kernel.op is quantized_attention for kernel in self.kernels):
+            passes.append(attention_in_int8(offer, has_switches))
+        return passes
+
     def lowering(self, offer: Offer) -> list[Pass]:
-        """The two that put kernels in. They are all that the autotuner runs for a trial."""
+        """The two that put kernels in."""
         return [fusing([rule for rule in self.rules if isinstance(rule, Fusion)], offer), lowering(offer)]
 
     def offer(self, rank: Rank, kernels: Sequence[Kernel] | None = None) -> Offer:

@@ -17,7 +17,6 @@ from rewriter._torch.tensors import outside_dynamo, size_hint
 from rewriter.cache.disk import cached_file, digest
 from rewriter.cache.key import Unstorable, text_of
 from rewriter.compiler.concrete import at_real_sizes
-from rewriter.compiler.lower import lowering
 from rewriter.compiler.manager import PassManager
 from rewriter.compiler.trials import Timings, Trials, Verdict, kind_of
 from rewriter.errors import summary
@@ -28,7 +27,6 @@ from rewriter.ir.offer import Rank
 from rewriter.ir.passes import Stage, run_passes
 from rewriter.ir.refusal import Refusal, Unsound
 from rewriter.ir.unit import Unit
-from rewriter.lossy.rewrite import without_switches
 from rewriter.ops import quantized
 from rewriter.ops.numerics import autocast_dtype
 from rewriter.ops.op import Op
@@ -131,11 +129,12 @@ class Autotuner:
         fake_result = self.manager.platform.fake_result
         graph, original = (at_real_sizes(x, inputs, fake_result, skipped) for x in (self.graph, self.captured))
         # Any linear may have to run in high precision, so those kernels are always chosen too.
-        every = [Trials(graph, original.module, inputs, self._lower, self._fusing_backend(inputs))]
+        trials = Trials(graph, original.module, inputs, self._lower, self._fusing_backend(inputs))
+        timings, has_fault = trials.run(), trials.has_found_a_fault
         if self.manager.options.precision:
-            every.append(Trials(graph, original.module, inputs, self._lower_in_eight_bits, None))
-        timings = {kind: verdict for trials in every for kind, verdict in trials.run().items()}
-        if any(trials.has_found_a_fault for trials in every):
+            trials = Trials(graph, original.module, inputs, partial(self._lower_in_eight_bits, Ranking(timings)), None)
+            timings = {**timings, **trials.run()}
+        if has_fault or trials.has_found_a_fault:
             raise _NotToBeKept(timings)
         return json.dumps(timings).encode()
 
@@ -143,16 +142,19 @@ class Autotuner:
         offer = self.manager.offer(rank, list(map(self._for_trials, self.manager.kernels)))
         run_passes(unit, self.manager.lowering(offer), since=Stage.LOWER)
 
-    def _lower_in_eight_bits(self, unit: Unit, rank: Rank) -> None:
-        """Their plain forms only show the quality, so a kernel with no rival is not timed."""
+    def _lower_in_eight_bits(self, settled: Ranking, unit: Unit, rank: Rank) -> None:
+        """The other ops get their winners. The plain forms only show the quality, so a lone kernel is not timed."""
 
         def among_rivals(site: Site, operands: Sequence[Any], kernels: Sequence[Kernel]) -> Sequence[Kernel]:
+            if not any(kernel.op in quantized.ALL_OPS for kernel in kernels):
+                return settled.rank(site, operands, kernels)
             suited = [kernel for kernel in kernels if suits(kernel, operands)]
-            return rank(site, operands, suited) if len(suited) > 1 else []
+            has_rivals = len(suited) > 1 or any(isinstance(kernel, TimedKernel) for kernel in suited)
+            return rank(site, operands, suited) if has_rivals else suited
 
-        kernels = [self._for_trials(kernel) for kernel in self.manager.kernels if kernel.op in quantized.OPS]
-        offer = self.manager.offer(among_rivals, kernels)
-        run_passes(unit, [without_switches(str(self.manager.options.precision), offer), lowering(offer)], Stage.LOWER)
+        offer = self.manager.offer(among_rivals, list(map(self._for_trials, self.manager.kernels)))
+        passes = self.manager.lossy(offer, has_switches=False)
+        run_passes(unit, [*passes, *self.manager.lowering(offer)], since=Stage.LOWER)
 
     def _for_trials(self, kernel: Kernel) -> Kernel:
         """The plain form stands in for the user's choice, which may be an approximation or hold a collective."""

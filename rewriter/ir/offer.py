@@ -8,11 +8,11 @@ from torch.fx import Node
 
 from rewriter.errors import summary
 from rewriter.ir.edit import KERNEL, SITES, WITHIN, marking, origins
-from rewriter.ir.kernel import Kernel
+from rewriter.ir.kernel import Kernel, named, require_suited
 from rewriter.ir.refusal import Missing, NoGain, Refusal
 from rewriter.ir.unit import Unit
 from rewriter.ops.op import Op
-from rewriter.plan.graph import BROKEN, PLAIN, Site
+from rewriter.plan.graph import BROKEN, PLAIN, Place, Site
 
 # Gets a site, its operands as fakes and the kernels for it. Returns those to try, in order.
 Rank = Callable[[Site, Sequence[Any], Sequence[Kernel]], Sequence[Kernel]]
@@ -34,6 +34,17 @@ class Offer:
         """What the user chose comes first, whatever the ranking says."""
         first = [kernel.chosen() for kernel in kernels if kernel.name == choice]
         return [*first, *self.rank(site, operands, [kernel for kernel in kernels if kernel.name != choice])]
+
+    def would_choose(self, op: Op, operands: Sequence[Any], node: Node, place: Place) -> Site:
+        """A site with the kernel that lowering would give a call in the node's place. The graph stays as it is."""
+        site, kernels = Site(op.name, place), [kernel for kernel in self.kernels if kernel.op is op]
+
+        def apply(kernel: Kernel) -> None:
+            require_suited(kernel, named(kernel, operands))
+
+        ranked = self.ranked(site, operands, kernels, self.chosen.get(op.name))
+        assign(first_that_takes(ranked, apply, node, site, [site]), [site])
+        return site
 
 
 def sites_of(unit: Unit, node: Node) -> list[Site]:

@@ -1,4 +1,4 @@
-"""Calls the kernels that were chosen for a switched linear, in high precision or in 8 bits."""
+"""Calls the kernels that were chosen for a switched linear or attention, in high precision or in 8 bits."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,7 +10,7 @@ from torch import Tensor
 from rewriter import ops
 from rewriter.errors import summary
 from rewriter.ir.kernel import Kernel, call_with, named, suits
-from rewriter.lossy.switched import Input, Layer, in_plain_forms
+from rewriter.lossy.switched import ALWAYS_ON, Input, Layer
 from rewriter.numerics.tolerance import TOLERANCE
 from rewriter.ops import fused, quantized
 from rewriter.ops.op import Op
@@ -26,7 +26,7 @@ class Kernels:
         self._suited: dict[object, Callable[..., Any]] = {}
         self._faults: dict[object, str] = {}
 
-    def _call(self, op: Op, name: str | None, *args: Any) -> Any:
+    def _call_if_suited(self, op: Op, name: str | None, *args: Any) -> Any:
         """By the named kernel, or with no name by any. It was chosen for a larger op, and may not suit this part."""
         tensors = [x for arg in args for x in (arg if isinstance(arg, list) else [arg]) if isinstance(x, Tensor)]
         shapes = tensors[0].dim(), *(x.shape if x.dim() < 3 else x.dim() for x in tensors[1:])  # without the tokens
@@ -37,16 +37,22 @@ class Kernels:
             self._suited[kind] = next((partial(_run, kernel) for kernel in found), op.plain)
         return self._suited[kind](*args)
 
+    def call(self, op: Op, name: str, operands: Sequence[Any]) -> Any:
+        """By the kernel that was chosen for this very call."""
+        return self._named.get((op, name), op.plain)(*operands)
+
     def normed(self, source: Input) -> Tensor:
         if source.normed is None and source.norm and source.x.numel():
             x, (scale, shift, *affine) = source.x, source.norm
             rows = [[x.new_zeros(x.size(-1)) if row is None else row.detach()] for row in (scale, shift)]
-            source.normed = self._call(fused.chosen_norm, None, x, None, *rows, *affine, source.eps, source.rms)
+            source.normed = self._call_if_suited(
+                fused.chosen_norm, None, x, None, *rows, *affine, source.eps, source.rms
+            )
         return source.x if source.normed is None else source.normed
 
     def exactly(self, source: Input, layer: Layer) -> Tensor:
         x = self.normed(source)
-        y = self._call(ops.linear, layer.kernels.linear, x, layer.weight.to(x), layer.bias)
+        y = self._call_if_suited(ops.linear, layer.kernels.linear, x, layer.weight.to(x), layer.bias)
         return ops.gelu_mlp.plain(y, None, None, None, None) if layer.gelu else y
 
     def in_eight_bits(self, source: Input, layer: Layer) -> tuple[list[Callable[..., Any]], str]:
@@ -80,6 +86,6 @@ def _fault_of(functions: Sequence[Callable[..., Any]], source: Input, layer: Lay
     x = quantized.normed(source.x, source.norm, source.eps, source.rms).flatten(0, -2).float()
     exact = ops.linear(x, weight.float(), None if bias is None else bias.float())
     exact = ops.gelu_mlp.plain(exact, None, None, None, None) if layer.gelu else exact
-    judgement = TOLERANCE.judge(ours, in_plain_forms(fresh(source.rms), part), exact)
+    judgement = TOLERANCE.judge(ours, ALWAYS_ON.linear(fresh(source.rms), part), exact)
     errors = f"{judgement.error:.1e}, where the {PLAIN} form's is {judgement.original_error:.1e}"
     return "" if judgement.is_right else f"{BROKEN}: its error is {errors}"

@@ -14,9 +14,9 @@ from rewriter._torch.dispatch import on_fakes_alone
 from rewriter._torch.tensors import is_ordinary, size_hint, symbolically
 from rewriter.ir.aliasing import between, is_opaque, written_by
 from rewriter.ir.edit import KERNEL, SITES, WITHIN, erase_unused, marking, origins, replace_all
-from rewriter.ir.kernel import Kernel, named, require_suited, suits
+from rewriter.ir.kernel import suits
 from rewriter.ir.nodes import arguments, aten, broadcasts_to, dtype_name, same_size, value
-from rewriter.ir.offer import Offer, assign, first_that_takes, sites_of
+from rewriter.ir.offer import Offer, sites_of
 from rewriter.ir.passes import Pass, Stage
 from rewriter.ir.refusal import Refusal
 from rewriter.ir.unit import Unit
@@ -39,14 +39,9 @@ from rewriter.plan.precision import LinearPrecision
 _NORM_OPERANDS = ("scale", "shift", "weight", "bias")
 
 
-def in_eight_bits(precision: str, offer: Offer) -> Pass:
+def in_eight_bits(precision: str, offer: Offer, has_switches: bool) -> Pass:
     about = f"Puts the linears of a block behind switches, to run in {precision} or in high precision."
-    return Pass(precision, Stage.LOWER, _Rewrite(precision, offer, has_switches=True), about)
-
-
-def without_switches(precision: str, offer: Offer) -> Pass:
-    """The same with every switch on, which leaves the ops themselves in the graph for the autotuner to time."""
-    return Pass(precision, Stage.LOWER, _Rewrite(precision, offer, has_switches=False))
+    return Pass(precision, Stage.LOWER, _Rewrite(precision, offer, has_switches), about)
 
 
 @dataclass
@@ -164,19 +159,14 @@ class _Rewrite:
 
     def _chosen_kernels(self, source: Input, layer: Layer, member: _Member) -> list[Site]:
         """A site for each of the two ops. They get their kernels as in any lowering, but are not put in the graph."""
-        sites = [Site(op.name, member.site.place) for op in OPS]
+        sites = []
 
-        def choosing(op: Op, site: Site, *operands: Any) -> Any:
-            def apply(kernel: Kernel) -> None:
-                require_suited(kernel, named(kernel, operands))
-
-            kernels = [kernel for kernel in self.offer.kernels if kernel.op is op]
-            ranked = self.offer.ranked(site, operands, kernels, self.offer.chosen.get(op.name))
-            assign(first_that_takes(ranked, apply, member.node, site, [site]), [site])
+        def choosing(op: Op, *operands: Any) -> Any:
+            sites.append(self.offer.would_choose(op, operands, member.node, member.site.place))
             return op.plain(*operands) if op is quantize else operands[0]
 
         with on_fakes_alone(), symbolically(source.x):
-            functions = [partial(choosing, op, site) for op, site in zip(OPS, sites, strict=True)]
+            functions = [partial(choosing, op) for op in OPS]
             _as_ops(Input(source.x, self.precision, source.norm, source.eps, source.rms), layer, functions)
         return sites
 

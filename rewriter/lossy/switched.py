@@ -1,4 +1,4 @@
-"""The operator that stands for the linears of one input. It asks the switch in force how each is to run.
+"""The operators that stand for the linears of one input, and for an attention. They ask the switch how to run.
 
 Like blocks share a graph, but not which of their linears run in 8 bits. So that is read as the graph runs. The kernels
 for either way are chosen when the graph is compiled, and their names are among the operator's arguments.
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rewriter.ops.numerics import autocast_dtype
-from rewriter.ops.quantized import DTYPES, group_for, quantize, quantized_linear
+from rewriter.ops.quantized import DTYPES, group_for, quantize, quantized_attention, quantized_linear
 from rewriter.plan.graph import PLAIN
 
 LEAST_ROWS = 17  # with fewer, reading the weight is all the work; and CUDA's int8 matmul takes no fewer
@@ -75,18 +75,24 @@ def keeps_copies(x: Tensor) -> bool:
     return not (x.is_cpu or x.is_meta)
 
 
-Switch = Callable[[Input, Layer], Tensor]
-current_switch: ContextVar[Switch | None] = ContextVar("current_switch", default=None)
+class Switch:
+    """With no other in force, as in exported code, all runs in 8 bits, in the plain forms."""
+
+    def linear(self, source: Input, layer: Layer) -> Tensor:
+        return source.times(layer, source.group())
+
+    def attention(self, operands: Sequence[Any], number: int, exact_kernel: str, kernel: str) -> Tensor:
+        return quantized_attention.plain(*operands)
 
 
-def in_plain_forms(source: Input, layer: Layer) -> Tensor:
-    return source.times(layer, source.group())
+ALWAYS_ON = Switch()
+current_switch = ContextVar("current_switch", default=ALWAYS_ON)
 
 
-def through(switch: Switch, source: Input, layers: Sequence[Layer]) -> list[Tensor]:
+def through(linear: Callable[[Input, Layer], Tensor], source: Input, layers: Sequence[Layer]) -> list[Tensor]:
     x = source.x
     layers = [layer if layer.bias is None else layer._replace(bias=layer.bias.to(x.dtype)) for layer in layers]
-    results = [switch(source, layer) for layer in layers]
+    results = [linear(source, layer) for layer in layers]
     return [y.reshape(*x.shape[:-1], y.size(-1)).contiguous() for y in results]
 
 
@@ -102,13 +108,38 @@ def eight_bit_linears(
     kernels: str,
     precision: str,
 ) -> list[Tensor]:
-    """`kernels` has a line of names for each layer. With no switch, as in exported code, all run in 8 bits."""
+    """`kernels` has a line of names for each layer."""
     names = [KernelNames(*line.split("\t")) for line in kernels.split("\n")]
     source, layers = Input(x, precision, norm, eps, rms), list(map(Layer, weights, biases, gelus, names))
     with torch.autocast(x.device.type, enabled=False) if autocast_dtype(x.device) else nullcontext():
-        return through(current_switch.get() or in_plain_forms, source, layers)
+        return through(current_switch.get().linear, source, layers)
 
 
 @eight_bit_linears.register_fake
 def _(x: Tensor, norm: object, eps: float, rms: bool, weights: Sequence[Tensor], *rest: object) -> list[Tensor]:
     return [x.new_empty((*x.shape[:-1], weight.size(0))) for weight in weights]
+
+
+@torch.library.custom_op("rewriter::eight_bit_attention", mutates_args=())
+def eight_bit_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    heads_first: bool,
+    number: int,
+    exact_kernel: str,
+    kernel: str,
+) -> Tensor:
+    """`number` tells it from the graph's other attentions."""
+    operands = query, key, value, mask, scale, causal, heads_first
+    with torch.autocast(query.device.type, enabled=False) if autocast_dtype(query.device) else nullcontext():
+        result, out = current_switch.get().attention(operands, number, exact_kernel, kernel), torch.empty_like(query)
+    return result if result.stride() == out.stride() else out.copy_(result)
+
+
+@eight_bit_attention.register_fake
+def _(query: Tensor, *rest: object) -> Tensor:
+    return torch.empty_like(query)

@@ -1,4 +1,4 @@
-"""The knobs of `precision=`: which of one model's linears run in 8 bits. Each is measured once it has enough rows."""
+"""The knobs of `precision=`: which of one model's linears and attentions run in 8 bits, and each one's own error."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -9,24 +9,27 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from rewriter import ops
 from rewriter.ir.kernel import Kernel
 from rewriter.ir.nodes import dtype_name
+from rewriter.lossy.attention import is_attention, knob_name
 from rewriter.lossy.budget import Knob, Knobs, Setting
 from rewriter.lossy.estimates import effects_on_block, row_error, sampled
 from rewriter.lossy.host import Hosted
 from rewriter.lossy.kernels import Kernels
-from rewriter.lossy.switched import FEW_ROWS, LEAST_ROWS, Input, Layer, current_switch, keeps_copies
+from rewriter.lossy.switched import FEW_ROWS, LEAST_ROWS, Input, Layer, Switch, current_switch, keeps_copies
 from rewriter.lossy.weights import Slot, Slots, Weights
 from rewriter.numerics.check import Compiled
-from rewriter.ops.quantized import DTYPES, quantized_weight
+from rewriter.ops.quantized import DTYPES, quantized_attention, quantized_weight
 from rewriter.plan.fallback import Fallback, Kind
-from rewriter.plan.graph import PLAIN, Plan
+from rewriter.plan.graph import PLAIN, Plan, dotted
 from rewriter.plan.precision import LinearPrecision
 from rewriter.timing.race import clear_loss, device_of
 from rewriter.timing.tuned_range import is_worth_timing
 
 _VERSION = 1  # of `state`
 _RUINOUS = 0.2  # a linear's own error
+_RUINOUS_IN_ATTENTION = 0.05  # it grows with the scores, so a large one will be larger on other inputs
 _UNCONFIRMED = "no call of the whole model has yet shown that it fits `max_error`"
 _LOSSLESS = Setting(None)
 
@@ -35,14 +38,28 @@ _LOSSLESS = Setting(None)
 class _Run:
     """One run of a graph."""
 
+    path: str
     slots: Slots
     plan: Plan
     kernels: Kernels
     large: list[tuple[Slot, torch.device]]  # the weights that had enough rows, each with its input's device
 
 
+@dataclass
+class _Switch(Switch):
+    switches: "Switches"
+    run: _Run
+    setting: Setting
+
+    def linear(self, source: Input, layer: Layer) -> Tensor:
+        return self.switches.linear(self.run, self.setting, source, layer)
+
+    def attention(self, operands: Sequence[Any], number: int, exact_kernel: str, kernel: str) -> Tensor:
+        return self.switches.attention(self.run, self.setting, operands, number, exact_kernel, kernel)
+
+
 class Switches(Knobs):
-    """The knobs go by the names of the weights."""
+    """A linear's knob goes by the name of its weight, and an attention's by its region and its number."""
 
     def __init__(self, precision: str, has_budget: bool, hosts: bool, offer: Callable[[str], Sequence[Kernel]]) -> None:
         """`offer` gives the kernels of a platform, by its name."""
@@ -66,7 +83,7 @@ class Switches(Knobs):
             self._slots[path] = Slots(path, module, self.forget)
         self._slots[path].follow(graph.plan)
         setting = self.setting or Setting(self.is_on, is_a_trial=False)
-        run = _Run(self._slots[path], graph.plan, self._kernels(graph.plan.platform), [])
+        run = _Run(path, self._slots[path], graph.plan, self._kernels(graph.plan.platform), [])
         under = partial(self._under, run, call)
 
         rewrite = graph.rewrite if graph.effects and not graph.effects.unrepeatable else None
@@ -84,7 +101,7 @@ class Switches(Knobs):
         return result
 
     def _under(self, run: _Run, call: Callable[..., Any], setting: Setting, *inputs: Any) -> Any:
-        token = current_switch.set(partial(self._switch, run, setting))
+        token = current_switch.set(_Switch(self, run, setting))
         try:
             return call(*inputs)
         finally:
@@ -112,29 +129,50 @@ class Switches(Knobs):
                 graph.plan.fallbacks.append(Fallback(Kind.SLOWER, f"{reason} {self._precision}, as was asked"))
         return outcome.settle()
 
-    def _switch(self, run: _Run, setting: Setting, source: Input, layer: Layer) -> Tensor:
+    def linear(self, run: _Run, setting: Setting, source: Input, layer: Layer) -> Tensor:
         if setting.is_on is None or (slot := run.slots.of(layer.weight)) is None:
             return run.kernels.exactly(source, layer)
         if source.rows < LEAST_ROWS:
-            self._waiting.setdefault(slot.name, _record(slot, source, reason=FEW_ROWS))
+            self._waiting.setdefault(slot.name, _record(slot.name, source.x, reason=FEW_ROWS))
             return run.kernels.exactly(source, layer)
         run.large.append((slot, source.x.device))
-        if slot.name not in self._measured and self.confirmed is not None and not setting.is_a_trial:
-            self.has_news |= self.setting is not None
-            self._waiting[slot.name] = _record(slot, source, reason=_UNCONFIRMED)
+        if self._must_wait(slot.name, source.x, setting):
             return self._exactly(run, source, layer, slot)
         functions, fault = run.kernels.in_eight_bits(source, layer)
         self._latest[slot.name] = run.plan, layer.kernels.quantized_linear, fault
         record = self._measured.get(slot.name) or self._measure(run, functions, source, layer, slot)
-        if not record.reason:
-            setting.met.add(slot.name)
-        if record.reason or not setting.is_on(slot.name):
+        if not _is_on(slot.name, record, setting):
             return self._exactly(run, source, layer, slot)
         x, group, copy = source.x, source.group(record.rotated), None
         if keeps_copies(x):
             form, dtype = (group, x.device, x.dtype, layer.weight.stride()), DTYPES[self._precision]
             copy = self.weights.copy(slot, form, lambda: quantized_weight(layer.weight.to(x), None, group, dtype))
         return source.times(layer, group, functions, copy)
+
+    def attention(
+        self, run: _Run, setting: Setting, operands: Sequence[Any], number: int, exact_kernel: str, kernel: str
+    ) -> Tensor:
+        name, query = dotted(run.path, knob_name(number)), operands[0]
+        exactly = partial(run.kernels.call, ops.attention, exact_kernel, operands)
+        in_int8 = partial(run.kernels.call, quantized_attention, kernel, operands)
+        if setting.is_on is None or not query.numel() or self._must_wait(name, query, setting):
+            return exactly()
+        self._latest[name] = run.plan, kernel, ""
+        if name not in self._measured:
+            error = row_error(in_int8(), exactly())
+            reason = f"its own error would be {min(error, 1):.0%} or more" if error > _RUINOUS_IN_ATTENTION else ""
+            flops = (
+                ops.attention.flops(**dict(zip(ops.attention.parameters, operands, strict=True))) // 2
+            )  # the scores'
+            self._measured[name] = _record(name, query, error=error, reason=reason, flops=flops)
+        return in_int8() if _is_on(name, self._measured[name], setting) else exactly()
+
+    def _must_wait(self, name: str, x: Tensor, setting: Setting) -> bool:
+        """Under a budget, a new knob is first met in a trial."""
+        if must := name not in self._measured and self.confirmed is not None and not setting.is_a_trial:
+            self.has_news |= self.setting is not None
+            self._waiting[name] = _record(name, x, reason=_UNCONFIRMED)
+        return must
 
     def _exactly(self, run: _Run, source: Input, layer: Layer, slot: Slot) -> Tensor:
         """The device keeps a copy of a weight that is on the host."""
@@ -150,7 +188,9 @@ class Switches(Knobs):
         rotated, straight = (row_error(sample.times(layer, sample.group(x), functions), exact) for x in (True, False))
         is_rotated = rotated < 1.25 * straight + 1e-6  # in a near tie, other inputs are likelier to need it
         error = rotated if is_rotated else straight
-        record = _record(slot, source, error=error, rotated=is_rotated, flops=2 * source.rows * layer.weight.numel())
+        record = _record(
+            slot.name, source.x, error=error, rotated=is_rotated, flops=2 * source.rows * layer.weight.numel()
+        )
         if error > _RUINOUS:
             reason = f"its own error would be {min(error, 1):.0%} or more, with and without the rotation"
             record = replace(record, reason=reason)
@@ -168,7 +208,9 @@ class Switches(Knobs):
 
     def forget_changed(self, within: str = "") -> bool:
         """A linear whose weight has changed is measured again, but stays off until the budget finds otherwise."""
-        for name in (changed := self.weights.forget_changed(within)):
+        if changed := self.weights.forget_changed(within):
+            changed += (name for name in self._measured if name.startswith(within) and is_attention(name))
+        for name in changed:
             self._measured.pop(name, None)
             (self.confirmed or set()).discard(name)
         return bool(changed)
@@ -197,16 +239,24 @@ class Switches(Knobs):
     def adopt(self, state: Mapping[str, Any], model: nn.Module) -> None:
         if state["version"] == _VERSION:
             there = dict(model.named_parameters(remove_duplicate=False))
-            self._measured = {name: LinearPrecision(**x) for name, x in state["measured"].items() if name in there}
+            known = {name: x for name, x in state["measured"].items() if name in there or is_attention(name)}
+            self._measured = {name: LinearPrecision(**x) for name, x in known.items()}
             self.off, self.error = dict(state["kept"]), state["error"]
             self.confirmed = None if self.confirmed is None else self._measured.keys() - self.off.keys()
-            for name in self._measured:
+            for name in self._measured.keys() & there.keys():
                 path, _, attribute = name.rpartition(".")
                 self.weights.watch(Slot(name, model.get_submodule(path), attribute))
 
 
-def _record(slot: Slot, source: Input, **fields: Any) -> LinearPrecision:
-    return LinearPrecision(slot.name.removesuffix(".weight"), dtype_name(source.x.dtype), **fields)
+def _record(name: str, x: Tensor, **fields: Any) -> LinearPrecision:
+    return LinearPrecision(name.removesuffix(".weight"), dtype_name(x.dtype), **fields)
+
+
+def _is_on(name: str, record: LinearPrecision, setting: Setting) -> bool:
+    if record.reason or not setting.is_on:
+        return False
+    setting.met.add(name)
+    return setting.is_on(name)
 
 
 def _ran(record: LinearPrecision, plan: Plan, kernel: str, fault: str) -> LinearPrecision:

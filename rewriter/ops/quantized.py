@@ -1,7 +1,7 @@
-"""A linear in int8 or fp8, as two ops. Their names are public, but their arguments may change.
+"""A linear in int8 or fp8, as two ops, and attention in int8. Their names are public, but their arguments may change.
 
-Both operands are rotated by one block-diagonal Hadamard matrix, which spreads outliers and cancels in the product. Then
-each token and each output channel gets a symmetric scale. No data set is needed.
+A linear's operands are rotated by one block-diagonal Hadamard matrix, which spreads outliers and cancels in the
+product. Then each token and each output channel gets a symmetric scale. No data set is needed.
 """
 
 from collections.abc import Iterator, Sequence
@@ -46,7 +46,30 @@ def quantized_linear(
     return rescaled(values.float() @ weight.float().T, scales, weight_scales, bias, gelu, dtype)
 
 
-OPS = (quantize, quantized_linear)
+@Op
+def quantized_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, causal: bool, heads_first: bool
+) -> Tensor:
+    """`attention` with its scores in int8, and a scale for each query and key. The mask is one of padding.
+
+    Keys share a large mean, which would use up their range. Taking it away changes no softmax.
+    """
+
+    def rounded(x: Tensor) -> Tensor:
+        values, scales = scaled(x.flatten(0, -2), torch.int8)
+        return (values * scales.unsqueeze(1)).view(x.shape)
+
+    wide, tokens = key.float(), -2 if heads_first else -3
+    kept = torch.ones_like(wide[..., :1], dtype=torch.bool)
+    if mask is not None:
+        kept = kept & (mask.reshape(-1, 1, mask.size(-1), 1) if heads_first else mask.reshape(-1, mask.size(-1), 1, 1))
+    mean = wide.where(kept, 0).sum(tokens, keepdim=True) / kept.sum(tokens, keepdim=True).clamp(min=1)
+    operands = rounded(query), rounded((wide - mean).where(kept, 0)), value.float()
+    return ops.attention.plain(*operands, mask, scale, causal, heads_first).to(query.dtype)
+
+
+OPS = (quantize, quantized_linear)  # of a linear
+ALL_OPS = (*OPS, quantized_attention)
 
 
 def normed(x: Tensor, norm: Sequence[Any], eps: float, rms: bool) -> Tensor:
@@ -134,6 +157,15 @@ def _samples(draw: Draw) -> Iterator[Sample]:
 
 quantize.register_samples(_samples)
 quantized_linear.register_samples(_samples)
+
+
+@quantized_attention.register_samples
+def _(draw: Draw) -> Iterator[Sample]:
+    samples = ops.attention.samples(draw)
+    return (x._replace(exact=ops.attention.plain) for x in samples if x.note != "empty rows")
+
+
+quantized_attention.register_flops(ops.attention.flops)
 
 
 @quantize.register_flops

@@ -10,7 +10,7 @@ from rewriter._torch.operators import cpu_has_vnni
 from rewriter.cli import doctor
 from rewriter.ops import fused
 from rewriter.ops.samples import Draw
-from rewriter.platforms.cpu import CPU, toolchain
+from rewriter.platforms.cpu import CPU, amx, toolchain
 
 SIZE = 2, 40, 2, 16
 OPS = [getattr(module, name) for module in (ops, fused) for name in module.__all__]
@@ -37,7 +37,8 @@ def test_every_cpu_kernel_is_right_on_its_ops_samples(monkeypatch):
     monkeypatch.setattr(doctor, "SIZES", [SIZE])
     diagnosis = doctor.examine("cpu", check=True)
     right = [check for check in diagnosis.checks["cpu on cpu"] if check.verdict == "ok"]
-    kernels = [k for k in CPU().kernels(None) if k.name != "onednn_int8" or cpu_has_vnni()]
+    has = {"onednn_int8": cpu_has_vnni(), "amx": amx.capability().available}
+    kernels = [k for k in CPU().kernels(None) if all(x for name, x in has.items() if k.name.startswith(name))]
     assert diagnosis.ok
     assert {(check.op, check.kernel) for check in right} == {(k.op_name, k.name) for k in kernels}
     assert all(check.gflops > 0 for check in right)

@@ -12,6 +12,8 @@ from rewriter import ops
 from rewriter.ir.kernel import TimedKernel
 from rewriter.ir.nodes import same_shape, same_size
 from rewriter.ir.refusal import require
+from rewriter.ops.op import Op
+from rewriter.ops.quantized import quantized_attention
 from rewriter.platforms.attention_call import AttentionCall
 from rewriter.platforms.cpu.native import (
     Strided,
@@ -22,10 +24,11 @@ from rewriter.platforms.cpu.native import (
     in_huge_pages,
     launch,
     strided,
+    uses_vnni,
 )
 from rewriter.platforms.cpu.operands import require_cpu_floats, require_library
 
-NAME, AMX = "cpp_flash", "amx_flash"
+NAME = "cpp_flash"
 _FEW_QUERIES = 32  # below this most lanes would idle
 
 
@@ -33,7 +36,7 @@ class _AttentionArgs(ctypes.Structure):
     _fields_ = (
         fields(Strided, "query key value out")
         + fields(c_void_p, "keep")
-        + fields(c_int64, "batches heads key_heads queries keys size causal threads")
+        + fields(c_int64, "batches heads key_heads queries keys size causal int8 vnni threads")
         + fields(c_double, "scale")
     )
 
@@ -46,6 +49,7 @@ def flash_attention(
     scale: float,
     causal: bool = False,
     on_tiles: bool = False,
+    int8: bool = False,
 ) -> Tensor:
     """On `[batch, heads, tokens, size]`. `keep` is bool and broadcasts to `[batch, keys]`, and None if `causal`."""
     out = in_huge_pages(dense_like(query))
@@ -55,7 +59,8 @@ def flash_attention(
     tensors = [dense_rows(query), dense_rows(key), dense_rows(value), out]
     keep = None if keep is None else keep.expand(batches, keys).contiguous()
     sizes = batches, heads, key_heads, queries, keys, size
-    args = _AttentionArgs(*map(strided, tensors), address(keep), *sizes, causal, torch.get_num_threads(), scale)
+    switches = causal, int8, uses_vnni()
+    args = _AttentionArgs(*map(strided, tensors), address(keep), *sizes, *switches, torch.get_num_threads(), scale)
     launch("attention", query.dtype, args, on_tiles)
     return out
 
@@ -69,10 +74,11 @@ def cpu_attention(
     scale: float,
     causal: bool = False,
     on_tiles: bool = False,
+    int8: bool = False,
 ) -> Tensor:
     # Decided here and not when compiling, where it would tie the graph to a range of lengths.
     if query.size(2) >= _FEW_QUERIES:
-        return flash_attention(query, key, value, keep, scale, causal, on_tiles)
+        return flash_attention(query, key, value, keep, scale, causal, on_tiles, int8)
     mask = None if keep is None else keep[:, None, None]
     return dense_like(query).copy_(ops.attention.plain(query, key, value, mask, scale, causal, True))
 
@@ -103,13 +109,22 @@ def _is_allowed(**_: object) -> None:
     require(torch.backends.cuda.flash_sdp_enabled(), "flash attention is turned off for SDPA")
 
 
-def _run(on_tiles: bool, **args: Any) -> Tensor:
+def _run(on_tiles: bool, int8: bool, **args: Any) -> Tensor:
     call = AttentionCall(**args)
     keep = None if call.mask is None else call.kept_keys()
-    return call.swapped(cpu_attention(*map(call.swapped, call.operands), keep, call.factor, call.causal, on_tiles))
+    return call.swapped(
+        cpu_attention(*map(call.swapped, call.operands), keep, call.factor, call.causal, on_tiles, int8)
+    )
+
+
+def _kernel(name: str, op: Op, on_tiles: bool) -> TimedKernel:
+    run = partial(_run, on_tiles, op is quantized_attention)
+    return TimedKernel(name, op, run, partial(_check, on_tiles), _is_allowed)
 
 
 KERNELS = [
-    TimedKernel(name, ops.attention, partial(_run, on_tiles), partial(_check, on_tiles), _is_allowed)
-    for name, on_tiles in [(NAME, False), (AMX, True)]
+    _kernel(NAME, ops.attention, on_tiles=False),
+    _kernel("amx_flash", ops.attention, on_tiles=True),
+    _kernel("cpp_flash_int8", quantized_attention, on_tiles=False),
+    _kernel("amx_flash_int8", quantized_attention, on_tiles=True),
 ]

@@ -16,7 +16,7 @@ from rewriter.ir.kernel import Kernel
 from rewriter.ir.refusal import Missing, require
 from rewriter.ops.quantized import padded_width, quantize, quantized_linear
 from rewriter.platforms.cpu import amx, native_rows, toolchain
-from rewriter.platforms.cpu.native import address, dense_rows, fields, in_huge_pages, launch
+from rewriter.platforms.cpu.native import address, dense_rows, fields, in_huge_pages, launch, uses_vnni
 from rewriter.platforms.cpu.operands import require_cpu_floats
 
 CPP, AMX, ONEDNN = "cpp_int8", "amx_int8", "onednn_int8"
@@ -118,10 +118,6 @@ def _kernels(name: str) -> list[Kernel]:
 
 
 KERNELS = [*_kernels(CPP), *_kernels(ONEDNN), *_kernels(AMX)]
-
-
-def uses_vnni() -> bool:
-    return toolchain.instruction_set() == "avx512" and cpu_has_vnni()
 
 
 @cache

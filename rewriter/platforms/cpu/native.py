@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rewriter._torch.operators import cpu_has_vnni
 from rewriter.platforms.cpu import amx, toolchain
 
 _HUGE_PAGE = 2 << 20
@@ -45,6 +46,10 @@ def launch(name: str, dtype: torch.dtype, args: ctypes.Structure, on_tiles: bool
     words = kernel(ctypes.byref(args), None)
     workspace = in_huge_pages(torch.empty(max(words, 1), dtype=torch.float32, device="cpu"))
     kernel(ctypes.byref(args), c_void_p(workspace.data_ptr()))
+
+
+def uses_vnni() -> bool:
+    return toolchain.instruction_set() == "avx512" and cpu_has_vnni()
 
 
 def in_huge_pages(fresh: Tensor) -> Tensor:

@@ -113,6 +113,21 @@ def test_no_keys_give_zeros_and_nan_stays_in_its_rows(tiles):
     assert not out[0].any() and out[1, 0].isnan().any(-1).nonzero().tolist() == [[7]]
 
 
+@seeded(15)
+@given(
+    queries=st.integers(8, 100),
+    keys=st.integers(1, 600),
+    size=st.sampled_from([16, 72, 128, 256]),
+    mask=st.sampled_from(["", "padding", "causal"]),
+    sharpness=st.sampled_from([1, 40]),
+)
+def test_attention_in_int8_gives_what_the_vector_kernel_gives(tiles, queries, keys, size, mask, sharpness):
+    query, (key, value) = sharpness * torch.randn(2, 4, queries, size), torch.randn(2, 2, 2, keys, size) + 3
+    keep = torch.rand(2, keys) > 0.3 if mask == "padding" else None
+    operands = query.to(BF16), key.to(BF16), value.to(BF16), keep, -(size**-0.5), mask == "causal"
+    assert error(flash_attention(*operands, True, True), flash_attention(*operands, False, True)) < 0.004
+
+
 SHAPES = {
     "rows": st.sampled_from([1, 5, 17, 32, 77, 300]),
     "columns": st.one_of(st.integers(1, 100), st.sampled_from([512, 600, 1100])),

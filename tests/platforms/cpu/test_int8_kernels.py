@@ -8,11 +8,14 @@ from hypothesis import strategies as st
 from seeded import seeded
 from test_native_kernels import portable
 
+from rewriter import ops
 from rewriter._torch.operators import cpu_has_vnni
 from rewriter.ir.kernel import call_with, named
 from rewriter.lossy.switched import Input, Layer
 from rewriter.ops import quantized
-from rewriter.platforms.cpu import int8, toolchain
+from rewriter.ops.quantized import quantized_attention
+from rewriter.platforms.cpu import attention, int8, toolchain
+from rewriter.platforms.cpu.attention import flash_attention
 
 pytestmark = pytest.mark.skipif(toolchain.instruction_set() is None, reason="needs an x86-64 CPU with AVX2")
 
@@ -26,11 +29,12 @@ PLAIN, CPP, ONEDNN = quantized.OPS, functions("cpp_int8"), functions("onednn_int
 
 @pytest.fixture(params=["native", "16-bit products", "emulated VNNI", "8 lanes"])
 def build(request, monkeypatch):
-    flags = {"emulated VNNI": ("-DLANES=16", "-DBF16_PAIRS=0"), "8 lanes": ("-DLANES=8", "-DBF16_PAIRS=0")}
+    flags = {"emulated VNNI": ("-DLANES=16", "-DBF16_PAIRS=1"), "8 lanes": ("-DLANES=8", "-DBF16_PAIRS=0")}
     if request.param in flags:
         monkeypatch.setattr(toolchain, "library", lambda dtype: portable(flags[request.param], dtype))
     if request.param != "native":
-        monkeypatch.setattr(int8, "uses_vnni", lambda: request.param == "emulated VNNI")
+        for module in (int8, attention):
+            monkeypatch.setattr(module, "uses_vnni", lambda: request.param == "emulated VNNI")
 
 
 def run(kernel, x, weight, bias=None, gelu=False, norm=(), rotated=True, precision="int8"):
@@ -81,3 +85,25 @@ def test_extreme_rows_stay_finite_and_apart(kernel, precision, dtype, size):
     result = run(kernel, x, weight, precision=precision)
     assert not result[0].any() and not result[2].isfinite().any() and not result[3].isfinite().all()
     assert all(error(result[row], x[row]) < 0.06 for row in (1, 4, 5))
+
+
+@seeded(20)
+@given(
+    queries=st.integers(8, 220),
+    keys=st.integers(1, 420),
+    size=st.sampled_from([16, 24, 72, 128, 256]),
+    group=st.integers(1, 2),
+    mask=st.sampled_from(["", "padding", "causal"]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+)
+def test_attention_in_int8(build, queries, keys, size, group, mask, dtype):
+    query = torch.randn(2, queries, 2 * group, size).to(dtype).transpose(1, 2)
+    key, value = (torch.randn(2, 2, 2, keys, size) + 5 * torch.randn(size)).to(dtype)  # they share a large mean
+    keep = torch.rand(2, keys) > 0.3 if mask == "padding" else None
+    rest = None if keep is None else keep[:, None, None], size**-0.5, mask == "causal", True
+    exact = ops.attention.plain(query.double(), key.double(), value.double(), *rest)
+    plain = quantized_attention.plain(query, key, value, *rest)
+    if keep is not None:
+        key = key.masked_fill(~keep[:, None, :, None], torch.nan)
+    ours = flash_attention(query, key, value, keep, *rest[1:3], False, True)
+    assert error(ours, plain) < (1e-3 if dtype == torch.float32 else 5e-3) and error(plain, exact) < 0.01

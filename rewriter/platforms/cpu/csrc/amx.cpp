@@ -7,7 +7,9 @@ extern "C" Index linear_int8(const Int8Args* args, Word* workspace) {
   return launch(linear.product(), workspace);
 }
 
-extern "C" Index attention(const AttentionArgs* args, Word* workspace) { return launch(AmxAttention(*args), workspace); }
+extern "C" Index attention(const AttentionArgs* args, Word* workspace) {
+  return args->int8 ? launch(AmxAttention<true>(*args), workspace) : launch(AmxAttention<false>(*args), workspace);
+}
 
 extern "C" Index linear(const LinearArgs* args, Word* workspace) {
   if (args->rows <= Linear<BFloat16>::kFewRows) return launch(Linear<BFloat16>(*args), workspace);

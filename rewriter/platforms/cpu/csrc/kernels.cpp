@@ -7,7 +7,9 @@
 #include "residual_norm.h"
 
 extern "C" Index attention(const AttentionArgs* args, Word* workspace) {
-  return launch(Attention<ELEMENT>(*args), workspace);
+  if (!args->int8) return launch(Attention<ELEMENT>(*args), workspace);
+  return args->vnni ? launch(Attention<ELEMENT, Product::kBytes>(*args), workspace)
+                    : launch(Attention<ELEMENT, Product::kShorts>(*args), workspace);
 }
 
 extern "C" Index linear(const LinearArgs* args, Word* workspace) {

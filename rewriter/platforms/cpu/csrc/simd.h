@@ -98,6 +98,19 @@ INLINE void store(Float16* p, Floats x) {
     _mm_storeu_si128((__m128i*)(p + i), _mm256_cvtps_ph(_mm256_loadu_ps((float*)&x + i), _MM_FROUND_TO_NEAREST_INT));
 }
 
+// Rounds to the nearest even. The numbers must fit.
+INLINE void store(int8_t* p, Floats x) {
+#if defined(__AVX512F__) && LANES == 16
+  _mm_storeu_si128((__m128i*)p, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32((__m512)x)));
+#else
+  for (int i = 0; i < kLanes; i += 8) {
+    const __m256i ints = _mm256_cvtps_epi32(_mm256_loadu_ps((const float*)&x + i));
+    const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1));
+    _mm_storel_epi64((__m128i*)(p + i), _mm_packs_epi16(shorts, shorts));
+  }
+#endif
+}
+
 // The first `count` lanes only; the rest load as zero.
 template <class T>
 INLINE Floats load(const T* p, Index count) {
