@@ -124,7 +124,7 @@ def save(model: Any, path: str | PathLike[str]) -> None:
     with drafting(path) as draft:
         for region, reason in list((lacking := saving.save(sessions, draft)).items())[:1]:
             message = f"the file lacks code of {', '.join(fold(lacking))}; in {region or 'the model'}, {reason}"
-            if any(session.compiler.options.strict for session in sessions.values()):
+            if any(session.shared.options.strict for session in sessions.values()):
                 raise RewriteError(message)
             warnings.warn(f"rewriter: {message}", RewriteWarning, stacklevel=2)
 
@@ -139,7 +139,7 @@ def load(model: _Model, path: str | PathLike[str], **options: Any) -> _Model:
     file, sessions, outdated = bundle.read(Path(path)), [], None
     for name, module, saved in _pairs(model, file, options.pop("components", None)):
         earlier = vars(module).get(SESSION)
-        settings = replace(earlier.compiler.options, **options) if earlier else Options(**saved.options() | options)
+        settings = replace(earlier.shared.options, **options) if earlier else Options(**saved.options() | options)
         try:
             outdated = saving.load(session := Session(module, settings), saved) or outdated
         except RewriteError as error:
@@ -181,7 +181,7 @@ def restore(model: _Model) -> _Model:
             session.uninstall()
         for region in _lone_regions(module):
             region.uninstall()
-            region.compiler.close()
+            region.shared.close()
     return model
 
 
@@ -196,7 +196,7 @@ def report(model: Any) -> Report:
 def _plan_of(module: nn.Module) -> ModelPlan | None:
     if session := vars(module).get(SESSION):
         return session.plan()
-    return survey(module, lone[0].compiler.options, lone, {}) if (lone := _lone_regions(module)) else None
+    return survey(module, lone[0].shared.options, lone, {}) if (lone := _lone_regions(module)) else None
 
 
 def find_matches(
@@ -285,7 +285,7 @@ def verify(
         with higher_precision(original):
             exact = call()
     with watching(module, settings) as session:
-        switches = session.compiler.switches
+        switches = session.shared.switches
         with switches.under(Setting(None)) if switches else nullcontext():  # the policy is for lossless rewrites
             call()
             checker.is_checking = False

@@ -192,7 +192,7 @@ class Options:
             "disable": sorted(self.disable),
             "kernels": dict(sorted(self.chosen.items())),
             "rules": list(map(name_of, self.rules)),
-            "passes": [step.name for step in self.passes],
+            "passes": [f"{step.name} in {step.stage.name}" for step in self.passes],
         }
         is_named = isinstance(self.backend, str) and self.backend != AUTO
         return {

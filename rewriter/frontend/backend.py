@@ -23,6 +23,7 @@ from rewriter.frontend.progress import compiling
 from rewriter.frontend.running import runner
 from rewriter.frontend.to_aten import Inputs, to_aten
 from rewriter.frontend.varying import float_name
+from rewriter.ir.effects import effects_of
 from rewriter.ir.nodes import value
 from rewriter.ir.unit import Unit
 from rewriter.numerics.check import Compiled
@@ -148,7 +149,7 @@ class _Request:
         key = key_of(unit, options.key(platform), unit.is_block, own_backend)
         if key.digest not in (known := self._context.keys):
             copies = pipeline.with_extensions(unit, PassManager(options, platform))
-            made = [(text_of(x.module), x.plan.outline()) for x in copies]
+            made = [(text_of(x.module), x.plan.outline(), effects_of(x.module)) for x in copies]
             known[key.digest] = key.including(made)
         return key._replace(digest=known[key.digest])
 

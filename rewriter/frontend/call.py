@@ -93,7 +93,7 @@ class Call:
 
     def __init__(self, region: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.region, self.module, self.forward, self.args, self.kwargs = region, region.module, forward, args, kwargs
-        self.tracer = region.compiler.tracer(self.module)
+        self.tracer = region.shared.tracer(self.module)
         self.context: CompileContext = self.tracer.context
         self.size = size_of(args) + (size_of(kwargs.values()) if kwargs else 0)  # the activations among its arguments
 

@@ -1,18 +1,22 @@
 """A pass, the stage in which it runs, and the running of passes."""
 
 import inspect
+import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from rewriter._torch.tensors import symbolically
+from rewriter._torch import HigherOrderOperator, OpOverload, pytree
+from rewriter._torch.tensors import fake_mode, symbolically
 from rewriter.errors import RewriteError, summary
 from rewriter.ir.edit import ORIGIN, check
-from rewriter.ir.nodes import value
+from rewriter.ir.nodes import is_tensor, value
 from rewriter.ir.unit import Unit
 from rewriter.plan.graph import SNAPSHOTS, PassRun
 
@@ -90,9 +94,17 @@ def _changed(before: Mapping[Node, Any], after: Mapping[Node, Any]) -> list[Node
 def _infer_values(nodes: Sequence[Node]) -> None:
     """So that a user's pass may edit the graph with torch.fx's own methods, which know nothing of fake values."""
     for node in nodes:
-        if node.op in ("call_method", "call_module"):
-            raise TypeError(f"{node.name} is a {node.op}; call an ATen operator such as aten.relu.default instead")
-        if node.op == "call_function" and callable(node.target):
+        inputs = value(node.graph.find_nodes(op="placeholder"))
+        if node.op == "get_attr":
+            constant = operator.attrgetter(str(node.target))(node.graph.owning_module)
+            node.meta["val"] = pytree.tree_map_only(
+                Tensor, partial(fake_mode(inputs).from_tensor, static_shapes=True), constant
+            )
+        elif node.op == "call_function" and callable(node.target):
             args, kwargs = value((node.args, node.kwargs))
-            with symbolically(*value(node.graph.find_nodes(op="placeholder"))):
+            with symbolically(*inputs):
                 node.meta["val"] = node.target(*args, **kwargs)
+        # Nothing would tell what any other call writes to.
+        is_known = isinstance(node.target, OpOverload | HigherOrderOperator) or node.target is operator.getitem
+        if node.op.startswith("call_") and not is_known and (is_tensor(node) or node.op != "call_function"):
+            raise TypeError(f"{node.name} must call one overload of an operator, such as aten.relu.default")

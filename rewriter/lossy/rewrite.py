@@ -156,6 +156,8 @@ class _Rewrite:
         for layer, member in zip(layers, members, strict=True):
             sites = self._chosen_kernels(source, layer, member)
             names.append("\t".join(KernelNames(member.kernel, *(site.kernel for site in sites))))
+            # The report says so if a kernel that the user named is missing.
+            unit.plan.other_sites += (site for site in sites if self.offer.chosen.get(site.op) in site.unusable)
             record, declined = unit.plan.precision[member.records[depth]], sites[1].declined
             unit.plan.precision[member.records[depth]] = replace(record, kernel=sites[1].kernel, declined=declined)
         weights, biases, gelus, _ = map(list, zip(*layers, strict=True))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from rewriter.lossy.host import Hosted
 from rewriter.lossy.kernels import Kernels
 from rewriter.lossy.switched import FEW_ROWS, LEAST_ROWS, Input, Layer, current_switch, keeps_copies
 from rewriter.lossy.weights import Slot, Slots, Weights
+from rewriter.numerics.bisection import Culprit, left_out
 from rewriter.numerics.check import Compiled
 from rewriter.ops.quantized import DTYPES, quantized_weight
 from rewriter.plan.fallback import Fallback, Kind
@@ -125,6 +126,10 @@ class Switches(Knobs):
             return self._exactly(run, source, layer, slot)
         functions, fault = run.kernels.in_eight_bits(source, layer)
         self._latest[slot.name] = run.plan, layer.kernels.quantized_linear, fault
+        if fault:
+            names = " with ".join(dict.fromkeys(name for name in layer.kernels[1:] if name != PLAIN))
+            if (why := left_out(Culprit(Kind.KERNEL, names), fault)) not in run.plan.fallbacks:
+                run.plan.fallbacks.append(why)
         record = self._measured.get(slot.name) or self._measure(run, functions, source, layer, slot)
         if not record.reason:
             setting.met.add(slot.name)
@@ -202,7 +207,7 @@ class Switches(Knobs):
             self.confirmed = None if self.confirmed is None else self._measured.keys() - self.off.keys()
             for name in self._measured:
                 path, _, attribute = name.rpartition(".")
-                self.weights.watch(Slot(name, model.get_submodule(path), attribute))
+                self.weights.watch(Slot(name, ref(model.get_submodule(path)), attribute))
 
 
 def _record(slot: Slot, source: Input, **fields: Any) -> LinearPrecision:

@@ -26,13 +26,13 @@ class Slot(NamedTuple):
     """Where a model holds a weight."""
 
     name: str  # the whole path
-    owner: nn.Module
+    owner: "ref[nn.Module]"  # a block leads to its traces, which must not keep it alive
     attribute: str
 
     @property
     def weight(self) -> Tensor | None:
         """None while it has no values, as between the calls of an offloaded layer."""
-        weight = getattr(self.owner, self.attribute, None)
+        weight = getattr(self.owner(), self.attribute, None)
         is_there = type(weight) is nn.Parameter and not weight.is_meta and weight.untyped_storage().nbytes() > 0
         return weight if is_there else None
 
@@ -41,7 +41,7 @@ class Slots:
     """Finds a region's weights by their memory, since the pieces of a broken graph serve several linears."""
 
     def __init__(self, path: str, module: nn.Module, on_gone: Callable[[set[str]], None]) -> None:
-        self._path, self._module, self._on_gone = path, module, on_gone
+        self._path, self._module, self._on_gone = path, ref(module), on_gone
         self._by_address: dict[int, Slot] = {}
         self._names: set[str] = set()
         self._graph: object = None
@@ -59,9 +59,11 @@ class Slots:
         return self._by_address.get(address)
 
     def _search(self) -> None:
+        module = self._module()
+        assert module is not None
         slots = [
-            Slot(dotted(inner, name), owner, name)
-            for inner, owner in self._module.named_modules(prefix=self._path)
+            Slot(dotted(inner, name), ref(owner), name)
+            for inner, owner in module.named_modules(prefix=self._path)
             for name, x in owner.named_parameters(recurse=False)
             if x.dim() == 2
         ]

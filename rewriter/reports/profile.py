@@ -2,12 +2,13 @@
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from rich.console import RenderableType
 
 from rewriter.plan.fallback import Fallback
+from rewriter.reports.report import as_data
 from rewriter.reports.summary import fallbacks
 from rewriter.reports.table import as_text, grid, paragraph
 
@@ -44,7 +45,7 @@ class Profile:
         return [op.op for op in self.ops if op.seconds > max(_CLEARLY * op.seconds_before, op.seconds_before + least)]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"version": 1, "seconds": self.seconds, "slower": self.slower, **asdict(self)}
+        return {"version": 1, "seconds": self.seconds, "slower": self.slower, **as_data(self)}
 
     def to_svg(self) -> str:
         from rewriter.reports.page import render

@@ -69,7 +69,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return {"version": 1, "platform": self.platform, "counts": dict(self.counts), **_as_data(self)}
+        return {"version": 1, "platform": self.platform, "counts": dict(self.counts), **as_data(self)}
 
     def parts(self, verbose: bool = False) -> Iterator[RenderableType]:
         return parts_of(self, verbose)
@@ -82,13 +82,16 @@ class Report:
         return self.to_text()
 
 
-def _as_data(value: Any) -> Any:
+def as_data(value: Any) -> Any:
+    """Records as plain dicts, lists and strings."""
     if is_dataclass(value) and not isinstance(value, type):
         names = _PUBLIC_FIELDS.get(type(value)) or [x.name for x in fields(value)]
-        return {name: _as_data(getattr(value, name)) for name in names}
+        return {name: as_data(getattr(value, name)) for name in names}
+    if isinstance(value, Kind):
+        return value.value
     if isinstance(value, Mapping):
-        return {key: _as_data(item) for key, item in value.items()}
-    return list(map(_as_data, value)) if isinstance(value, list | tuple) else value
+        return {key: as_data(item) for key, item in value.items()}
+    return list(map(as_data, value)) if isinstance(value, list | tuple) else value
 
 
 def build_report(plan: ModelPlan) -> Report:

@@ -1,13 +1,14 @@
 """What `verify` found. Every error is relative, against the original code in higher precision."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from rich.console import RenderableType
 
 from rewriter.plan.fallback import Fallback
 from rewriter.plan.precision import ALLOWED_RATIO, FLOOR, LinearPrecision
+from rewriter.reports.report import as_data
 from rewriter.reports.summary import fallbacks, precision
 from rewriter.reports.table import as_text, grid, paragraph, short
 
@@ -74,7 +75,7 @@ class Verification:
         return self.fault is None
 
     def to_dict(self) -> dict[str, Any]:
-        return {"version": 1, "ok": self.ok, **asdict(self)}
+        return {"version": 1, "ok": self.ok, **as_data(self)}
 
     def parts(self, verbose: bool = False) -> Iterator[RenderableType]:
         """The verdict comes first. Unless it is `verbose`, like sites and graphs share the row of their worst."""

@@ -86,7 +86,7 @@ class ModelCall(StandIn):
             return False
         standing = [x for region in self._regions[:1] for x in stand_ins(region.module) if isinstance(x, Region)]
         needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in self.module.parameters())
-        return not needs_gradients and all(x.compiler is self._regions[0].compiler for x in standing)
+        return not needs_gradients and all(x.shared is self._regions[0].shared for x in standing)
 
     def _rehearse(self, forward: Callable[..., Any], args: Any, kwargs: Any, as_written: bool) -> list[Tensor]:
         with unrecorded(), running_as_written(as_written), dry_run(self.module, args, kwargs) as (args, kwargs):

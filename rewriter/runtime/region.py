@@ -29,8 +29,8 @@ from rewriter.numerics.bisection import CompileAgain
 from rewriter.options import HOST
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import COMPILED, Plan
-from rewriter.runtime.compiler import Compiler
 from rewriter.runtime.history import History
+from rewriter.runtime.model_state import ModelState
 from rewriter.runtime.signature import signature
 from rewriter.runtime.stand_in import StandIn
 from rewriter.stored.pickles import region_state, saved_as
@@ -73,9 +73,9 @@ class State(Enum):
 
 
 class Region(StandIn):
-    def __init__(self, compiler: Compiler, path: str, module: nn.Module, is_block: bool) -> None:
+    def __init__(self, shared: ModelState, path: str, module: nn.Module, is_block: bool) -> None:
         super().__init__(module)
-        self.compiler = compiler
+        self.shared = shared
         self.path = path
         self.is_block = is_block
         self._start()
@@ -93,20 +93,20 @@ class Region(StandIn):
         _regions[self.key] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Without the compiler, which leads to the whole model. If that is copied too, its session gives it one."""
+        """Without the shared state, which leads to the whole model. If that is copied too, its session gives it one."""
         state = {name: vars(self)[name] for name in _SAVED}
-        return saved_as("region", {**state, "is_block": self.is_block, "options": self.compiler.options})
+        return saved_as("region", {**state, "is_block": self.is_block, "options": self.shared.options})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({name: state[name] for name in _SAVED})
         self.is_block = region_state(state)["is_block"]
-        if "options" in state and "compiler" not in vars(self):
-            self.compiler = Compiler(state["options"], is_lone=True)
+        if "options" in state and "shared" not in vars(self):
+            self.shared = ModelState(state["options"], is_lone=True)
         self._start()
 
     @property
     def is_lone(self) -> bool:
-        return self.compiler.is_lone
+        return self.shared.is_lone
 
     @property
     def matchless(self) -> bool:
@@ -118,7 +118,7 @@ class Region(StandIn):
         below = self.wrapped
         while isinstance(below, StandIn) and not isinstance(below, Region):
             below = below.wrapped
-        return self.compiler.options.originals == HOST or (isinstance(below, Region) and below._may_be_hosted)
+        return self.shared.options.originals == HOST or (isinstance(below, Region) and below._may_be_hosted)
 
     def signature(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
         return signature(self.module, forward, args, kwargs)
@@ -126,7 +126,7 @@ class Region(StandIn):
     def fall_back(self, fallback: Fallback) -> None:
         self.history.fallbacks[fallback] = None
         is_expected = fallback.kind == Kind.BREAK and self.was_saved_in_pieces
-        self.compiler.warn(("" if self.is_lone else self.path) or type(self.module).__name__, fallback, is_expected)
+        self.shared.warn(("" if self.is_lone else self.path) or type(self.module).__name__, fallback, is_expected)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -197,7 +197,7 @@ class Region(StandIn):
         for made in call.compiles:
             self.history.compiles.append(made)
             log.info("%s: %s in %.1f s%s", call.title, made.origin, made.seconds, made.cause and f"; {made.cause}")
-            if made.origin == COMPILED and self.compiler.cache.file is not None:
+            if made.origin == COMPILED and self.shared.cache.file is not None:
                 call.late = Fallback(Kind.LATE, f"the file does not cover a call, so that was compiled: {made.cause}")
         call.traces, call.compiles = 0, ()
 

@@ -31,7 +31,7 @@ def save(sessions: Mapping[str, Session], path: Path) -> dict[str, str]:
 
 
 def _packed(session: Session) -> tuple[Saved, dict[str, str]]:
-    options, cache = session.compiler.options, session.compiler.cache
+    options, cache = session.shared.options, session.shared.cache
     if reason := options.why_not_storable:
         raise RewriteError(f"the compiled code cannot be saved: {reason}")
     pickled, unstorable, names = dict[str, bytes](), dict[Plan, str](), set[str]()
@@ -74,7 +74,7 @@ def _saved(region: Region) -> SavedRegion:
 
 def load(session: Session, file: Saved) -> str | None:
     """Returns why the file's code is of no use, if another release wrote it. Any other misfit raises RewriteError."""
-    options, cache = session.compiler.options, session.compiler.cache
+    options, cache = session.shared.options, session.shared.cache
     if reason := options.why_not_storable:
         raise RewriteError(reason)
     for name in file.needs:

@@ -11,8 +11,8 @@ from rewriter.frontend.split import BLOCK, CALLER, OTHER, split
 from rewriter.lossy.controller import Controller
 from rewriter.options import Options
 from rewriter.plan.model import ModelPlan
-from rewriter.runtime.compiler import Compiler
 from rewriter.runtime.model_call import ModelCall
+from rewriter.runtime.model_state import ModelState
 from rewriter.runtime.region import Region
 from rewriter.runtime.survey import survey
 from rewriter.stored.pickles import saved_as, session_state
@@ -23,9 +23,9 @@ _REGIONS = (BLOCK, OTHER)
 class Session:
     def __init__(self, model: nn.Module, options: Options) -> None:
         parts = split(model, options.regions)
-        self.model, self.compiler = model, Compiler(options)
+        self.model, self.shared = model, ModelState(options)
         self.callers = {part.path: Recording() for part in parts if part.role == CALLER}
-        self.regions = [Region(self.compiler, x.path, x.module, x.role == BLOCK) for x in parts if x.role in _REGIONS]
+        self.regions = [Region(self.shared, x.path, x.module, x.role == BLOCK) for x in parts if x.role in _REGIONS]
         self.controller = self._new_controller(None)
         self._calls = [
             ModelCall(x.module, self.callers[x.path], None, ()) for x in parts if x.path and x.role == CALLER
@@ -34,13 +34,13 @@ class Session:
             self._calls.append(ModelCall(model, self.callers.get(""), self.controller, self.regions))
 
     def _new_controller(self, stored: Any) -> Controller | None:
-        compiler = self.compiler
-        if not compiler.switches or compiler.options.preview:
+        shared = self.shared
+        if not shared.switches or shared.options.preview:
             return None
-        return Controller(self.model, compiler.switches, compiler.options, compiler.warn, stored)
+        return Controller(self.model, shared.switches, shared.options, shared.warn, stored)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        switches, controller = self.compiler.switches, self.controller
+        switches, controller = self.shared.switches, self.controller
         state = {
             "model": self.model,
             "regions": self.regions,
@@ -48,7 +48,7 @@ class Session:
             "precision": controller and controller.state(),
             "hosted": list(switches.hosted.homes.items()) if switches else [],
             "callers": list(self.callers),
-            "options": self.compiler.options,
+            "options": self.shared.options,
         }
         return saved_as("session", state)
 
@@ -56,18 +56,18 @@ class Session:
         state = session_state(state)
         self.model, self.regions = state["model"], state["regions"]
         self.callers = {path: Recording() for path in state["callers"]}
-        self.compiler = Compiler(state["options"])  # a copy traces for itself
+        self.shared = ModelState(state["options"])  # a copy traces for itself
         for region in self.regions:
-            region.compiler = self.compiler
+            region.shared = self.shared
         self.controller = self._new_controller(state["precision"])
         self._calls = [state["overseer"]] if state["overseer"] else []
         for call in self._calls:
             call.attach(None, self.controller, self.regions)
-        if switches := self.compiler.switches:
+        if switches := self.shared.switches:
             switches.hosted.homes = dict(state["hosted"])
 
     def plan(self) -> ModelPlan:
-        return survey(self.model, self.compiler.options, self.regions, self.callers, self.controller)
+        return survey(self.model, self.shared.options, self.regions, self.callers, self.controller)
 
     def install(self) -> None:
         for stand_in in (*self.regions, *self._calls):
@@ -75,8 +75,8 @@ class Session:
 
     def uninstall(self) -> None:
         self.step_aside()
-        self.compiler.close()
-        if switches := self.compiler.switches:
+        self.shared.close()
+        if switches := self.shared.switches:
             switches.hosted.bring_back(self.model)
 
     def step_aside(self) -> None:

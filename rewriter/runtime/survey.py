@@ -54,14 +54,14 @@ def survey(
 def _precision(model: nn.Module, regions: Sequence[Region]) -> Iterator[LinearPrecision]:
     """What was measured in each block takes the place of what its graph foresaw."""
     measured = {
-        switches: switches.records(model) for switches in {region.compiler.switches for region in regions} if switches
+        switches: switches.records(model) for switches in {region.shared.switches for region in regions} if switches
     }
     for region in regions:
         prefix = region.path and f"{region.path}."
         graphs = [graph for run in region.history.current[-1:] for graph in run]
         foreseen = (replace(x, kernel="", declined={}) if x.reason else x for graph in graphs for x in graph.precision)
         records = {prefix + x.module: x for x in foreseen}
-        if records and (switches := region.compiler.switches):
+        if records and (switches := region.shared.switches):
             records |= {module: x for module, x in measured[switches].items() if module.startswith(prefix)}
         yield from (replace(record, module=module) for module, record in records.items())
 
@@ -88,7 +88,7 @@ def _part(region: Region) -> Part:
         fallbacks=list(history.fallbacks),
         has_fallen_back=not region.matchless and (history.ran_as_written or has_given_up),
         untouched=_why_untouched(region),
-        compiles=[] if region.compiler.options.preview else list(history.compiles),
+        compiles=[] if region.shared.options.preview else list(history.compiles),
     )
 
 

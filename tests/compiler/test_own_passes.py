@@ -81,6 +81,23 @@ def test_a_pass_that_writes_to_an_input_is_left_out(stage):
         rewrite(torch.sin, X, passes=[sine_to(aten.sin_.default, stage)], strict=False, check=True)
 
 
+@pytest.mark.parametrize("target", [torch.Tensor.sin_, aten.sin_])
+def test_a_call_whose_writes_are_unknown_is_refused(target):
+    with pytest.warns(rewriter.RewriteWarning, match="must call one overload"):
+        rewrite(torch.sin, X, passes=[sine_to(target)], strict=False, check=True)
+
+
+def test_a_pass_may_add_a_constant():
+    def run(unit):
+        unit.module.register_buffer("three", torch.tensor(3.0))
+        for node in calls(unit, aten.pow.Tensor_Scalar):
+            with unit.graph.inserting_before(node):
+                node.target, node.args = aten.pow.Tensor_Tensor, (node.args[0], unit.graph.get_attr("three"))
+
+    rewrite(lambda x: x**3, X, passes=[Pass("mine", Stage.FUSE, run)], backend=(spy := Spy()))
+    assert aten.pow.Tensor_Tensor in [node.target for node in spy.nodes]
+
+
 def test_a_pass_that_raises_is_named():
     with pytest.warns(rewriter.RewriteWarning, match="the pass mine failed: ZeroDivisionError"):
         rewrite(torch.sin, X, passes=[Pass("mine", Stage.FUSE, lambda unit: 1 / 0)], strict=False)
@@ -151,3 +168,14 @@ def test_an_op_that_must_run_once_is_neither_timed_nor_checked():
     options = {"passes": [sine_to(counted_sine.target, Stage.FUSE)], "backend": "auto", "check": True}
     report = rewrite(lambda x: torch.nn.functional.linear(x.sin(), x), x, **options)
     assert len(COUNTED) == 1 and "must run only once" in report.unchecked[0].reason
+
+
+def test_declaring_an_effect_takes_effect_with_a_warm_cache():
+    def sine(x: torch.Tensor) -> torch.Tensor:
+        return x.sin()
+
+    op, unchecked = Op(sine), []
+    for effects in (Effect.NONE, Effect.ONCE):
+        stop_sharing(), op.register_effects(effects)
+        unchecked.append(len(rewrite(op.target, X, check=True).unchecked))
+    assert unchecked == [0, 1]

@@ -35,7 +35,7 @@ MENDS = {
     "passes.rules.attention_written._bias": (sum_biases_as_they_are, 631),
     "passes.rules.attention_written._without_masked_nans": (lambda query, key, keep: (key, None), 175),
     "passes.patterns.activations:Activation._is_everywhere": (lambda *args: True, 373),
-    "engine.edit._follow_aliases": (lambda *args: None, 2891),
+    "ir.edit._follow_aliases": (lambda *args: None, 2891),
 }
 
 

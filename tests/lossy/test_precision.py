@@ -1,8 +1,10 @@
 """`precision=` and `max_error=`, on the CPU."""
 
 import copy
+import gc
 import io
 import json
+import weakref
 from collections import deque
 from dataclasses import dataclass
 
@@ -233,7 +235,8 @@ WIDE = torch.randn(512, 256, generator=torch.Generator().manual_seed(1))
 def test_a_wrong_kernel_is_left_out(on):
     on(times("wrong", 1.05), wrong=0)
     model = optimized(original := Stack(width=64), platform="timed")
-    assert error(model(X), original(X)) < 0.01
+    with pytest.warns(rewriter.RewriteWarning, match="the kernel wrong is left out"):
+        assert error(model(X), original(X)) < 0.01
     assert {(x.kernel, *x.declined) for x in rewriter.report(model).precision} == {("plain", "wrong")}
 
 
@@ -255,6 +258,20 @@ def test_the_kernels_can_be_disabled_and_chosen(on, options, kernel):
     on(times("first"), times("second"), first=0, second=0)
     (model := optimized(Stack(width=64), platform="timed", **options))(X)
     assert {x.kernel for x in rewriter.report(model).precision} == {kernel}
+
+
+def test_a_named_kernel_that_is_missing_is_said():
+    with pytest.warns(rewriter.RewriteWarning, match="cpp_int8 was asked for"):
+        optimized(Stack(width=64), kernels={"quantized_linear": "cpp_int8"}, disable=["cpp_int8"])(X)
+
+
+@pytest.mark.parametrize("block", [Block, Tangled])
+def test_a_dropped_model_frees_its_weights(block):
+    (model := optimized(Stack(2, block, 64), max_error=0.05))(X)
+    weights = list(map(weakref.ref, model.blocks.parameters()))
+    del model
+    gc.collect(), gc.collect()
+    assert not any(weight() is not None for weight in weights)
 
 
 def test_a_slower_precision_holds_with_a_warning(on):

@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 
@@ -62,3 +63,13 @@ def test_a_failure_keeps_the_old_file(tmp_path):
     with pytest.raises(RuntimeError):
         rewriter.export(Function(lambda x: x @ x), tmp_path / "graph.json", (torch.randn(2, 3),))
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("graph.json", "old")]
+
+
+def test_the_dicts_hold_only_plain_data():
+    model, args = Stack(), (torch.ones(2, 16),)
+    with pytest.warns(rewriter.RewriteWarning):
+        results = [
+            look(model, args, platform="mps", backend="eager") for look in (rewriter.find_matches, rewriter.verify)
+        ]
+    assert results[0].untouched and results[1].fallbacks
+    assert not any(b"rewriter.plan" in pickle.dumps(result.to_dict()) for result in results)

@@ -14,7 +14,7 @@ from rewriter.options import HOST, Options
 from rewriter.plan.fallback import Fallback, Trait
 
 
-class Compiler:
+class ModelState:
     def __init__(self, options: Options, is_lone: bool = False) -> None:
         self.options = options
         self.is_lone = is_lone  # it is that of a block which was copied without its model
