@@ -1,7 +1,8 @@
 """What a user could pick instead of rewriter. `pip install ".[peers]"` adds zentorch, OpenVINO and torchao."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -29,6 +30,16 @@ def timed(
             yield
 
     return race(runs, device, rounds, watched), peaks
+
+
+def ratios(theirs: Sequence[float], ours: Sequence[float]) -> list[float]:
+    """Within each round, where both have met the same load. A hopeless peer has run only one."""
+    return [a / b for a, b in zip(theirs, ours, strict=False)]
+
+
+def speed_up(theirs: Sequence[float], ours: Sequence[float]) -> str:
+    found = ratios(theirs, ours)
+    return f"{statistics.median(found):.2f} ({min(found):.2f} to {max(found):.2f})"
 
 
 def twin(model: nn.Module) -> nn.Module:

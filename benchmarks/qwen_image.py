@@ -143,7 +143,8 @@ def show(case: dict[str, Any]) -> None:
         )
     for own in [name for name in medians if name in ("rewriter", "int8", "fp8")]:
         for name in (name for name in medians if name != own and (_is_lossy(own) or not _is_lossy(name))):
-            print(f"{own} is {medians[name] / medians[own]:.2f} times as fast as {name}")
+            ratio = harness.speed_up(*(case["variants"][each]["times"] for each in (name, own)))
+            print(f"{own} is {ratio} times as fast as {name}")
     if int8 := case["int8_rate"]:
         print(f"int8 runs at {flops / medians['int8'] / int8:.0%} of the int8 matmul rate, {int8 / 1e9:.0f} GOP/s")
     for name, reason in case["left_out"].items():

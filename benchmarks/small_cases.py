@@ -1,10 +1,11 @@
-"""Other cases: a recurrence, an audio sampler, a long attention, a VAE, and an empty call."""
+"""Other cases: a recurrence, an audio sampler, a long attention, a VAE, small models, and an empty call."""
 
 import argparse
 import sys
 import time
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import harness
 import torch
@@ -87,6 +88,42 @@ def vae(device: torch.device) -> dict[str, Run]:
     return {name: partial(variant.decode, latents) for name, variant in variants.items()}
 
 
+def _with_and_without(model: nn.Module, *args: Any, calls: int = 1, **kwargs: Any) -> dict[str, Run]:
+    variants = {"eager": model, "rewriter": rewriter.optimize(twin(model))}
+    return {name: partial(_repeatedly, calls, partial(variant, *args, **kwargs)) for name, variant in variants.items()}
+
+
+def ddpm(device: torch.device) -> dict[str, Run]:
+    from diffusers import UNet2DModel
+
+    model = UNet2DModel.from_pretrained("google/ddpm-cifar10-32").to(device).eval()
+    return _with_and_without(model, torch.randn(1, 3, 32, 32, device=device), torch.tensor([500], device=device))
+
+
+def whisper(device: torch.device) -> dict[str, Run]:
+    from transformers import WhisperModel
+
+    model, tokens = WhisperModel.from_pretrained("openai/whisper-tiny").to(device).eval(), torch.arange(8)[None]
+    features = torch.randn(1, 80, 3000, device=device)
+    return _with_and_without(model, features, decoder_input_ids=tokens.to(device), use_cache=False)
+
+
+class NarrowBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.RMSNorm(width)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.mlp(self.norm(x))
+
+
+def narrow(device: torch.device) -> dict[str, Run]:
+    """A hundred calls of three blocks of width 64."""
+    model = nn.Sequential(*(NarrowBlock(64) for _ in range(3))).to(device)
+    return _with_and_without(model, torch.randn(1, 16, 64, device=device), calls=100)
+
+
 def entry(device: torch.device) -> dict[str, Run]:
     """A thousand calls of a region with next to no work in it, so that milliseconds read as microseconds a call."""
     model, x = nn.Sequential(nn.RMSNorm(16)).to(device), torch.randn(2, 16, device=device)
@@ -95,17 +132,19 @@ def entry(device: torch.device) -> dict[str, Run]:
         "torch.compile": torch.compile(twin(model), dynamic=True),
         "rewriter": rewriter.optimize(twin(model), strict=True),
     }
-    return {name: partial(_a_thousand_times, variant, x) for name, variant in variants.items()}
+    return {name: partial(_repeatedly, 1000, partial(variant, x)) for name, variant in variants.items()}
 
 
-def _a_thousand_times(model: nn.Module, x: Tensor) -> None:
-    for _ in range(1000):
-        model(x)
+def _repeatedly(calls: int, run: Run) -> None:
+    for _ in range(calls):
+        run()
 
 
 @torch.no_grad()
 def main() -> None:
-    cases = {case.__name__: case for case in (linear_attention, audio, long_attention, vae, entry)}
+    cases = {
+        case.__name__: case for case in (linear_attention, audio, long_attention, vae, ddpm, whisper, narrow, entry)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--device", type=torch.device, default="cpu")
@@ -121,6 +160,8 @@ def main() -> None:
     for name in times:
         figures = f"median {times.medians[name] * 1e3:.1f} ms, best {times.best[name] * 1e3:.1f} ms"
         print(f"{name}: {figures}, {peaks[name] / 1e6:.0f} MB added")
+    if "eager" in times:
+        print(f"rewriter is {harness.speed_up(times['eager'], times['rewriter'])} times as fast as eager")
 
 
 if __name__ == "__main__":

@@ -218,6 +218,11 @@ class Options:
         return "" if self.is_for_real else "the graphs are only looked at"
 
     @property
+    def may_give_way(self) -> bool:
+        """Whether the original may run where it is the faster. What the user has chosen always runs."""
+        return self.backend == AUTO and not (self.kernels or self.passes or self.precision)
+
+    @property
     def caches(self) -> bool:
         return self.is_for_real and os.environ.get("REWRITER_CACHE_GRAPHS") != "0"
 

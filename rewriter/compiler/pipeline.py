@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from rewriter import ops
 from rewriter._torch.tensors import fake_mode, hiding_floats, retracing
 from rewriter.compiler.manager import PassManager
 from rewriter.compiler.tuner import Autotuner, Ranking
@@ -22,9 +23,8 @@ from rewriter.ir.unit import Unit
 from rewriter.numerics.bisection import Bisection, Culprit, left_out, suspects
 from rewriter.numerics.check import Compiled, Rewrite
 from rewriter.ops.op import Op
-from rewriter.options import AUTO
 from rewriter.plan.fallback import Fallback, Kind, Reporting
-from rewriter.plan.graph import Plan
+from rewriter.plan.graph import PLAIN, Plan
 from rewriter.platforms.backends import EAGER, Backend
 from rewriter.timing.tuned_range import TunedRange
 
@@ -53,6 +53,11 @@ def compile_graph(
     if options.preview:
         return compiled
 
+    if options.may_give_way and _is_as_written(plan) and (why := tuner.why_not_to_compile(example_inputs, effects)):
+        compiled.tuned_range = TunedRange(None, may_give_way=False)
+        compiled.give_way(Fallback(Kind.NO_GAIN, why))
+        return compiled
+
     backend = EAGER
     if plan.matches or unit.is_block or options.passes:  # a lone linear is not worth a compile
         backend = options.backend_for(platform, manager.faults)
@@ -63,10 +68,15 @@ def compile_graph(
     compiled.rewrite = Rewrite(run, lowered, _bisection(captured, plan, manager, ranking), options.checks)
 
     may_run_again = compiled.may_be_timed and not effects_of(lowered).unrepeatable
-    is_left_to_us = options.backend == AUTO and not (options.kernels or options.passes or plan.precision)
     choose_again = None if callable(options.backend) else partial(tuner.would_choose_otherwise, plan)
-    compiled.tuned_range = TunedRange(choose_again, may_give_way=is_left_to_us and may_run_again)
+    compiled.tuned_range = TunedRange(choose_again, may_give_way=options.may_give_way and may_run_again)
     return compiled
+
+
+def _is_as_written(plan: Plan) -> bool:
+    """Whether only the backend could make it faster. The plain form of attention is the SDPA that it was."""
+    is_plain = all(site.kernel == PLAIN and not site.inner_kernels for site in plan.sites)
+    return is_plain and all(site.op == ops.attention.name for site in plan.matches)
 
 
 def _hand_over(module: GraphModule, example_inputs: Sequence[Any], backend: Backend) -> Program:

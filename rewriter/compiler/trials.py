@@ -19,9 +19,11 @@ from rewriter._torch import pytree
 from rewriter._torch.tensors import size_hint
 from rewriter.compiler.concrete import alone
 from rewriter.errors import RewriteError, summary
+from rewriter.ir.aliasing import is_view, storages
 from rewriter.ir.edit import KERNEL, ORIGIN, WITHIN
 from rewriter.ir.effects import calls_in, effects_of, why_only_once
 from rewriter.ir.kernel import Kernel, TimedKernel
+from rewriter.ir.nodes import is_tensor
 from rewriter.ir.offer import Rank
 from rewriter.ir.prologue import split_prologue
 from rewriter.ir.unit import Unit
@@ -246,3 +248,23 @@ def _nodes_of(site: Site, module: GraphModule) -> Iterator[Node]:
         is_a_member = names.issuperset(within[0].nodes[-1:] or [""]) if within else node.meta.get(ORIGIN) in names
         if site in within or is_a_member:
             yield node
+
+
+def fusible_share(module: GraphModule, replay: Replay) -> float:
+    """The share of a graph's time on a CPU that is in light operators which could join the loop of the one before."""
+
+    def is_light(node: Node) -> bool:
+        return node.op == "call_function" and is_tensor(node) and not is_heavy(node.target) and not is_view(node)
+
+    def follows_a_light_one(node: Node) -> bool:
+        sources = (x for x in node.all_input_nodes if x.op == "call_function" and storages(x))
+        return any(is_light(x) or (is_view(x) and follows_a_light_one(x)) for x in sources)
+
+    rounds: list[Seconds] = [{}, {}, {}]
+    try:
+        for seconds in rounds:
+            replay.run(partial(step_through, module, torch.device("cpu"), [], seconds))
+    finally:
+        replay.rewind()
+    best = {node: min(seconds[node] for seconds in rounds) for node in rounds[0]}
+    return sum(time for node, time in best.items() if is_light(node) and follows_a_light_one(node)) / sum(best.values())

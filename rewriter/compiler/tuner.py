@@ -18,15 +18,16 @@ from rewriter.cache.disk import cached_file, digest
 from rewriter.cache.key import Unstorable, text_of
 from rewriter.compiler.concrete import at_real_sizes
 from rewriter.compiler.manager import PassManager
-from rewriter.compiler.trials import Timings, Trials, Verdict, kind_of
+from rewriter.compiler.trials import Timings, Trials, Verdict, fusible_share, kind_of
 from rewriter.errors import summary
-from rewriter.ir.effects import calls_in, is_foreign
+from rewriter.ir.effects import Effects, calls_in, is_foreign
 from rewriter.ir.kernel import Kernel, TimedKernel, call_with, suits
 from rewriter.ir.nodes import value
 from rewriter.ir.offer import Rank
 from rewriter.ir.passes import Stage, run_passes
 from rewriter.ir.refusal import Refusal, Unsound
 from rewriter.ir.unit import Unit
+from rewriter.numerics.snapshot import Replay, private_inputs
 from rewriter.ops import quantized
 from rewriter.ops.numerics import autocast_dtype
 from rewriter.ops.op import Op
@@ -36,6 +37,8 @@ from rewriter.timing.hardware import hardware
 from rewriter.timing.race import device_of, winner
 
 _MARGIN = 1.03  # a smaller lead is noise
+_LEAST_TO_FORESEE = 1 << 18  # elements, with the weights; in a smaller graph, the calls themselves take the time
+_WORTH_A_COMPILE = 0.1  # the share of the time that could be saved; a backend reaches about half of that
 
 
 class _NotToBeKept(Exception):
@@ -169,6 +172,25 @@ class Autotuner:
             return None
         backend = manager.options.backend_for(manager.platform, manager.faults)
         return INDUCTOR.compile if backend.name.startswith(INDUCTOR.name) else None
+
+    def why_not_to_compile(self, inputs: Sequence[Any], effects: Effects) -> str | None:
+        """A backend gains by merging light operators. On a CPU, where launches cost nothing, that can be foreseen."""
+        inputs = list(map(size_hint, inputs))
+        tensors = [x for x in inputs if isinstance(x, Tensor)]
+        is_on_a_cpu = all(x.is_cpu and not has_function_override(x) for x in tensors)
+        if not is_on_a_cpu or sum(map(Tensor.numel, tensors)) < _LEAST_TO_FORESEE:
+            return None
+        if effects.unrepeatable or effects.may_hide_state:
+            return None
+        try:
+            with outside_dynamo(), torch.no_grad():
+                share = fusible_share(self.captured.module, Replay(private_inputs(inputs, effects.written), effects))
+        except Exception:  # the real call will tell
+            return None
+        reason = (
+            f"no kernel is faster, and a compiler could save {share:.0%} of its time at most, so it runs as written"
+        )
+        return reason if share < _WORTH_A_COMPILE else None
 
     def would_choose_otherwise(self, plan: Plan, inputs: Sequence[Any]) -> bool:
         ranking = self.tune(inputs)

@@ -127,9 +127,8 @@ class Compiled:
         if tuned.may_give_way and is_worth_timing(inputs):
             original, ours = partial(self.captured, *inputs), partial(self.rewrite.run, *inputs)
             if times := clear_loss(original, ours, device_of(inputs), replay.rewound):
-                tuned.has_given_way = True
-                reason = f"the compiled graph took {times} for the original, so it runs as captured"
-                self.give_up(Fallback(Kind.SLOWER, reason))
+                reason = f"the compiled graph took {times} for the original, so that runs instead"
+                self.give_way(Fallback(Kind.SLOWER, reason))
 
     def _reference_if_possible(self, replay: Replay) -> Reference | None:
         reason = "its tensors hold no values"
@@ -186,6 +185,16 @@ class Compiled:
         replay.rewind()
         self.give_up(left_out(faulty.culprit, faulty.fault))
         return faulty
+
+    @property
+    def has_given_way(self) -> bool:
+        return self.tuned_range is not None and self.tuned_range.has_given_way
+
+    def give_way(self, fallback: Fallback) -> None:
+        """To the original, until a much larger call comes."""
+        if self.tuned_range:
+            self.tuned_range.has_given_way = True
+            self.give_up(fallback)
 
     def give_up(self, fallback: Fallback) -> None:
         self.rewrite = None

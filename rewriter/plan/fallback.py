@@ -9,6 +9,7 @@ class Trait(Flag):
     FAULT = auto()  # something has gone wrong, so `strict` raises; the others cost only speed, or are ruled out
     LOSS = auto()  # `--expect` fails if it is new; the others pass with the process, or show as lost kernels
     LASTING = auto()  # it would come again, so the graph may be cached; a fault or a lack may have been mended
+    QUIET = auto()  # all is as fast as it can be, so there is no warning
     PASSING = auto()  # it is about one process's calls, so a saved file leaves it out
 
 
@@ -58,6 +59,7 @@ class Kind(str, Enum):
 
     # It costs time, and changes no result.
     SLOWER = "slower", Trait.LASTING
+    NO_GAIN = "no gain", Trait.LASTING | Trait.QUIET
     TUNING = "tuning", Trait.LOSS
     REPLAY = "replay", Trait.LOSS
     SLOWER_REPLAY = "slower replay"

@@ -36,7 +36,7 @@ def losses(earlier: Data, report: Data) -> list[Loss]:
 
 
 def _without_regions_that_gave_way(earlier: Data, report: Data) -> Data:
-    slower = [x for x in report["fallbacks"] if x["kind"] == Kind.SLOWER and not report["precision"]]
+    slower = [x for x in report["fallbacks"] if x["kind"] in (Kind.SLOWER, Kind.NO_GAIN) and not report["precision"]]
     regions = {(x["component"], x["module"] and f"{x['module']}.") for x in slower}
 
     def is_in_one(site: Data) -> bool:

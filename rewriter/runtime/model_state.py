@@ -40,7 +40,7 @@ class ModelState:
 
     def warn(self, where: str, fallback: Fallback, is_expected: bool = False) -> None:
         """Once for each kind: sixty blocks with one fault are one warning."""
-        if self.options.preview:
+        if self.options.preview or Trait.QUIET in fallback.kind.traits:
             return
         if self.options.strict and Trait.FAULT in fallback.kind.traits and not is_expected:
             raise RewriteError(f"{where}: {fallback.reason}")

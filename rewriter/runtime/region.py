@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from enum import Enum, auto
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -29,12 +29,13 @@ from rewriter.numerics.bisection import CompileAgain
 from rewriter.options import HOST
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import COMPILED, Plan
+from rewriter.runtime.bypass import Bypass, kind_of
 from rewriter.runtime.history import History
 from rewriter.runtime.model_state import ModelState
 from rewriter.runtime.signature import signature
 from rewriter.runtime.stand_in import StandIn
 from rewriter.stored.pickles import region_state, saved_as
-from rewriter.timing.tuned_range import Outgrown
+from rewriter.timing.tuned_range import Outgrown, is_large
 
 _MAX_TRIES = 24  # of one call. Each but the last finds a break, a culprit, stale code or a larger size.
 _MAX_FAILURES = 16  # to capture a region whole; after these it is not tried again
@@ -86,6 +87,7 @@ class Region(StandIn):
         self.traces = 0  # but for those that stored code has served
         self.was_saved_in_pieces = False  # so a break is no news, even under `strict`
         self._bands: list[Band] = []
+        self._bypass = Bypass()
         self._failures: list[Fallback] = []
         # The signature of each call with no match, and its sizes: at those, Dynamo's guards tell a change for free.
         self._unpromising: dict[Hashable, Hashable] = {}
@@ -134,10 +136,26 @@ class Region(StandIn):
             return self.call_original(args, kwargs)
         if of_a_copy := self.of_a_copy(sys._getframe(1)):
             return of_a_copy(*args, **kwargs)
+        if (bypass := self._bypass).kinds and kind_of(args, kwargs) in bypass.kinds and not count_dispatch_modes():
+            self.history.ran_as_written = self.is_block or not self.matchless
+            return self.original(*args, **kwargs)
+        if bypass.is_racing:
+            return self._race(args, kwargs)
         if not self._may_be_hosted:
             return self._call(args, kwargs)
         with FetchingWeights():
             return self._call(args, kwargs)
+
+    def _race(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        original, ours = partial(self.original, *args, **kwargs), partial(self._call, args, kwargs)
+        if count_dispatch_modes() or _as_written.get():
+            return ours()
+        result, loss = self._bypass.run(kind := kind_of(args, kwargs), original, ours)
+        if loss:
+            self._bypass.open(kind)
+            self.history.ran_as_written = True
+            self.fall_back(Fallback(Kind.NO_GAIN, f"a call took {loss} as written, so such small calls run as written"))
+        return result
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         forward = self.original
@@ -158,10 +176,27 @@ class Region(StandIn):
                 continue
             else:
                 self._record(call, why)
+                if len(call.graphs) == 1 and not why:
+                    self._consider_bypass(call)
                 return result
         else:
             why = _RESTLESS
         return self._run_as_written(call, why)
+
+    def _consider_bypass(self, call: Call) -> None:
+        if not (options := self.shared.options).is_for_real:
+            return
+        if call.graphs[0].has_given_way:
+            self._bypass.open(kind_of(call.args, call.kwargs))
+        elif self.matchless:
+            self._bypass.note_matchless_call(kind_of(call.args, call.kwargs))
+        elif self._bypass.is_counting and self.is_block and options.may_give_way:
+            if not is_large(call.size, self._weights):
+                self._bypass.note_small_call(kind_of(call.args, call.kwargs))
+
+    @cached_property
+    def _weights(self) -> int:
+        return sum(x.numel() for x in self.module.parameters())
 
     def _obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fallback | None:
         if is_transforming():

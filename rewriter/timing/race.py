@@ -11,7 +11,7 @@ import torch
 
 Run = Callable[[], Any]
 Around = Callable[[str], AbstractContextManager[Any]]  # holds each run of the named candidate, and is not timed
-_CLEAR_RATIO, _CLEAR_SECONDS, _CLEAR_ROUNDS = 1.1, 1e-3, 5  # a clear loss has to show in every round
+_CLEAR_RATIO, _CLEAR_SECONDS, _CLEAR_ROUNDS = 1.03, 1e-4, 5  # a clear loss has to show in every round
 
 
 class Race(dict[str, list[float]]):

@@ -14,11 +14,14 @@ class Outgrown(Exception):
     """The call needs a graph of its own size. Nothing has run."""
 
 
+def is_large(activations: int, weights: int) -> bool:
+    return activations >= _LARGE_ACTIVATIONS or activations + weights >= _LARGE_IN_ALL
+
+
 def is_worth_timing(inputs: Sequence[Any]) -> bool:
     tensors = [x for x in inputs if isinstance(x, Tensor)]
-    activations = sum(x.numel() for x in tensors if not isinstance(x, nn.Parameter))
-    is_large = activations >= _LARGE_ACTIVATIONS or sum(map(Tensor.numel, tensors)) >= _LARGE_IN_ALL
-    return is_large and not any(x.is_meta for x in tensors)
+    weights = sum(x.numel() for x in tensors if isinstance(x, nn.Parameter))
+    return is_large(sum(map(Tensor.numel, tensors)) - weights, weights) and not any(x.is_meta for x in tensors)
 
 
 @dataclass

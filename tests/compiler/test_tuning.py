@@ -249,7 +249,7 @@ def slow_backend(graph, example_inputs):
     [
         (LARGE, 0.1, {}, True),
         (LARGE, 0.1, {"strict": True, "check": False}, True),
-        (LARGE, 0.0005, {}, False),
+        (LARGE, 0.00005, {}, False),
         (LARGE, lambda x: 0.1 * (len(clock.calls) != 4), {}, False),  # noise
         (SMALL, 0.1, {}, False),
         (LARGE, 0.1, {"backend": slow_backend}, False),

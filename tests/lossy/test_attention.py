@@ -18,12 +18,12 @@ X = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(1))
 class Attending(nn.Module):
     def __init__(self, width):
         super().__init__()
-        self.gain = nn.Buffer(torch.ones(()))
+        self.out, self.gain = nn.Identity(), nn.Buffer(torch.ones(()))
 
     def forward(self, x):
         heads = x.unflatten(-1, (2, -1)).transpose(1, 2)
         result = F.scaled_dot_product_attention(heads.cos() * self.gain, heads.sin() * self.gain, heads)
-        return x + result.transpose(1, 2).flatten(2)
+        return x + self.out(result.transpose(1, 2).flatten(2))
 
 
 def optimized(original, **options):
@@ -68,11 +68,11 @@ def test_the_tuner_times_it():
 
 
 def test_huge_scores_keep_it_in_high_precision():
-    (original := Stack(2, Attending, 64)).blocks[1].gain.fill_(2e7)
-    x = X * 30
-    assert error((model := optimized(original, check=False, **NAMED))(x), original(x)) < 0.05
+    (original := Stack(2, Attending, 64)).blocks[0].gain.fill_(2e7)
+    model, x = optimized(original, check=False, **NAMED), X * 0.3 + torch.pi * 2 * (X.flip(1) * 3).round()
+    assert error(model(x), original(x)) < 0.005
     first, second = rewriter.report(model).precision
-    assert first.dtype == "int8" and second.dtype == "float32" and "its own error" in second.reason
+    assert (first.dtype, second.dtype) == ("float32", "int8") and "its own error" in first.reason
 
 
 def test_the_budget_turns_it_off_and_the_choice_is_saved(tmp_path):
