@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 # Entering a mode by `with` would also set flags that all threads share.
 push_dispatch_mode = _push_mode
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+is_any_autocast_on = torch._C._is_any_autocast_enabled
 is_profiling = torch.autograd._profiler_enabled
 without_function_overrides = torch._C.DisableTorchFunctionSubclass
 

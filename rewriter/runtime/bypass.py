@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from rewriter._torch.dispatch import is_any_autocast_on
 from rewriter.timing.race import Race, winner
 
 RACE_FROM = 32  # calls; a model that is called less often has no time to win
@@ -24,8 +24,8 @@ _OURS, _ORIGINAL = "ours", "original"
 def kind_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     """Calls of one kind take about as long. It is on the way of each bypassed call, so only one tensor counts."""
     for x in args or kwargs.values():
-        if isinstance(x, Tensor):
-            return (x.shape, x.dtype, torch.is_autocast_enabled("cpu")) if x.is_cpu and not x.is_nested else None
+        if type(x) is Tensor:
+            return (x.shape, x.dtype, is_any_autocast_on()) if x.is_cpu and not x.is_nested else None
     return None
 
 

@@ -137,7 +137,7 @@ class Region(StandIn):
         if of_a_copy := self.of_a_copy(sys._getframe(1)):
             return of_a_copy(*args, **kwargs)
         if (bypass := self._bypass).kinds and kind_of(args, kwargs) in bypass.kinds and not count_dispatch_modes():
-            self.history.ran_as_written = self.is_block or not self.matchless
+            self.history.ran_as_written = self.state is not State.MATCHLESS
             return self.original(*args, **kwargs)
         if bypass.is_racing:
             return self._race(args, kwargs)
@@ -184,15 +184,15 @@ class Region(StandIn):
         return self._run_as_written(call, why)
 
     def _consider_bypass(self, call: Call) -> None:
-        if not (options := self.shared.options).is_for_real:
+        options, bypass = self.shared.options, self._bypass
+        if not options.is_for_real or self._may_be_hosted:
             return
         if call.graphs[0].has_given_way:
-            self._bypass.open(kind_of(call.args, call.kwargs))
+            bypass.open(kind_of(call.args, call.kwargs))
         elif self.matchless:
-            self._bypass.note_matchless_call(kind_of(call.args, call.kwargs))
-        elif self._bypass.is_counting and self.is_block and options.may_give_way:
-            if not is_large(call.size, self._weights):
-                self._bypass.note_small_call(kind_of(call.args, call.kwargs))
+            bypass.note_matchless_call(kind_of(call.args, call.kwargs))
+        elif bypass.is_counting and self.is_block and not is_large(call.size, self._weights) and options.may_give_way:
+            bypass.note_small_call(kind_of(call.args, call.kwargs))
 
     @cached_property
     def _weights(self) -> int:
