@@ -9,6 +9,8 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+import harness
+
 NAMES = {"qwen_image": "Qwen-Image", "qwen_image_edit": "Qwen-Image-Edit, padded", "flux": "FLUX", "wan": "Wan 1.3B"}
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _LOSSY = ("int8", "fp8", "torchao", "torchao_freezing")
@@ -16,34 +18,40 @@ _LEFT, _WIDTH, _ROW = 270, 400, 26
 
 
 def label(case: dict[str, Any]) -> str:
-    return f"{NAMES[case['model']]}, {DTYPES[case['dtype']]}, {case['tokens']:,}"
+    return f"{NAMES[case['model']]}, {case.get('precision') or DTYPES[case['dtype']]}, {case['tokens']:,}"
 
 
 def medians(case: dict[str, Any]) -> dict[str, float]:
     return {name: statistics.median(result["times"]) for name, result in case["variants"].items()}
 
 
+def ours(case: dict[str, Any]) -> str:
+    return case.get("precision") or "rewriter"
+
+
 def best_peer(case: dict[str, Any]) -> str:
-    seconds = medians(case)
-    return min(seconds.keys() - {"rewriter", *_LOSSY}, key=seconds.__getitem__)
+    """Only 8 bits are compared with lossy peers."""
+    seconds, others = medians(case), {"rewriter", ours(case), *(() if case.get("precision") else _LOSSY)}
+    return min(seconds.keys() - others, key=seconds.__getitem__)
 
 
-def speed_up(case: dict[str, Any], peer: str = "") -> float:
-    seconds = medians(case)
-    return seconds[peer or best_peer(case)] / seconds["rewriter"]
+def times(case: dict[str, Any]) -> list[list[float]]:
+    return [case["variants"][name]["times"] for name in (best_peer(case), ours(case))]
+
+
+def speed_up(case: dict[str, Any]) -> float:
+    return statistics.median(harness.ratios(*times(case)))
 
 
 def ratios(case: dict[str, Any]) -> dict[str, str]:
-    ours, eager = case["variants"]["rewriter"], case["variants"]["eager"]
-    peaks = [result["working_bytes"] for result in (ours, eager)]
+    own, eager = case["variants"][ours(case)], case["variants"]["eager"]
     return {
-        "blocks, rounds": f"{case['blocks']}, {len(ours['times'])}",
+        "blocks, rounds": f"{case['blocks']}, {len(own['times'])}",
         "best peer": best_peer(case),
-        "over the best peer": f"**{speed_up(case):.2f}**",
-        "over compile": f"{speed_up(case, 'compile'):.2f}",
-        "matmul rate": f"{case['flops'] / medians(case)['rewriter'] / case['matmul_rate']:.0%}",
-        "peak": f"{peaks[0] / peaks[1]:.2f}",
-        "error": f"{ours['error'] / eager['error']:.2f}" if eager["error"] else f"{ours['error']:.0e}",
+        "over the best peer": harness.speed_up(*times(case)),
+        "matmul rate": f"{case['flops'] / medians(case)[ours(case)] / case['matmul_rate']:.0%}",
+        "peak": f"{own['working_bytes'] / eager['working_bytes']:.2f}",
+        "error": f"{own['error'] / eager['error']:.2f}" if eager["error"] else f"{own['error']:.0e}",
     }
 
 
@@ -85,6 +93,7 @@ def main() -> None:
     parser.add_argument("chart", type=Path, help="the SVG file to write")
     args = parser.parse_args()
     cases = [json.loads(line) for line in args.figures.read_text().splitlines()]
+    cases += [{**case, "precision": "int8"} for case in cases if "int8" in case["variants"]]
     print_table(cases, ratios)
     print_table(cases, seconds)
     args.chart.write_text(chart(cases))

@@ -2,27 +2,32 @@
 
 import argparse
 import math
+import statistics
 import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import harness
+import models
 import torch
 from transformers import AutoModel, AutoTokenizer
 
 import rewriter
+from rewriter.lossy.attention import is_attention
 
 SMOL, DINO = "HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/dinov2-small"
 _INPUTS = 5
+_WITH_ATTENTION = {"backend": "eager", "precision": "int8", "kernels": {"quantized_attention": "cpp_flash_int8"}}
 _COLORS = {SMOL: "#1c5fd0", DINO: "#c2410c"}
 Point = tuple[float, float]  # the share of the work in int8, and the error
 
 
 def texts() -> list[dict[str, Any]]:
-    """Passages of the manual."""
-    words = (Path(__file__).parent.parent / "docs" / "architecture.md").read_text(encoding="utf-8")
+    """Passages of Python's language reference."""
+    words = topics["execmodel"] + topics["objects"]
     ids = AutoTokenizer.from_pretrained(SMOL)(words, return_tensors="pt").input_ids
     return [{"input_ids": part.clone(), "use_cache": False} for part in ids.split(256, 1)[:_INPUTS]]
 
@@ -58,7 +63,30 @@ def measure(name: str, inputs: list[dict[str, Any]], budgets: list[float]) -> tu
         title = f"max_error={budget}" if budget else "no budget"
         row(title, first + others, share, *(x.extra_passes for x in report.budget))
         points.append((share, first[0]))
+    model = rewriter.optimize(harness.twin(original), **_WITH_ATTENTION)
+    row("no budget, attention too", errors(model), 1)
+    print(f"| | {attentions(model)} |")
     return sorted(points), theirs[0]
+
+
+def attentions(model: torch.nn.Module) -> str:
+    found = [x for x in rewriter.report(model).precision if is_attention(x.module)]
+    errors = (
+        f"{statistics.median(x.error for x in found):.3f} in the median, and {max(x.error for x in found):.3f} at most"
+    )
+    return f"{sum(x.is_eight_bit for x in found)} of {len(found)} attentions in int8; their own errors are {errors}"
+
+
+@torch.no_grad()
+def with_huge_activations() -> None:
+    """A few channels of Qwen-Image's residual stream reach 2e7. Here they are made to, in a model with random weights."""
+    args = argparse.Namespace(model="qwen_image", dtype="bfloat16", blocks=4, heads=4, tokens=1024, text=0, inner=False)
+    original, inputs = models.build(args, torch.device("cpu"))
+    for layer in (original.img_in, original.txt_in):
+        layer.weight[:4] *= 1e7
+    model = rewriter.optimize(harness.twin(original), **_WITH_ATTENTION)
+    ours, exact = (each(**inputs)[0].float() for each in (model, original))
+    print(f"With activations of 2e7, the error is {(ours - exact).norm() / exact.norm():.3f}: {attentions(model)}")
 
 
 def chart(curves: dict[str, tuple[list[Point], float]]) -> str:
@@ -89,7 +117,8 @@ if __name__ == "__main__":
     parser.add_argument("chart", type=Path, help="the SVG file to write")
     parser.add_argument("--budgets", nargs="+", type=float, default=[0.03, 0.02, 0.01])
     args = parser.parse_args()
-    warnings.filterwarnings("ignore", ".*its linears measured")
+    warnings.filterwarnings("ignore", ".*they still run in")
     print("| model | | work in int8 | first call | worst of four others | extra passes |\n" + "| --- " * 6 + "|")
     cases = {SMOL: texts(), DINO: pictures()}
     args.chart.write_text(chart({name: measure(name, inputs, args.budgets) for name, inputs in cases.items()}))
+    with_huge_activations()
