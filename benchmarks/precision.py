@@ -79,7 +79,7 @@ def attentions(model: torch.nn.Module) -> str:
 
 @torch.no_grad()
 def with_huge_activations() -> None:
-    """A few channels of Qwen-Image's residual stream reach 2e7. Here they are made to, in a model with random weights."""
+    """A few channels of Qwen-Image's residual stream reach 2e7. Here random weights are scaled to do that."""
     args = argparse.Namespace(model="qwen_image", dtype="bfloat16", blocks=4, heads=4, tokens=1024, text=0, inner=False)
     original, inputs = models.build(args, torch.device("cpu"))
     for layer in (original.img_in, original.txt_in):

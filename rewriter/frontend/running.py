@@ -67,7 +67,7 @@ def _note_failure(call: Call, artifact: Artifact, failure: CompileAgain) -> None
 
 def _run_with_switches(call: Call, graph: Compiled, inputs: Sequence[Any]) -> Any:
     if (switches := call.context.switches) and graph.plan.precision:
-        return switches.run(call.path, call.module, graph, inputs, partial(_run, call, graph))
+        return switches.run(call.path, call.module, call.graphs, inputs, partial(_run, call, graph))
     return _run(call, graph, *inputs)
 
 

@@ -27,7 +27,7 @@ def describe(plan: Plan, node: Node, place: Place) -> Line:
         place=place,
         code=_call(node) if node.op == "call_function" else _expression(node.args[0]) if node.op == "output" else "",
         origin=node.meta.get(ORIGIN),
-        sites=[plan.matches.index(site) for site in node.meta.get(SITES, ())],
+        sites=[plan.matches.index(site) for site in node.meta.get(SITES, ()) if site in plan.matches],
     )
 
 

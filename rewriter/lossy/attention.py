@@ -1,6 +1,7 @@
 """Puts a block's attentions behind switches, where a kernel for int8 has been timed and is clearly the faster."""
 
 import math
+from collections.abc import Iterable
 from functools import partial
 
 from torch.fx import Node
@@ -14,7 +15,7 @@ from rewriter.ir.passes import Pass, Stage
 from rewriter.ir.unit import Unit
 from rewriter.lossy.switched import eight_bit_attention
 from rewriter.ops.quantized import quantized_attention
-from rewriter.plan.graph import PLAIN
+from rewriter.plan.graph import PLAIN, Plan
 from rewriter.plan.precision import INT8, LinearPrecision
 from rewriter.timing.race import winner
 
@@ -35,11 +36,15 @@ def is_attention(knob: str) -> bool:
     return knob.rpartition(".")[2].startswith("attention ")
 
 
+def attentions_in(plans: Iterable[Plan]) -> int:
+    return sum(is_attention(record.module) for plan in plans for record in plan.precision)
+
+
 def _rewrite(offer: Offer, has_switches: bool, unit: Unit) -> None:
     if not unit.is_block or ops.attention.name in offer.chosen:
         return
     kernels = [kernel.chosen() for kernel in offer.kernels if kernel.op is quantized_attention]
-    for number, node in enumerate(unit.graph.find_nodes(op="call_function", target=ops.attention.target), 1):
+    for node in unit.graph.find_nodes(op="call_function", target=ops.attention.target):
         operands = list(arguments(node).values())
         is_ours = node.users and not node.meta.get(SDPA_CHOICE) and not node.meta.get(IN_AUTOCAST)
         if not is_ours or value(node).dtype != value(operands[0]).dtype:  # under autocast
@@ -47,7 +52,7 @@ def _rewrite(offer: Offer, has_switches: bool, unit: Unit) -> None:
         if not any(suits(kernel, value(operands)) for kernel in kernels):
             continue
         if has_switches:
-            _switch(offer, unit, node, number)
+            _switch(offer, unit, node, attentions_in([unit.plan]) + 1)
         else:
             replace(node, quantized_attention, *operands)
 

@@ -94,8 +94,9 @@ class Controller:
         self._weights = fingerprint(self._model.named_parameters())
         if self._adopt_stored(self._weights) or not self._options.caches:
             return None
-        shapes = [x.shape for x in tensors], self._is_warming_up
-        for text in get_all(_CHOICES, key := digest(rewriter.__version__, self._identity(self._weights), shapes)):
+        model = fingerprint(self._model.named_buffers()), [type(part).__qualname__ for part in self._model.modules()]
+        rest = model, [x.shape for x in tensors], self._is_warming_up
+        for text in get_all(_CHOICES, key := digest(rewriter.__version__, self._identity(self._weights), rest)):
             self.knobs.adopt(json.loads(text), self._model)
         return key
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rewriter import ops
 from rewriter.ir.kernel import Kernel
 from rewriter.ir.nodes import dtype_name
-from rewriter.lossy.attention import is_attention, knob_name
+from rewriter.lossy.attention import attentions_in, is_attention, knob_name
 from rewriter.lossy.budget import Knob, Knobs, Setting
 from rewriter.lossy.estimates import effects_on_block, row_error, sampled
 from rewriter.lossy.host import Hosted
@@ -31,6 +31,8 @@ from rewriter.timing.tuned_range import is_worth_timing
 _VERSION = 1  # of `state`
 _RUINOUS = 0.2  # a linear's own error
 _RUINOUS_IN_ATTENTION = 0.05  # it grows with the scores, so a large one will be larger on other inputs
+_LEAST_QUERIES = 32
+_FEW_QUERIES = f"it has fewer than {_LEAST_QUERIES} queries, too few to gain"
 _UNCONFIRMED = "no call of the whole model has yet shown that it fits `max_error`"
 _LOSSLESS = Setting(None)
 
@@ -40,6 +42,7 @@ class _Run:
     """One run of a graph."""
 
     path: str
+    earlier_attentions: int  # in the pieces of a broken graph that this call has run so far
     slots: Slots
     plan: Plan
     kernels: Kernels
@@ -75,16 +78,24 @@ class Switches(Knobs):
         self._raced: WeakSet[Plan] = WeakSet()
 
     def run(
-        self, path: str, module: nn.Module, graph: Compiled, inputs: Sequence[Any], call: Callable[..., Any]
+        self, path: str, module: nn.Module, graphs: Sequence[Compiled], inputs: Sequence[Any], call: Callable[..., Any]
     ) -> Any:
-        """`call(*inputs)` runs the graph. Its first call is checked in high precision, like any other graph's."""
+        """`call(*inputs)` runs the last of the region's graphs. Its first call is checked in high precision."""
+        graph = graphs[-1]
         if self.setting is None:  # the region is called by itself, and not by the model
             self.forget_changed(path and f"{path}.")
         if path not in self._slots:
             self._slots[path] = Slots(path, module, self.forget)
         self._slots[path].follow(graph.plan)
         setting = self.setting or Setting(self.is_on, is_a_trial=False)
-        run = _Run(path, self._slots[path], graph.plan, self._kernels(graph.plan.platform), [])
+        run = _Run(
+            path,
+            attentions_in(x.plan for x in graphs[:-1]),
+            self._slots[path],
+            graph.plan,
+            self._kernels(graph.plan.platform),
+            [],
+        )
         under = partial(self._under, run, call)
 
         rewrite = graph.rewrite if graph.effects and not graph.effects.unrepeatable else None
@@ -157,10 +168,13 @@ class Switches(Knobs):
     def attention(
         self, run: _Run, setting: Setting, operands: Sequence[Any], number: int, exact_kernel: str, kernel: str
     ) -> Tensor:
-        name, query = dotted(run.path, knob_name(number)), operands[0]
+        name, query = dotted(run.path, knob_name(run.earlier_attentions + number)), operands[0]
         exactly = partial(run.kernels.call, ops.attention, exact_kernel, operands)
         in_int8 = partial(run.kernels.call, quantized_attention, kernel, operands)
-        if setting.is_on is None or not query.numel() or self._must_wait(name, query, setting):
+        if not query.numel() or query.size(-2 if operands[-1] else -3) < _LEAST_QUERIES:
+            self._waiting.setdefault(name, _record(name, query, reason=_FEW_QUERIES))
+            return exactly()
+        if setting.is_on is None or self._must_wait(name, query, setting):
             return exactly()
         self._latest[name] = run.plan, kernel, ""
         if name not in self._measured:

@@ -159,7 +159,7 @@ def fingerprint(parameters: Iterable[tuple[str, Tensor]]) -> str:
     """Tells one checkpoint from another, by a few numbers of each tensor."""
 
     def described(x: Tensor) -> object:
-        has_values = type(x) is nn.Parameter and not x.is_meta and x.layout == torch.strided and x.numel()
+        has_values = type(x) in (nn.Parameter, Tensor) and not x.is_meta and x.layout == torch.strided and x.numel()
         return x.shape, x.dtype, has_values and x.detach().flatten()[:: 1 + x.numel() // 16].cpu().tolist()
 
     return digest([(name, described(x)) for name, x in parameters])

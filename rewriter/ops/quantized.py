@@ -52,7 +52,8 @@ def quantized_attention(
 ) -> Tensor:
     """`attention` with its scores in int8, and a scale for each query and key. The mask is one of padding.
 
-    Keys share a large mean, which would use up their range. Taking it away changes no softmax.
+    Keys share a large mean, which would use up their range. Taking it away changes no softmax. In causal attention
+    it stays, since a later key must not reach an earlier query.
     """
 
     def rounded(x: Tensor) -> Tensor:
@@ -64,7 +65,7 @@ def quantized_attention(
     if mask is not None:
         kept = kept & (mask.reshape(-1, 1, mask.size(-1), 1) if heads_first else mask.reshape(-1, mask.size(-1), 1, 1))
     mean = wide.where(kept, 0).sum(tokens, keepdim=True) / kept.sum(tokens, keepdim=True).clamp(min=1)
-    operands = rounded(query), rounded((wide - mean).where(kept, 0)), value.float()
+    operands = rounded(query), rounded((wide if causal else wide - mean).where(kept, 0)), value.float()
     return ops.attention.plain(*operands, mask, scale, causal, heads_first).to(query.dtype)
 
 

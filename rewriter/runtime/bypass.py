@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from rewriter._torch.dispatch import is_any_autocast_on
+from rewriter.frontend.call import size_of
 from rewriter.timing.race import Race, winner
 
 RACE_FROM = 32  # calls; a model that is called less often has no time to win
@@ -22,11 +23,16 @@ _OURS, _ORIGINAL = "ours", "original"
 
 
 def kind_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-    """Calls of one kind take about as long. It is on the way of each bypassed call, so only one tensor counts."""
-    for x in args or kwargs.values():
+    """Calls of one kind take about as long, and likely the same branches. None unless they are on a CPU."""
+    kind: list[Any] = [is_any_autocast_on()]
+    for x in (*args, *kwargs.values()) if kwargs else args:
         if type(x) is Tensor:
-            return (x.shape, x.dtype, is_any_autocast_on()) if x.is_cpu and not x.is_nested else None
-    return None
+            if not x.is_cpu or x.is_nested:
+                return None
+            kind += x.shape, x.dtype
+        else:
+            kind.append(x if type(x) in (bool, int, str) else size_of([x]))
+    return tuple(kind)
 
 
 class Bypass:
@@ -42,11 +48,13 @@ class Bypass:
         if kind is not None and len(self.kinds) < _MOST_KINDS:
             self.kinds.add(kind)
 
-    def note_matchless_call(self, kind: Hashable) -> None:
+    def note_matchless_call(self, kind: Hashable) -> bool:
+        """Returns whether such calls take the bypass from now on."""
         if len(self._matchless) < _MOST_KINDS or kind in self._matchless:
             self._matchless[kind] += 1
         if self._matchless[kind] >= _MATCHLESS_CALLS:
             self.open(kind)
+        return kind in self.kinds
 
     def note_small_call(self, kind: Hashable) -> None:
         self._calls += 1

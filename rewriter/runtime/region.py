@@ -190,7 +190,8 @@ class Region(StandIn):
         if call.graphs[0].has_given_way:
             bypass.open(kind_of(call.args, call.kwargs))
         elif self.matchless:
-            bypass.note_matchless_call(kind_of(call.args, call.kwargs))
+            if bypass.note_matchless_call(kind_of(call.args, call.kwargs)):
+                self.history.remark = "calls like the latest ones are no longer searched"
         elif bypass.is_counting and self.is_block and not is_large(call.size, self._weights) and options.may_give_way:
             bypass.note_small_call(kind_of(call.args, call.kwargs))
 

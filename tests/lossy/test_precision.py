@@ -274,6 +274,12 @@ def test_a_dropped_model_frees_its_weights(block):
     assert not any(weight() is not None for weight in weights)
 
 
+def test_verify_and_profile_take_bare_linears():
+    model, options = Stack(2, Lopsided, 64), {"backend": "eager", "precision": "int8", "strict": True}
+    assert 1e-4 < rewriter.verify(model, (X,), **options).precision_error < 0.03
+    assert "int8" in {row.op: row.kernels for row in rewriter.profile(model, (X,), rounds=1, **options).ops}["linear"]
+
+
 def test_a_slower_precision_holds_with_a_warning(on):
     on(times("slow"), slow=0.5)
     with pytest.warns(rewriter.RewriteWarning, match="they still run in int8"):

@@ -101,3 +101,9 @@ def test_a_region_with_no_match_stops_paying_for_the_search():
     rewriter.optimize(model, backend="eager")
     assert [bool((model(X) - expected).mean() > 0.5) for _ in range(12)][::11] == [True, False]
     assert not rewriter.report(model).as_written
+
+
+def test_any_argument_makes_another_kind_of_call():
+    calls = [((X, X), {}), ((X, X[:1]), {}), ((X, X), {"flag": True}), ((X, X), {"flag": False}), ((X, [X, X]), {})]
+    assert len({bypass.kind_of(*call) for call in calls}) == len(calls)
+    assert bypass.kind_of((X + 1, X), {}) == bypass.kind_of(*calls[0])

@@ -77,7 +77,7 @@ def cpu_attention(
     int8: bool = False,
 ) -> Tensor:
     # Decided here and not when compiling, where it would tie the graph to a range of lengths.
-    if query.size(2) >= _FEW_QUERIES:
+    if int8 or query.size(2) >= _FEW_QUERIES:
         return flash_attention(query, key, value, keep, scale, causal, on_tiles, int8)
     mask = None if keep is None else keep[:, None, None]
     return dense_like(query).copy_(ops.attention.plain(query, key, value, mask, scale, causal, True))

@@ -181,7 +181,7 @@ class AmxAttention {
     std::memset(q.totals, 0, sizeof q.totals), std::memset(sums_of(q), 0, steps * sizeof(Sums));
     Sums scores;
     Floats tops[32];
-    std::fill_n(tops, 32, splat(-FLT_MAX));
+    for (Index r = 0; r < 32; ++r) tops[r] = splat(-FLT_MAX);
     for (Index block = 0; 32 * block < keys; ++block) {
       score(q, packed, block, scores, [] {});
       for (Index r = 0; r < 32; ++r)

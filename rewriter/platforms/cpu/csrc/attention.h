@@ -33,9 +33,11 @@ constexpr Index kMaxSize = 256;  // of a head
 using Means = std::vector<std::array<float, kMaxSize>>;
 
 // The mean key of each sample's heads. It adds one number to all of a query's scores, which the softmax ignores.
+// In causal attention it stays zero, since a later key must not reach an earlier query.
 template <class T>
 Means mean_keys(const AttentionArgs& a, const std::vector<std::vector<Index>>& kept) {
   Means means(a.batches * a.key_heads);
+  if (a.causal) return means;
 #pragma omp parallel for num_threads(a.threads)
   for (Index unit = 0; unit < Index(means.size()); ++unit) {
     const Index b = unit / a.key_heads;

@@ -10,6 +10,7 @@ from torch import nn
 from toys import Stack
 
 import rewriter
+from rewriter.platforms.cpu.attention import flash_attention
 
 NAMED = {"kernels": {"quantized_attention": "cpp_flash_int8"}}
 X = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(1))
@@ -84,3 +85,48 @@ def test_the_budget_turns_it_off_and_the_choice_is_saved(tmp_path):
     rewriter.save(model, tmp_path / "file")
     loaded = rewriter.load(copy.deepcopy(original), tmp_path / "file", max_compiles=0, strict=True)
     assert torch.equal(loaded(X), result) and rewriter.report(loaded).budget[0].extra_passes == 2
+
+
+def test_short_calls_say_nothing_of_later_ones():
+    (original := Stack(2, Attending, 64)).blocks[0].gain.fill_(12)
+    model = optimized(original, max_error=0.002, **NAMED)
+    for _ in range(3):
+        assert error(model(X[:, :20].clone()), original(X[:, :20])) < 1e-4
+    assert all("queries" in x.reason for x in rewriter.report(model).precision)
+    assert error(model(X), original(X)) < 0.002
+
+
+class Broken(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.second = Attending(width), Attending(width)
+
+    def forward(self, x):
+        x = self.first(x)
+        torch._dynamo.graph_break()
+        return self.second(x)
+
+
+def test_each_piece_of_a_broken_graph_has_its_own_knobs():
+    with pytest.warns(rewriter.RewriteWarning, match="one graph"):
+        (model := optimized(Stack(2, Broken, 64), **NAMED))(X)
+    found = rewriter.report(model).precision
+    assert [x.module for x in found if x.error] == [f"blocks.{i}.attention {n}" for i in range(2) for n in (1, 2)]
+
+
+def test_a_model_with_other_buffers_is_measured_for_itself():
+    original, errors = Stack(2, Attending, 64), []
+    for gain in (1, 3):
+        original.blocks[0].gain.fill_(gain)
+        (model := optimized(original, **NAMED))(X)
+        errors.append(rewriter.report(model).precision[0].error)
+    assert errors[1] > 2 * errors[0]
+
+
+def test_a_later_key_does_not_reach_an_earlier_query():
+    query, key, value = torch.randn(3, 1, 1, 100, 16)
+    before = flash_attention(query, key, value, None, 0.25, True, int8=True)
+    key[..., 70:, :] = 1e4
+    assert torch.equal(
+        flash_attention(query, key, value, None, 0.25, True, int8=True)[..., :70, :], before[..., :70, :]
+    )
