@@ -130,7 +130,7 @@ def entry(device: torch.device) -> dict[str, Run]:
     variants = {
         "eager": model,
         "torch.compile": torch.compile(twin(model), dynamic=True),
-        "rewriter": rewriter.optimize(twin(model), strict=True),
+        "rewriter": rewriter.optimize(twin(model), backend="inductor", strict=True),  # so that it does not give way
     }
     return {name: partial(_repeatedly, 1000, partial(variant, x)) for name, variant in variants.items()}
 

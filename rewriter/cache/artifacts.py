@@ -59,8 +59,10 @@ class Cache:
         faults: Collection[Culprit],
     ) -> tuple[Artifact, str] | None:
         """One that serves the trace under way, with its origin. The trace gets its conditions as guards."""
+        # What this model's copy has learnt of its sizes holds for the stored one too.
+        ruled_out = self._dropped | {x.name for x in self._own[key.digest] if not x.graph.suits(size)}
         for found, origin in self._candidates(key, platform, names):
-            is_sound = found.name not in self._dropped and found.left_out.issuperset(faults)
+            is_sound = found.name not in ruled_out and found.left_out.issuperset(faults)
             if not (is_sound and not found.graph.is_at_fault and found.graph.suits(size)):
                 continue
             if not meets(fakes, found.conditions):

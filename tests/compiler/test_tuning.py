@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import rewriter
 from rewriter import ops
 from rewriter.api import preview
+from rewriter.cache.artifacts import stop_sharing
 from rewriter.compiler import trials
 from rewriter.extend import Backend, Kernel
 from rewriter.ir.kernel import TimedKernel
@@ -238,6 +239,13 @@ def test_small_and_large_calls_by_turns_settle(on, monkeypatch, breaks):
             assert_close(model(x, flag), function(x, flag))
         compiles.append(len(spy.graphs))
     assert compiles[1] == compiles[3] and rewriter.report(model).matches[0].kernel == "only"
+
+
+def test_a_first_call_that_has_outgrown_the_cached_graph_gets_its_own(on):
+    on(kernel("only", TimedKernel), only=0)
+    run(SMALL)
+    stop_sharing()
+    assert run(LARGE, strict=True).matches[0].kernel == "only"
 
 
 def slow_backend(graph, example_inputs):
