@@ -60,6 +60,7 @@ def test_it_is_kept_only_where_it_wins(measured, seconds, dtype):
     }
 
 
+@pytest.mark.filterwarnings("ignore:.*they still run in")  # this one runs on the real clock
 def test_the_tuner_times_it():
     (model := optimized(original := Stack(2, Attending, 256)))(x := torch.randn(1, 1024, 256))
     report = rewriter.report(model)
