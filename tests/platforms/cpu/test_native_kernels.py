@@ -115,9 +115,9 @@ def test_no_keys_give_zeros_and_nan_stays_in_its_row(dtype):
 
 @seeded(25)
 @given(
-    rows=st.sampled_from([1, 4, 5, 13, 77, 1100]),
+    rows=st.sampled_from([1, 4, 5, 13, 77, 130, 333, 1100]),
     columns=st.integers(1, 600),
-    depth=st.integers(1, 600),
+    depth=st.integers(1, 600) | st.sampled_from([1536, 1601, 3100]),
     has_bias=st.booleans(),
     gelu=st.booleans(),
     transposed=st.booleans(),

@@ -4,7 +4,7 @@
 // multipliers. So a wide panel of the weight stays in L2 while the rows pass, and each block of rows fetches the next.
 #pragma once
 
-#include "linear.h"
+#include "linear_parts.h"
 #include "linear_int8.h"
 #include "tiles.h"
 

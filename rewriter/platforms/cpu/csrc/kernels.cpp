@@ -1,6 +1,7 @@
 // The entry points for one ELEMENT type, which comes from the command line.
 #include "attention.h"
 #include "linear.h"
+#include "linear_few_rows.h"
 #include "linear_int8.h"
 #include "norm_rope.h"
 #include "recurrence.h"
@@ -13,6 +14,8 @@ extern "C" Index attention(const AttentionArgs* args, Word* workspace) {
 }
 
 extern "C" Index linear(const LinearArgs* args, Word* workspace) {
+  if (args->rows <= DotProducts<ELEMENT>::kMostRows) return launch(DotProducts<ELEMENT>(*args), workspace);
+  if (args->rows <= TransposedLinear<ELEMENT>::kMostRows) return launch(TransposedLinear<ELEMENT>(*args), workspace);
   return launch(Linear<ELEMENT>(*args), workspace);
 }
 

@@ -214,21 +214,21 @@ INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
 #endif
 }
 
-// The register tile: finish(row, lane, a[row, :] . panel[:, lane...]) for `Rows` rows and a whole panel.
+// The register tile: finish(row, lane, a[row, :] . panel[:, lane...]) for `Rows` rows and a panel's first `Vectors`.
 // A panel is `depth` rows of kPanel words. meanwhile() comes before every kStretch of them, to spread prefetches out.
 constexpr Index kStretch = 1024 / kPanel;
 
-template <Product P, int Rows, class Finish, class Meanwhile>
+template <Product P, int Rows, int Vectors = kTileVectors, class Finish, class Meanwhile>
 INLINE void tile(const Word* a, Index row_stride, Index depth_stride, const Word* panel, Index depth, Finish finish, Meanwhile meanwhile) {
-  Floats sums[Rows][kTileVectors] = {};
+  Floats sums[Rows][Vectors] = {};
   auto step = [&]() LAMBDA_INLINE {
-    Floats b[kTileVectors];
-    UNROLL for (int v = 0; v < kTileVectors; ++v) b[v] = at(panel + v * kLanes);
+    Floats b[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) b[v] = at(panel + v * kLanes);
     UNROLL for (int r = 0; r < Rows; ++r) {
       uint32_t bits;  // broadcast as an integer: a word of several numbers is no float to do arithmetic on
       std::memcpy(&bits, a + r * row_stride, sizeof bits);
       Floats word = (Floats)(bits + Words{});
-      UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] = multiply_add<P>(sums[r][v], word, b[v]);
+      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add<P>(sums[r][v], word, b[v]);
     }
     a += depth_stride, panel += kPanel;
   };
@@ -237,7 +237,7 @@ INLINE void tile(const Word* a, Index row_stride, Index depth_stride, const Word
     _Pragma("GCC unroll 4") for (Index k = 0; k < kStretch; ++k) step();
   }
   for (; depth > 0; --depth) step();
-  UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < kTileVectors; ++v) finish(r, v, sums[r][v]);
+  UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < Vectors; ++v) finish(r, v, sums[r][v]);
 }
 
 template <Product P, int Rows, class Finish>
