@@ -9,7 +9,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-import harness
+from rewriter.reports import benchmark
 
 NAMES = {"qwen_image": "Qwen-Image", "qwen_image_edit": "Qwen-Image-Edit, padded", "flux": "FLUX", "wan": "Wan 1.3B"}
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
@@ -40,7 +40,7 @@ def times(case: dict[str, Any]) -> list[list[float]]:
 
 
 def speed_up(case: dict[str, Any]) -> float:
-    return statistics.median(harness.ratios(*times(case)))
+    return statistics.median(benchmark.ratios(*times(case)))
 
 
 def ratios(case: dict[str, Any]) -> dict[str, str]:
@@ -48,7 +48,7 @@ def ratios(case: dict[str, Any]) -> dict[str, str]:
     return {
         "blocks, rounds": f"{case['blocks']}, {len(own['times'])}",
         "best peer": best_peer(case),
-        "over the best peer": harness.speed_up(*times(case)),
+        "over the best peer": benchmark.speed_up(*times(case)),
         "matmul rate": f"{case['flops'] / medians(case)[ours(case)] / case['matmul_rate']:.0%}",
         "peak": f"{own['working_bytes'] / eager['working_bytes']:.2f}",
         "error": f"{own['error'] / eager['error']:.2f}" if eager["error"] else f"{own['error']:.0e}",

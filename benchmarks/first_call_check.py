@@ -4,10 +4,11 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-import harness
 import models
 import torch
 
+from rewriter.benchmark.cases import twin
+from rewriter.benchmark.comparison import timed
 from rewriter.numerics.check import Compiled
 from rewriter.options import Options
 from rewriter.reports.report import build_report
@@ -21,7 +22,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     reference, inputs = models.build(args, args.device)
-    model, graphs = harness.twin(reference), {}
+    model, graphs = twin(reference), {}
 
     def run_graph(region: str, graph: Compiled, given: Sequence[Any]) -> Any:
         graphs[id(graph)] = graph
@@ -36,7 +37,7 @@ def main() -> None:
     runs = {"eager": lambda: reference(**inputs), "rewriter": lambda: model(**inputs), "with the check": checked}
     with torch.no_grad(), watching(model, Options(strict=True, check=True, intercept=run_graph)) as session:
         model(**inputs)
-        times, peaks = harness.timed(runs, args.device, args.rounds)
+        times, peaks = timed(runs, args.device, args.rounds)
         assert not build_report(session.plan()).unchecked
     print(f"{args.model}, {args.dtype}, {args.blocks} blocks, {args.tokens} tokens: {hardware(args.device)}")
     for name, seconds in times.medians.items():

@@ -3,29 +3,23 @@
 import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import diffusers
 import torch
-from torch import nn
 
-Case = tuple[nn.Module, dict[str, Any]]
+from rewriter.benchmark import cases
+from rewriter.benchmark.cases import Call
 
 
-def qwen_image(args: Namespace) -> Case:
-    side = math.isqrt(args.tokens)
-    model = diffusers.QwenImageTransformer2DModel(num_layers=args.blocks, num_attention_heads=args.heads or 24)
+def qwen_image(args: Namespace) -> Call:
+    model, inputs = cases.qwen_image(args.blocks, args.tokens, args.heads, args.text)
     if args.inner:
         model.transformer_blocks[-1].register_forward_hook(lambda _, __, out: (out[0], out[1] + out[0][:, :1]))
-    return model, {
-        "hidden_states": torch.randn(1, side * side, 64),
-        "encoder_hidden_states": torch.randn(1, args.text or 77, 3584),
-        "timestep": torch.tensor([0.5]),
-        "img_shapes": [[(1, side, side)]],
-    }
+    return model, inputs
 
 
-def qwen_image_edit(args: Namespace) -> Case:
+def qwen_image_edit(args: Namespace) -> Call:
     """Two prompts of different lengths. Half of each sample's tokens are the picture that is edited."""
     side, text = math.isqrt(args.tokens // 2), args.text or 77
     model = diffusers.QwenImageTransformer2DModel(
@@ -40,7 +34,7 @@ def qwen_image_edit(args: Namespace) -> Case:
     }
 
 
-def flux(args: Namespace) -> Case:
+def flux(args: Namespace) -> Call:
     """`blocks` of each of its two kinds."""
     side, text = math.isqrt(args.tokens), args.text or 512
     model = diffusers.FluxTransformer2DModel(
@@ -56,7 +50,7 @@ def flux(args: Namespace) -> Case:
     }
 
 
-def wan(args: Namespace) -> Case:
+def wan(args: Namespace) -> Call:
     """The 1.3B model, on four latent frames."""
     side = 2 * math.isqrt(args.tokens // 4)
     model = diffusers.WanTransformer3DModel(num_layers=args.blocks, num_attention_heads=args.heads or 12, ffn_dim=8960)
@@ -67,7 +61,7 @@ def wan(args: Namespace) -> Case:
     }
 
 
-MODELS: dict[str, Callable[[Namespace], Case]] = {
+MODELS: dict[str, Callable[[Namespace], Call]] = {
     make.__name__: make for make in (qwen_image, qwen_image_edit, flux, wan)
 }
 
@@ -85,15 +79,5 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--text", type=int, help="text tokens, instead of 77 for Qwen-Image and 512 for the others")
 
 
-def in_dtype(inputs: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    return {name: x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x for name, x in inputs.items()}
-
-
-def build(args: Namespace, device: torch.device) -> Case:
-    torch.manual_seed(0)
-    dtype = getattr(torch, args.dtype)
-    with device:
-        model, inputs = MODELS[args.model](args)
-    for parameter in model.parameters():  # as `from_pretrained` leaves it, with RoPE's tables in fp32
-        parameter.data = parameter.data.to(dtype)
-    return model.eval(), {**in_dtype(inputs, dtype), "return_dict": False}
+def build(args: Namespace, device: torch.device) -> cases.Case:
+    return cases.built(partial(MODELS[args.model], args), device, getattr(torch, args.dtype))

@@ -10,12 +10,13 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-import harness
 import models
+import peers
 import torch
 from transformers import AutoModel, AutoTokenizer
 
 import rewriter
+from rewriter.benchmark.cases import twin
 from rewriter.lossy.attention import is_attention
 
 SMOL, DINO = "HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/dinov2-small"
@@ -52,10 +53,10 @@ def measure(name: str, inputs: list[dict[str, Any]], budgets: list[float]) -> tu
         cells = name.rpartition("/")[2], title, f"{share:.0%}", f"{found[0]:.3f}", f"{max(found[1:]):.3f}", str(passes)
         print(f"| {' | '.join(cells)} |", flush=True)
 
-    row("torchao", theirs := errors(harness.with_torchao(original)), 1)
+    row("torchao", theirs := errors(peers.with_torchao(original)), 1)
     points = []
     for budget in (None, *budgets):
-        model = rewriter.optimize(harness.twin(original), backend="eager", precision="int8", max_error=budget)
+        model = rewriter.optimize(twin(original), backend="eager", precision="int8", max_error=budget)
         first, report = errors(model, slice(1)), rewriter.report(model)
         share = sum(x.flops for x in report.precision if x.is_eight_bit) / sum(x.flops for x in report.precision)
         # The class's own `forward`, so that no later check tightens the choice for these inputs.
@@ -63,7 +64,7 @@ def measure(name: str, inputs: list[dict[str, Any]], budgets: list[float]) -> tu
         title = f"max_error={budget}" if budget else "no budget"
         row(title, first + others, share, *(x.extra_passes for x in report.budget))
         points.append((share, first[0]))
-    model = rewriter.optimize(harness.twin(original), **_WITH_ATTENTION)
+    model = rewriter.optimize(twin(original), **_WITH_ATTENTION)
     row("no budget, attention too", errors(model), 1)
     print(f"| | {attentions(model)} |")
     return sorted(points), theirs[0]
@@ -84,7 +85,7 @@ def with_huge_activations() -> None:
     original, inputs = models.build(args, torch.device("cpu"))
     for layer in (original.img_in, original.txt_in):
         layer.weight[:4] *= 1e7
-    model = rewriter.optimize(harness.twin(original), **_WITH_ATTENTION)
+    model = rewriter.optimize(twin(original), **_WITH_ATTENTION)
     ours, exact = (each(**inputs)[0].float() for each in (model, original))
     print(f"With activations of 2e7, the error is {(ours - exact).norm() / exact.norm():.3f}: {attentions(model)}")
 

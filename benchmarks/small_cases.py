@@ -7,13 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import harness
 import torch
-from harness import twin
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rewriter
+from rewriter.benchmark.cases import twin
+from rewriter.benchmark.comparison import timed
+from rewriter.reports.benchmark import speed_up
 from rewriter.timing.hardware import hardware
 from rewriter.timing.race import Run
 
@@ -156,12 +157,12 @@ def main() -> None:
         run()
         print(f"{name}: first call {time.perf_counter() - start:.1f} s")
     print(hardware(args.device))
-    times, peaks = harness.timed(runs, args.device, args.rounds)
+    times, peaks = timed(runs, args.device, args.rounds)
     for name in times:
         figures = f"median {times.medians[name] * 1e3:.1f} ms, best {times.best[name] * 1e3:.1f} ms"
         print(f"{name}: {figures}, {peaks[name] / 1e6:.0f} MB added")
     if "eager" in times:
-        print(f"rewriter is {harness.speed_up(times['eager'], times['rewriter'])} times as fast as eager")
+        print(f"rewriter is {speed_up(times['eager'], times['rewriter'])} times as fast as eager")
 
 
 if __name__ == "__main__":

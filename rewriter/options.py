@@ -101,8 +101,12 @@ class Options:
             vars(self).update(max_error=float(self.max_error))
         if self.precision is None and (self.max_error or self.originals == HOST):
             raise ValueError('max_error and originals go with a precision, as in precision="int8"')
-        if self.precision and self.backend != AUTO and self._chosen_backend().replays:
+        if self.precision and self.backend_replays:
             raise ValueError(f"the backend {self.backend} replays a recording, and so cannot follow a precision")
+
+    @property
+    def backend_replays(self) -> bool:
+        return self.backend != AUTO and self._chosen_backend().replays
 
     def _check_rules(self) -> None:
         if not all(isinstance(rule, Rule) for rule in self.rules):

@@ -30,7 +30,8 @@ from rewriter.cli.sources import LoadedModel, load_model, split_name
 from rewriter.cli.sources.errors import blaming, without_logs
 from rewriter.cli.terminal import complain, show, working
 from rewriter.errors import RewriteError
-from rewriter.reports.files import check_destination, check_export, drafting
+from rewriter.reports.benchmark import parts_of as benchmark_parts
+from rewriter.reports.files import check_destination, check_export, drafting, finite
 from rewriter.reports.losses import losses
 from rewriter.reports.table import grid, heading, paragraph, printable
 
@@ -197,6 +198,31 @@ def cache(
     title = f"{contents['folder']}: {contents['bytes'] / 1e6:.1f} MB of at most {contents['limit'] / 1e6:.0f} MB"
     rows = [[kind, str(x["entries"]), f"{x['bytes'] / 1e6:.1f}"] for kind, x in contents["kinds"].items()]
     show(contents if as_json else [printable(title), *grid("Entries", ["kind", "entries", "MB"], rows)])
+
+
+@app.command()
+@with_groups
+def benchmark(
+    *,
+    tokens: Annotated[int, typer.Option(min=1, help="Of the picture; 4096 is 1024x1024.")] = 4096,
+    blocks: Annotated[int, typer.Option(min=1, help="Qwen-Image has 60.")] = 2,
+    heads: Annotated[int, typer.Option(min=1, help="Of 128 channels each.")] = 24,
+    dtype: Annotated[str, typer.Option(help="bf16, fp16 or fp32.")] = "bf16",
+    rounds: Annotated[int, typer.Option(min=1, help="How often each way is timed.")] = 5,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The figures, to send us.")] = Path("benchmark.json"),
+    flags: CompileFlags,
+    debug: Debug = False,
+) -> None:
+    """Time Qwen-Image's blocks on this machine: eager, the platform's compiler alone, rewriter, and in 8 bits."""
+    with working(debug) as progress:
+        check_destination(output := output.absolute(), [".json"])
+        from rewriter.benchmark.machine import benchmark
+
+        sizes = {"tokens": tokens, "blocks": blocks, "heads": heads}
+        figures = benchmark(sizes, dtype, rounds, progress, **flags.options())
+        with drafting(output) as draft:
+            draft.write_text(json.dumps(finite(figures), indent=1), encoding="utf-8")
+    show([*benchmark_parts(figures), printable(f"Wrote {output}")])
 
 
 @app.command()

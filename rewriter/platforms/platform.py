@@ -103,5 +103,9 @@ class Platform:
         """The one that `backend="auto"` means."""
         return EAGER
 
+    def stock_compiler(self) -> Any:
+        """What a user would give torch.compile as its backend here. `rewriter benchmark` compares with it."""
+        return "inductor"
+
     def named_backends(self) -> Sequence[Backend]:
         return ()

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -107,6 +108,9 @@ class Ascend(Platform):
 
     def backend(self) -> Backend:
         return backends.MINDIE if vendor.mindie_compile().available else EAGER
+
+    def stock_compiler(self) -> Any:
+        return import_module("mindiesd.compilation").MindieSDBackend()
 
     def named_backends(self) -> Sequence[Backend]:
         return backends.NAMED
