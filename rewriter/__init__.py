@@ -8,6 +8,7 @@ from rewriter.stored.pickles import register_moved_modules
 
 if TYPE_CHECKING:
     from rewriter.api import export, find_matches, load, optimize, profile, report, restore, save, verify
+    from rewriter.calibrating import calibrate
     from rewriter.cli.sources import load_model
     from rewriter.platforms.registry import register_platform
     from rewriter.reports.report import Report
@@ -17,6 +18,7 @@ __all__ = [
     "Report",
     "RewriteError",
     "RewriteWarning",
+    "calibrate",
     "export",
     "find_matches",
     "load",
@@ -36,6 +38,7 @@ _HOMES = {
         ["export", "find_matches", "load", "optimize", "profile", "report", "restore", "save", "verify"], "api"
     ),
     "Report": "reports.report",
+    "calibrate": "calibrating",
     "load_model": "cli.sources",
     "register_platform": "platforms.registry",
     "_revive": "stored.pickles",  # saved models name it

@@ -90,15 +90,15 @@ def optimize(
     modules = chosen(model, components).values()
     lossless = platform, backend, disable, kernels or {}, rules, chip, strict, check, max_compiles, regions
     options = Options(*lossless, precision, max_error, originals, passes)
-    _require_regions(options, modules)
+    require_regions(options, modules)
     for module in modules:
         options.platform_for(module.parameters()).set_up(options.target)
     for module in modules:  # compiled pieces know their model by its Options object, so each gets its own
-        _start(Session(module, replace(options) if len(modules) > 1 else options))
+        start(Session(module, replace(options) if len(modules) > 1 else options))
     return model
 
 
-def _require_regions(options: Options, modules: Collection[nn.Module]) -> None:
+def require_regions(options: Options, modules: Collection[nn.Module]) -> None:
     for name in options.regions:
         if name != AUTO and not any(named_by(name, module) for module in modules):
             kinds = {type(part).__name__ for module in modules for part in module.modules()}
@@ -106,7 +106,7 @@ def _require_regions(options: Options, modules: Collection[nn.Module]) -> None:
             raise unknown("region", getattr(name, "__name__", name), [*sorted(kinds), *sorted(paths)])
 
 
-def _start(session: Session) -> None:
+def start(session: Session) -> None:
     restore(session.model)
     vars(session.model)[SESSION] = session
     session.install()
@@ -141,7 +141,7 @@ def load(model: _Model, path: str | PathLike[str], **options: Any) -> _Model:
         earlier = vars(module).get(SESSION)
         settings = replace(earlier.shared.options, **options) if earlier else Options(**saved.options() | options)
         try:
-            outdated = saving.load(session := Session(module, settings), saved) or outdated
+            outdated = saving.load(session := Session(module, settings, saved.precision), saved) or outdated
         except RewriteError as error:
             raise RewriteError(f"{path} does not fit {name or 'this model'} as it is now: {error}") from None
         sessions.append(session)
@@ -149,7 +149,7 @@ def load(model: _Model, path: str | PathLike[str], **options: Any) -> _Model:
         message = f"rewriter: the code in {path} is compiled again, because {outdated}. Save it again"
         warnings.warn(message, RewriteWarning, stacklevel=2)
     for session in sessions:
-        _start(session)
+        start(session)
     return model
 
 
@@ -167,7 +167,7 @@ def _pairs(model: Any, file: Mapping[str, bundle.Saved], choice: Choice) -> list
 
 
 def build_file(model: Any, path: Path, args: Sequence[Any], kwargs: Mapping[str, Any], **options: Any) -> Report:
-    optimize(module := _with_weights(module_of(model), "build"), **options)
+    optimize(module := with_weights(module_of(model), "build"), **options)
     with torch.no_grad():
         module(*args, **kwargs)
     save(module, path)
@@ -270,7 +270,7 @@ def verify(
     **options: Any,
 ) -> Verification:
     """Runs the model as `optimize` would with these options, and measures each error. The model stays as it was."""
-    module = _with_weights(_module_for_a_call(model, options), "verify")
+    module = with_weights(_module_for_a_call(model, options), "verify")
     checker = Checker()
     settings = Options(platform, keep_graphs=True, intercept=checker.run_graph, **{**options, "check": False})
     settings.platform_for(module.parameters()).set_up(settings.target)
@@ -311,7 +311,7 @@ def profile(
         against: "compile" adds torch.compile to the comparison.
         rounds: how often each variant is timed, after its warm-up.
     """
-    module = _with_weights(_module_for_a_call(model, options), "profile")
+    module = with_weights(_module_for_a_call(model, options), "profile")
     _require_tuple(args)
     if against not in (None, *PEERS):
         raise unknown("peer", against, PEERS)
@@ -356,11 +356,11 @@ def _module_for_a_call(model: Any, options: dict[str, Any]) -> nn.Module:
     """Of a pipeline, the first denoiser or the first of `components`, which is taken out of the options."""
     module = module_of(model, options.pop("components", None))
     if "regions" in options:
-        _require_regions(Options(regions=options["regions"]), [module])
+        require_regions(Options(regions=options["regions"]), [module])
     return module
 
 
-def _with_weights(module: nn.Module, purpose: str) -> nn.Module:
+def with_weights(module: nn.Module, purpose: str) -> nn.Module:
     if any(x.is_meta for x in module.parameters()):
         raise RewriteError(f"{purpose} needs real weights, and this model is on the meta device")
     return module

@@ -42,6 +42,12 @@ _NOT_IN_A_GRAPH = ("platform", "regions", "max_error")
 RegionName = str | type[torch.nn.Module]
 
 
+def checked_max_error(most: object) -> float:
+    if isinstance(most, bool) or not (isinstance(most, Real) and 0 < float(most) < inf):
+        raise ValueError(f"max_error must be a number above 0, such as 0.03, not {most!r}")
+    return float(most)
+
+
 @dataclass(frozen=True)
 class Options:
     platform: str = AUTO
@@ -96,9 +102,7 @@ class Options:
         if self.originals not in _PLACES:
             raise unknown("place for the originals", self.originals, _PLACES)
         if self.max_error is not None:
-            if isinstance(self.max_error, bool) or not (isinstance(self.max_error, Real) and 0 < self.max_error < inf):
-                raise ValueError(f"max_error must be a number above 0, such as 0.03, not {self.max_error!r}")
-            vars(self).update(max_error=float(self.max_error))
+            vars(self).update(max_error=checked_max_error(self.max_error))
         if self.precision is None and (self.max_error or self.originals == HOST):
             raise ValueError('max_error and originals go with a precision, as in precision="int8"')
         if self.precision and self.backend_replays:

@@ -37,7 +37,8 @@ def qwen_image(blocks: int, tokens: int, heads: int | None = None, text: int | N
     from diffusers import QwenImageTransformer2DModel
 
     side = math.isqrt(tokens)
-    return QwenImageTransformer2DModel(num_layers=blocks, num_attention_heads=heads or 24), {
+    model: Any = QwenImageTransformer2DModel(num_layers=blocks, num_attention_heads=heads or 24)
+    return model, {
         "hidden_states": torch.randn(1, side * side, 64),
         "encoder_hidden_states": torch.randn(1, text or 77, 3584),
         "timestep": torch.tensor([0.5]),

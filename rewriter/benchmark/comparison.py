@@ -62,7 +62,7 @@ def compare(
     ours = {OURS: {name: x for name, x in options.items() if name not in ("precision", "max_error")}}
     ours |= {precision: options} if precision else {}
     models = {name: optimize(case.twin().model, **each) for name, each in ours.items()}
-    makers = {**{name: partial(_of_model, model) for name, model in models.items()}, **peers}
+    makers: dict[str, Peer] = {**{name: partial(_of_model, model) for name, model in models.items()}, **peers}
     progress("Running the original in fp32")
     exact, runs, errors, left_out = case.in_fp32().run().cpu(), {}, {}, {}
     for name, make in makers.items():  # ours come first, so that a vendor's packages are imported as for a user

@@ -185,6 +185,37 @@ def build(
 
 
 @app.command()
+@with_groups
+def calibrate(
+    *,
+    script: Annotated[Path, typer.Argument(help="A Python file that defines `pipe` and `requests`.")],
+    script_args: Annotated[list[str] | None, typer.Argument(metavar="[-- SCRIPT ARGS]")] = None,
+    skip_steps: Annotated[bool, typer.Option("--skip-steps", help="Let some steps be forecast.")] = False,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The sheet of pictures.")] = Path("calibration.html"),
+    save: Annotated[Path | None, typer.Option(help="Also write the code and the choice, for rewriter.load.")] = None,
+    flags: CompileFlags,
+    verbose: Verbose = False,
+    as_json: AsJson = False,
+    debug: Debug = False,
+) -> None:
+    """Choose 8 bits and skipped steps under a budget for the pictures, and write a sheet of them."""
+    with working(debug, has_spinner=False):
+        if flags.max_error is None or not (flags.precision or skip_steps):
+            raise RewriteError("give --max-error, with --precision, --skip-steps or both")
+        check_destination(output := output.absolute(), [".html"])
+        if save:
+            check_destination(save := save.absolute())
+        from rewriter.cli.sources.requests import pipeline_and_requests
+
+        with blaming(str(script)), pipeline_and_requests(script, script_args or (), save) as (pipe, requests):
+            report = rewriter.calibrate(pipe, requests, skip_steps=skip_steps, sheet=output, **flags.options())
+            if save:
+                rewriter.save(pipe, save)
+    written = [printable(f"Wrote {path}") for path in (output, save) if path]
+    show(report.to_dict() if as_json else [*report.parts(verbose), *written])
+
+
+@app.command()
 def cache(
     clear: Annotated[bool, typer.Option("--clear", help="Remove all that is in it.")] = False,
     as_json: AsJson = False,

@@ -18,9 +18,9 @@ from rewriter.reports.table import as_text, printable
 
 
 @contextmanager
-def working(debug: bool) -> Iterator[Callable[[str], None]]:
+def working(debug: bool, has_spinner: bool = True) -> Iterator[Callable[[str], None]]:
     """Shows progress on a terminal, and turns an error into a short message and exit status 2."""
-    console = Console(file=sys.stderr, force_terminal=sys.stderr.isatty())
+    console = Console(file=sys.stderr, force_terminal=has_spinner and sys.stderr.isatty())
     others = sys.stderr if _results() is sys.stdout else sys.stdout
     try:
         with redirect_stdout(others), console.status("Starting") as status:

@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -40,7 +41,6 @@ class Knobs(ABC):
         self.off: dict[str, str] = {}  # for the budget's sake, with the reason
         self.confirmed: set[str] | None = set() if has_budget else None  # to fit it; None if all may be on
         self.error = 0.0  # of the whole output, when `off` was chosen
-        self.has_news = False  # a knob waits to be measured against the budget
         self._thread = threading.local()
 
     @abstractmethod
@@ -65,6 +65,11 @@ class Knobs(ABC):
     def turn_off(self, name: str, reason: str) -> None:
         self.off[name] = reason
 
+    def turn_all_off(self, reason: str) -> None:
+        for name in self.known():
+            self.turn_off(name, reason)
+        self.confirmed = set()
+
     def is_on(self, name: str) -> bool:
         return self.confirmed is None or name in self.confirmed
 
@@ -88,29 +93,45 @@ class Fit(NamedTuple):
     chosen: int
 
 
-def fit(knobs: Knobs, max_error: float, error_with: Callable[[Setting], float], is_new: bool) -> Fit:
-    """Makes the choice. `error_with` is one pass of the whole model.
+def fit(sets: Sequence[Knobs], target: float, error_with: Callable[[Sequence[Setting]], float]) -> Fit:
+    """Makes one choice for several models. `error_with` is one pass, with a setting for each.
 
-    A choice that `is_new`, or was made for other weights, has to meet the margin. It is made afresh if its error has
-    halved. Otherwise a choice only tightens.
+    An earlier choice stays if it meets the target, unless its error has halved.
     """
-    target = MARGIN * max_error
-    error = error_with(tried := Setting(lambda name: name not in knobs.off))
-    if is_new and knobs.off and not error >= knobs.error / 2:
-        knobs.off = {}
-        error = error_with(tried := Setting(lambda name: True))
-    names = tried.met - knobs.off.keys()
-    if names and not error <= (target if is_new else max_error):
-        error_with(Setting(lambda name: False, estimates=True))
+
+    def choices() -> list[Setting]:
+        return [Setting(partial(_is_outside, set(knobs.off))) for knobs in sets]
+
+    error = error_with(tried := choices())
+    if any(knobs.off and not error >= knobs.error / 2 for knobs in sets):
+        for knobs in sets:
+            knobs.off = {}
+        error = error_with(tried := choices())
+    met = [(index, name) for index, setting in enumerate(tried) for name in setting.met]
+    if (on := [(index, name) for index, name in met if name not in sets[index].off]) and not error <= target:
+        error_with([Setting(lambda name: False, estimates=True) for _ in sets])
+        known = [knobs.known() for knobs in sets]
+        each = {(index, name): known[index][name] for index, name in on}
         # The least harm for the saving comes first. The errors are about independent, so their squares add up.
-        ranked = sorted(map(knobs.known().__getitem__, names), key=lambda x: (x.harm**2 / x.saving, x.name))
-        order, costs = [x.name for x in ranked], list(accumulate((x.harm**2 for x in ranked), initial=0.0))
-        count, error = _search(costs, error, target, lambda count: error_with(Setting(set(order[:count]).__contains__)))
-        knobs.error = error or target
-        for name in order[count:]:
-            knobs.turn_off(name, f"with it the output's error would be over {MARGIN:.0%} of max_error={max_error}")
-    knobs.confirmed = knobs.known().keys() - knobs.off.keys()
-    return Fit(error, len(tried.met), len(tried.met - knobs.off.keys()))
+        order = sorted(on, key=lambda key: (each[key].harm ** 2 / each[key].saving, key))
+
+        def error_of(count: int) -> float:
+            names = ({name for owner, name in order[:count] if owner == index} for index in range(len(sets)))
+            return error_with([Setting(some.__contains__) for some in names])
+
+        count, error = _search(
+            list(accumulate((each[key].harm ** 2 for key in order), initial=0.0)), error, target, error_of
+        )
+        for index, name in order[count:]:
+            sets[index].error = error or target
+            sets[index].turn_off(name, f"with it the output's error would be over {target:.2g}, its share of max_error")
+    for knobs in sets:
+        knobs.confirmed = knobs.known().keys() - knobs.off.keys()
+    return Fit(error, len(met), sum(name not in sets[index].off for index, name in met))
+
+
+def _is_outside(names: Collection[str], name: str) -> bool:
+    return name not in names
 
 
 def _search(

@@ -1,150 +1,252 @@
-"""Runs before each call of a model that has knobs: it notices new weights, and checks the budget when that is due."""
+"""Holds one model's lossy choice. That is made once, for one set of weights, and then stays."""
 
 import json
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from contextvars import ContextVar
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 import rewriter
+from rewriter._torch import pytree
 from rewriter.cache.disk import digest, get_all, put
 from rewriter.errors import RewriteError, summary
 from rewriter.lossy import budget
 from rewriter.lossy.budget import Knobs, Setting
-from rewriter.lossy.weights import fingerprint, writes_to
+from rewriter.lossy.identity import contents, edits, fingerprint
+from rewriter.lossy.other_caches import other_cache
+from rewriter.lossy.steps import Script, Skipper
 from rewriter.numerics.tolerance import error
+from rewriter.plan.calibration import Calibration
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.precision import Budget
 
 if TYPE_CHECKING:
     from rewriter.options import Options
 
-CHECKED_CALLS = (1, 2, 5, 12, 25, 50)  # a denoiser's inputs change over its steps
-_MOST_CHECKS = 16  # for one set of weights
-_GROWTH = 4  # a call this many times as large as any before is checked too
 _CHOICES = "precision"  # their name in the cache
+_CALIBRATION_VERSION = 1
+_MOST_FALLBACKS = 8
+_OTHER_WEIGHTS = "its weights or adapters are new and not calibrated, so nothing lossy runs"
+_WARM_UP_ON_RANKS = (
+    "its first call was a warm-up on constants, and several ranks cannot decide later, so all stay in high precision"
+)
 log = logging.getLogger("rewriter")
 Rehearse = Callable[[bool], list[Tensor]]  # the call's outputs, optionally of the model as written; it leaves no trace
+Run = Callable[[], Any]
+
+
+class Trial(Protocol):
+    """Takes over the controllers' calls, while a whole request is tried with some setting."""
+
+    def call(self, controller: "Controller", args: Any, kwargs: Any, run: Run) -> Any: ...
+
+
+class Calibrated(NamedTuple):
+    component: str
+    result: Calibration
+    scripts: Sequence[Script]
+
+
+current_trial = ContextVar[Trial | None]("trial", default=None)
 
 
 class Controller:
     def __init__(
         self,
         model: nn.Module,
-        knobs: Knobs,
+        knobs: Knobs | None,
         options: "Options",
         warn: Callable[[str, Fallback], None],
-        stored: Any = None,
+        stored: Mapping[str, Any] | None = None,
     ) -> None:
         """`stored` is an earlier `state`, which counts if the weights turn out to be the same."""
-        self.knobs, self._model, self._options, self._warn, self._stored = knobs, model, options, warn, stored
-        self.fallback: Fallback | None = None
+        self.knobs, self.model, self._options, self._warn, self._choice = knobs, model, options, warn, stored
         self.budget = None if options.max_error is None else Budget(options.max_error, None, 0, 0)
-        self._weights = ""  # their fingerprint
-        self._calls = self._checks = self._size = 0
-        self._writes: object = None
+        self.calibration: Calibration | None = None
+        self.skipper: Skipper | None = None
+        self.is_frozen = self.awaits_calibration = False
+        self.caller: object = None  # what was in the model's `forward` at the latest call
+        self._fallbacks: dict[Fallback, None] = {}
+        self._fits = False  # the weights are those of the frozen choice
+        self._edits: object = None
+        self._weights = self._contents = ""
+        self._cache_key: str | None = None
         self._idle: set[object] = set()  # the kinds of call that meet no knob
-        self._is_warming_up = True
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        if stored and (calibrated := stored.get("calibrated")):
+            self._take_calibration(calibrated)
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        is_for_others = self.is_frozen and self._edits is not None and not self._fits
+        return [*self._fallbacks, *([self._other_weights] if is_for_others else [])]
+
+    @property
+    def result(self) -> Calibration | None:
+        calls = self.skipper.calls if self.skipper else Counter()
+        return self.calibration and replace(
+            self.calibration, computed_calls=calls["computed"], forecast_calls=calls["forecast"]
+        )
+
+    @property
+    def _other_weights(self) -> Fallback:
+        return Fallback(
+            Kind.UNCALIBRATED, f"{_OTHER_WEIGHTS}; call `{'calibrate' if self.calibration else 'optimize'}` again"
+        )
 
     def state(self) -> Mapping[str, Any] | None:
-        return {**self.knobs.state(), "for": self._identity(self._weights)} if self._weights else self._stored
+        return self._choice if self.is_frozen or not self._weights else self._measurements()
 
-    def take_up(self, stored: Mapping[str, Any] | None) -> None:
-        """So that a report shows the choices before the first call, which looks at the weights again."""
-        self._stored = stored
-        self._adopt_stored(fingerprint(self._model.named_parameters()))
+    def _measurements(self) -> dict[str, Any]:
+        return {**(self.knobs.state() if self.knobs else {}), "for": self._identity()}
 
-    def _adopt_stored(self, weights: str) -> bool:
-        if fits := bool(self._stored) and self._stored["for"] == self._identity(weights):
-            self.knobs.adopt(self._stored, self._model)
-        return fits
+    def _identity(self) -> str:
+        return digest(self._weights, self._options.precision, self._options.max_error)  # stored choices hold this
 
-    def _identity(self, weights: str) -> str:
-        return digest(weights, self._options.precision, self._options.max_error)  # stored choices hold this
+    def freeze(self, calibrated: Calibrated | None = None) -> None:
+        """The knobs stay as they are now."""
+        self._edits, self._weights = edits(self.model), fingerprint(self.model.named_parameters())
+        self._contents, self.is_frozen, self._fits = contents(self.model), True, True
+        choice = {**self._measurements(), "contents": self._contents, "output": self.budget and asdict(self.budget)}
+        if calibrated:
+            name, result, scripts = calibrated
+            found = {"component": name, "result": asdict(result), "scripts": list(map(asdict, scripts))}
+            choice["calibrated"] = {"version": _CALIBRATION_VERSION, **json.loads(json.dumps(found))}
+            self._take_calibration(choice["calibrated"])
+        self._choice = choice
 
-    @contextmanager
-    def around_a_call(self, tensors: Sequence[Tensor], rehearse: Rehearse) -> Iterator[None]:
-        with self.knobs.under(Setting(self.knobs.is_on, is_a_trial=False)):
-            with self._lock:
-                key = None
-                if is_new := self._is_new(tensors):
-                    self._calls = self._checks = self._size = 0
-                    key = self._recall(tensors)
-                self._check_if_due(tensors, rehearse, is_new)
-            yield
-        if key and not self.fallback:
-            put(_CHOICES, key, digest(), json.dumps(self.state()).encode())
+    def _take_calibration(self, stored: Mapping[str, Any]) -> None:
+        if stored["version"] > _CALIBRATION_VERSION:
+            raise RewriteError(f"it was calibrated in format {stored['version']}, by a newer rewriter")
+        self.calibration, self.is_frozen, self.budget = Calibration.of(stored["result"]), True, None
+        scripts = list(map(Script.of, stored["scripts"]))
+        self.skipper = Skipper(stored["component"], scripts, self._why_not_to_skip, self.tell) if scripts else None
 
-    def _is_new(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether the weights are others, or all that was measured so far came of a warm-up on constants."""
-        writes, earlier = self.budget and writes_to(self._model.named_parameters()), self._writes
-        self._writes, is_new = writes, self.knobs.forget_changed() or not self._weights or writes != earlier
-        if self._is_warming_up and not _is_constant(tensors):
-            self._is_warming_up, is_new = False, True
-            self.knobs.forget(self.knobs.known() if self._weights else ())
-        return is_new
+    def tell(self, fallback: Fallback) -> None:
+        if len(self._fallbacks) < _MOST_FALLBACKS:
+            self._fallbacks[fallback] = None
+        self._warn(type(self.model).__name__, fallback)
 
-    def _recall(self, tensors: Sequence[Tensor]) -> str | None:
-        """Takes up any earlier choice for these weights. Returns the key under which the new one is to be cached."""
-        self._weights = fingerprint(self._model.named_parameters())
-        if self._adopt_stored(self._weights) or not self._options.caches:
-            return None
-        model = fingerprint(self._model.named_buffers()), [type(part).__qualname__ for part in self._model.modules()]
-        rest = model, [x.shape for x in tensors], self._is_warming_up
-        for text in get_all(_CHOICES, key := digest(rewriter.__version__, self._identity(self._weights), rest)):
-            self.knobs.adopt(json.loads(text), self._model)
-        return key
+    def call(self, args: Any, kwargs: Any, run: Run, rehearse: Rehearse) -> Any:
+        self.caller = vars(self.model).get("forward")
+        if trial := current_trial.get():
+            return trial.call(self, args, kwargs, run)
+        if self.awaits_calibration and not self.is_frozen:  # another thread's request
+            with self.under_its_choice():
+                return run()
+        with self._lock:
+            tensors = [] if self.is_frozen else [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+            self.look_at_weights(tensors)
+            if self.budget and not self.is_frozen:  # no other thread may run meanwhile, since passes are undone
+                return self._deciding(self.budget, tensors, run, rehearse)
+            key, self._cache_key = self._cache_key, None
+        if self.is_frozen and not self._fits:
+            self._warn(type(self.model).__name__, self._other_weights)
+        with self.under_its_choice():
+            result = self.skipper.call(args, kwargs, run) if self.skipper else run()
+        self._store(key)
+        return result
 
-    def _check_if_due(self, tensors: Sequence[Tensor], rehearse: Rehearse, is_new: bool) -> None:
-        kind = min((x.shape for x in tensors if x.dim() > 1), key=torch.Size.numel, default=None)
-        if not self.budget or (kind in self._idle and not is_new):
+    def under_its_choice(self) -> Any:
+        if not self.knobs:
+            return nullcontext()
+        is_unsettled = self.awaits_calibration and not self.is_frozen
+        return self.knobs.under(Setting(None if is_unsettled else self.knobs.is_on, is_a_trial=False))
+
+    def look_at_weights(self, tensors: Sequence[Tensor] | None = None, has_changed: bool = False) -> None:
+        """`tensors` are those of a call that is about to run."""
+        has_changed |= bool(self.knobs and self.knobs.forget_changed())
+        earlier, self._edits = self._edits, edits(self.model) if self.budget or self.is_frozen else ()
+        if not has_changed and earlier == self._edits:
             return
-        size = sum(x.numel() for x in tensors if not isinstance(x, nn.Parameter))
-        has_grown = size > _GROWTH * self._size or (self.knobs.has_news and size >= self._size)
-        is_due = self._calls + 1 in CHECKED_CALLS or (has_grown and not _has_ranks())
-        is_settled = not is_new and ((self.fallback and not _has_ranks()) or not self._options.is_for_real)
-        if is_due and not is_settled and self._checks < _MOST_CHECKS:
-            has_knobs = self._check(self.budget, rehearse, is_new or has_grown)
-            self._checks, self.knobs.has_news = self._checks + 1, False
-            if not (has_knobs or _has_ranks()):  # such as one token of a decoder, which does not count
-                self._idle.add(kind)
-                return
-            self._size = max(self._size, size)
-        self._calls += 1
+        self._weights, choice = fingerprint(self.model.named_parameters()), self._choice or {}
+        self._contents = contents(self.model) if "contents" in choice else ""
+        self._fits = (choice.get("for"), choice.get("contents", "")) == (self._identity(), self._contents)
+        if not self.knobs:
+            return
+        if self._fits:
+            self.knobs.adopt(choice, self.model)
+            if not self.is_frozen and choice.get("output"):
+                self.is_frozen, self.budget = True, Budget(**choice["output"])
+        elif self.is_frozen:
+            self.knobs.adopt(choice, self.model)  # which watches them again, since the old ones may come back
+            self.knobs.confirmed = set()
+        elif tensors is None:
+            self._edits = None  # the first call looks in the cache
+        elif self._options.caches:
+            self._recall(self.knobs, tensors)
 
-    def _check(self, earlier: Budget, rehearse: Rehearse, is_new: bool) -> bool:
+    def _recall(self, knobs: Knobs, tensors: Sequence[Tensor]) -> None:
+        """The cache spares the search. Its choice is still checked, since the code may have been edited."""
+        model = fingerprint(self.model.named_buffers()), [type(part).__qualname__ for part in self.model.modules()]
+        self._cache_key = digest(rewriter.__version__, self._identity(), model, [x.shape for x in tensors])
+        for text in get_all(_CHOICES, self._cache_key):
+            knobs.adopt(json.loads(text), self.model)
+
+    def _store(self, key: str | None) -> None:
+        if key and not self._fallbacks:
+            put(_CHOICES, key, digest(), json.dumps(self._measurements()).encode())
+
+    def _why_not_to_skip(self) -> str | None:
+        """Asked once for each request. A merge of adapters writes through `.data`, which no counter sees."""
+        with self._lock:
+            self.look_at_weights([], fingerprint(self.model.named_parameters()) != self._weights)
+        if cache := other_cache(self.model):
+            return f"another step cache is on ({cache})"
+        return None if self._fits else "the weights or adapters are new"
+
+    def _deciding(self, earlier: Budget, tensors: Sequence[Tensor], run: Run, rehearse: Rehearse) -> Any:
+        """A warm-up on constants, or a call too small to meet a knob, leaves the choice to a later call."""
+        assert self.knobs
+        kind = min((x.shape for x in tensors if x.dim() > 1), key=torch.Size.numel, default=None)
+        is_real = kind not in self._idle and not _is_constant(tensors)
+        if self._options.is_for_real and (is_real or has_ranks()):  # every rank must call its collectives equally often
+            if not self._decide(self.knobs, earlier, rehearse, is_real) and not has_ranks():
+                self._idle.add(kind)
+            else:
+                self._store(self._cache_key)
+                self._cache_key = None
+                self.freeze()
+        with self.under_its_choice():
+            return run()
+
+    def _decide(self, knobs: Knobs, earlier: Budget, rehearse: Rehearse, is_real: bool) -> bool:
         """Returns False if the call meets no knob."""
         passes, most, found = 0, earlier.max_error, None
 
-        def error_with(setting: Setting) -> float:
+        def error_with(settings: Sequence[Setting]) -> float:
             nonlocal passes
             passes += 1
-            with self.knobs.under(setting):
+            with knobs.under(*settings):
                 return error(rehearse(False), exact)
 
         exact = rehearse(True)  # if the inputs are at fault, this raises the model's own error
         try:
             if not exact:
                 raise ValueError("the model's output holds no tensor")
-            found = budget.fit(self.knobs, most, error_with, is_new)
-            reason = f"no choice of linears fits max_error={most}" if found.possible and not found.chosen else ""
+            found = budget.fit([knobs], budget.MARGIN * most, error_with) if is_real else None
+            reason = "" if found else _WARM_UP_ON_RANKS
+            if found and found.possible and not found.chosen:
+                reason = f"no choice of linears fits max_error={most}, so all stay in high precision"
         except RewriteError:
             raise
         except Exception as failure:
-            self.knobs.confirmed, reason = set(), f"the output's error could not be measured ({summary(failure)})"
-        while _has_ranks() and passes < budget.MOST_PASSES:  # every rank must call its collectives equally often
-            error_with(Setting(None))
-        latest = None if reason or not found else found.error if found.possible else earlier.error
-        self.budget = Budget(most, latest, earlier.checks + 1, earlier.extra_passes + passes + 1)
-        log.info("the output's error is %s, after %d extra passes", latest, passes + 1)
-        self.fallback = Fallback(Kind.PRECISION, f"{reason}, so all stay in high precision") if reason else None
-        if self.fallback:
-            self._warn(type(self._model).__name__, self.fallback)
+            reason = f"the output's error could not be measured ({summary(failure)}), so all stay in high precision"
+        while has_ranks() and passes < budget.MOST_PASSES:
+            error_with([Setting(None)])
+        if reason:
+            knobs.turn_all_off(reason)
+            self.tell(Fallback(Kind.PRECISION, reason))
+        measured = found.error if found and found.chosen else None
+        self.budget = Budget(most, measured, earlier.checks + 1, earlier.extra_passes + passes + 1)
+        log.info("the output's error is %s, after %d extra passes", measured, passes + 1)
         return not found or bool(found.possible)
 
 
@@ -155,6 +257,6 @@ def _is_constant(tensors: Sequence[Tensor]) -> bool:
     return bool(dense) and bool((dense[0] == dense[0].flatten()[0]).all())
 
 
-def _has_ranks() -> bool:
+def has_ranks() -> bool:
     distributed = torch.distributed
     return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1

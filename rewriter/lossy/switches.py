@@ -33,7 +33,12 @@ _RUINOUS = 0.2  # a linear's own error
 _RUINOUS_IN_ATTENTION = 0.05  # it grows with the scores, so a large one will be larger on other inputs
 _LEAST_QUERIES = 32
 _FEW_QUERIES = f"it has fewer than {_LEAST_QUERIES} queries, too few to gain"
-_UNCONFIRMED = "no call of the whole model has yet shown that it fits `max_error`"
+_UNCONFIRMED = "it is not calibrated: no call of the whole model has shown that it fits `max_error`"
+_UNSUPERVISED = Fallback(
+    Kind.UNCALIBRATED,
+    "its linears stay in high precision, since the call did not come through the `forward` that measures `max_error`; "
+    "if an add-on has replaced that, optimize after it",
+)
 _LOSSLESS = Setting(None)
 
 
@@ -148,7 +153,7 @@ class Switches(Knobs):
             self._waiting.setdefault(slot.name, _record(slot.name, source.x, reason=FEW_ROWS))
             return run.kernels.exactly(source, layer)
         run.large.append((slot, source.x.device))
-        if self._must_wait(slot.name, source.x, setting):
+        if self._must_wait(run, slot.name, source.x, setting):
             return self._exactly(run, source, layer, slot)
         functions, fault = run.kernels.in_eight_bits(source, layer)
         self._latest[slot.name] = run.plan, layer.kernels.quantized_linear, fault
@@ -174,7 +179,7 @@ class Switches(Knobs):
         if not query.numel() or query.size(-2 if operands[-1] else -3) < _LEAST_QUERIES:
             self._waiting.setdefault(name, _record(name, query, reason=_FEW_QUERIES))
             return exactly()
-        if setting.is_on is None or self._must_wait(name, query, setting):
+        if setting.is_on is None or self._must_wait(run, name, query, setting):
             return exactly()
         self._latest[name] = run.plan, kernel, ""
         if name not in self._measured:
@@ -186,10 +191,11 @@ class Switches(Knobs):
             self._measured[name] = _record(name, query, error=error, reason=reason, flops=flops)
         return in_int8() if _is_on(name, self._measured[name], setting) else exactly()
 
-    def _must_wait(self, name: str, x: Tensor, setting: Setting) -> bool:
+    def _must_wait(self, run: _Run, name: str, x: Tensor, setting: Setting) -> bool:
         """Under a budget, a new knob is first met in a trial."""
         if must := name not in self._measured and self.confirmed is not None and not setting.is_a_trial:
-            self.has_news |= self.setting is not None
+            if self.setting is None and _UNSUPERVISED not in run.plan.fallbacks:
+                run.plan.fallbacks.append(_UNSUPERVISED)
             self._waiting[name] = _record(name, x, reason=_UNCONFIRMED)
         return must
 

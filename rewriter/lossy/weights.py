@@ -6,7 +6,7 @@ at least one from every row and every column.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from rewriter._torch.tensors import version
-from rewriter.cache.disk import digest
 from rewriter.plan.graph import dotted
 
 # A weight that has other memory and other values on this many calls in a row is a placeholder between the calls.
@@ -153,18 +152,3 @@ def _sample(weight: Tensor) -> Tensor:
 @cache
 def _step(rows: int, columns: int) -> int:
     return next(step for step in range(min(rows, columns), 0, -1) if math.gcd(step, columns) == 1)
-
-
-def fingerprint(parameters: Iterable[tuple[str, Tensor]]) -> str:
-    """Tells one checkpoint from another, by a few numbers of each tensor."""
-
-    def described(x: Tensor) -> object:
-        has_values = type(x) in (nn.Parameter, Tensor) and not x.is_meta and x.layout == torch.strided and x.numel()
-        return x.shape, x.dtype, has_values and x.detach().flatten()[:: 1 + x.numel() // 16].cpu().tolist()
-
-    return digest([(name, described(x)) for name, x in parameters])
-
-
-def writes_to(parameters: Iterable[tuple[str, Tensor]]) -> Hashable:
-    """It changes when any of them is loaded, or one is added."""
-    return tuple((name, None if x.is_inference() else version(x)) for name, x in parameters)

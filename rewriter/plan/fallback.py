@@ -56,6 +56,11 @@ class Kind(str, Enum):
     PLATFORM = "platform", Trait.FAULT
     DTYPE = "dtype", _FAULT | Trait.LASTING
     PRECISION = "precision", Trait.LOSS, "Raise `max_error`; in half precision, the roundings alone can use it up."
+    UNCALIBRATED = (
+        "not calibrated",
+        Trait.LOSS | Trait.PASSING,
+        "Give `calibrate` each kind of request, with the weights that are served.",
+    )
 
     # It costs time, and changes no result.
     SLOWER = "slower", Trait.LASTING

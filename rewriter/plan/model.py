@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from rewriter.plan.calibration import Calibration
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import Compile, Plan
 from rewriter.plan.precision import Budget, LinearPrecision
@@ -42,3 +43,4 @@ class ModelPlan:
     precision: list[LinearPrecision] = field(default_factory=list)  # by whole path
     budget: Budget | None = None
     hardware: str = ""
+    calibration: Calibration | None = None

@@ -42,10 +42,10 @@ class LinearPrecision(Mapping[str, Any]):
 
 @dataclass(frozen=True)
 class Budget:
-    """How the latest check of the whole output went."""
+    """How the choice for a single model was made."""
 
     max_error: float
-    error: float | None  # None before the first
+    error: float | None  # None until then, or if nothing fits
     checks: int
     extra_passes: int
     component: str = ""

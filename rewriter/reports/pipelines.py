@@ -1,10 +1,11 @@
 """One report for all the components of a pipeline."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from rewriter.plan.calibration import Calibration
 from rewriter.reports.report import Component, Report
 from rewriter.reports.summary import in_words
 
@@ -30,8 +31,14 @@ def merged(reports: Mapping[str, Report], kinds: Mapping[str, str]) -> Report:
         },
         as_written=[_full(name, path) for name, report in reports.items() for path in report.as_written],
         pieces={_full(name, path): x for name, report in reports.items() for path, x in report.pieces.items()},
+        calibration=_calibration([report.calibration for report in every if report.calibration]),
         components=[_component(name, kind, reports.get(name)) for name, kind in kinds.items()],
     )
+
+
+def _calibration(each: Sequence[Calibration]) -> Calibration | None:
+    computed, forecast = sum(x.computed_calls for x in each), sum(x.forecast_calls for x in each)
+    return replace(each[0], computed_calls=computed, forecast_calls=forecast) if each else None
 
 
 def _holds_records(value: object) -> bool:

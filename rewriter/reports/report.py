@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from rich.console import RenderableType
 
+from rewriter.plan.calibration import Calibration
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import Compile, Group, NearMiss, PassRun, Plan, Site
 from rewriter.plan.model import ModelPlan
@@ -54,6 +55,7 @@ class Report:
     hardware: str = ""  # the processor, in words
     pieces: Mapping[str, int] = field(default_factory=dict)  # the graphs of each region that has a graph break
     passes: Sequence[PassRun] = ()  # in running order, each summed over the distinct graphs
+    calibration: Calibration | None = None
 
     @property
     def counts(self) -> Counter[str]:
@@ -122,6 +124,7 @@ def build_report(plan: ModelPlan) -> Report:
         precision=plan.precision,
         budget=[plan.budget] if plan.budget else [],
         passes=_passes(graphs),
+        calibration=plan.calibration,
     )
 
 

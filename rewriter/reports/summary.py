@@ -9,6 +9,7 @@ from rich.console import RenderableType
 from rewriter.plan.fallback import Fallback
 from rewriter.plan.graph import CACHE, COMPILED, FILE, FIRST_CALL, PLAIN, SHARED, PassRun, Site
 from rewriter.plan.precision import Budget, LinearPrecision
+from rewriter.reports import calibration
 from rewriter.reports.table import fold, grid, heading, paragraph, short, table
 
 Parts = Iterator[RenderableType]
@@ -34,6 +35,7 @@ def parts_of(report: Any, verbose: bool) -> Parts:
     yield from _rewrites(report, verbose)
     yield from _own_passes(report.passes)
     yield from precision(report.precision, report.budget, verbose)
+    yield from calibration.parts_of(report.calibration) if report.calibration else ()
     yield from grid("Components", ["name", "class", "result"], [[x.name, x.kind, x.remark] for x in report.components])
     again = [(x, x.origin, x.cause) for x in report.compiles if x.cause not in ("", FIRST_CALL)]
     yield from table("Compiled again", ["origin", "because"], again, most)
@@ -123,7 +125,7 @@ def precision(records: Sequence[LinearPrecision], budgets: Sequence[Budget], ver
     share = f" {sum(x.flops for x in low) / work:.0%} of the measured work is in 8 bits." if work else ""
     yield paragraph(f"Linears: {counts}.{share}", "  ")
     for budget in (x for x in budgets if x.error is not None):
-        cost = f"as of check {budget.checks}, after {budget.extra_passes} extra passes"
+        cost = f"as measured once, in {budget.extra_passes} extra passes"
         yield paragraph(f"The output's error is {budget.error:.2g} of at most {budget.max_error:g}, {cost}.", "  ")
     copies, hosted = sum(x.copy_bytes for x in records) / 1e6, sum(x.host_bytes for x in records) / 1e6
     if copies or hosted:

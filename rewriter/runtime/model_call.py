@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rewriter._torch import pytree
 from rewriter._torch.dispatch import dispatch_modes
 from rewriter._torch.frames import is_forced_eager
 from rewriter._torch.modules import CALL_IMPL
@@ -23,7 +22,7 @@ from rewriter.stored.pickles import saved_as
 
 
 class ModelCall(StandIn):
-    """It records the first whole call, for the report's near misses, and holds each call to a lossy model's budget.
+    """It records the first whole call, for the report's near misses, and hands lossy calls to their controller.
 
     With only the recording to make, it leaves `forward` the user's own, and goes after that call. Hooks would not do,
     since none of them hears of an interrupt, and the recording would stay on.
@@ -56,9 +55,8 @@ class ModelCall(StandIn):
             return forward(*args, **kwargs)
         if not (self._controller and self._is_in_charge(self._controller)):
             return self._recorded(forward, args, kwargs)
-        tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        with self._controller.around_a_call(tensors, partial(self._rehearse, forward, args, kwargs)):
-            return self._recorded(forward, args, kwargs)
+        run, rehearse = (partial(method, forward, args, kwargs) for method in (self._recorded, self._rehearse))
+        return self._controller.call(args, kwargs, run, rehearse)
 
     def _recorded(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         recording = self._recording
@@ -82,7 +80,7 @@ class ModelCall(StandIn):
 
     def _is_in_charge(self, controller: Controller) -> bool:
         """Not so within a call that already has a setting, nor while another session looks at the model."""
-        if not self.installed or controller.knobs.setting:
+        if not self.installed or (controller.knobs and controller.knobs.setting):
             return False
         standing = [x for region in self._regions[:1] for x in stand_ins(region.module) if isinstance(x, Region)]
         needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in self.module.parameters())

@@ -80,7 +80,7 @@ def load(session: Session, file: Saved) -> str | None:
     for name in file.needs:
         platform_named(name).set_up(options.target)
     if session.controller:
-        session.controller.take_up(file.precision)
+        session.controller.look_at_weights()  # so that a report shows the choice before the first call
     if file.release != release():
         return f"it was written by rewriter {file.release}, and this is {release()}"
     for name, needs in file.needs.items():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -10,23 +11,27 @@ from rewriter.frontend.glue import Recording
 from rewriter.frontend.split import BLOCK, CALLER, OTHER, split
 from rewriter.lossy.controller import Controller
 from rewriter.options import Options
-from rewriter.plan.model import ModelPlan
+from rewriter.plan.fallback import Fallback, Kind
+from rewriter.plan.model import ModelPlan, Part
 from rewriter.runtime.model_call import ModelCall
 from rewriter.runtime.model_state import ModelState
 from rewriter.runtime.region import Region
+from rewriter.runtime.stand_in import stand_ins
 from rewriter.runtime.survey import survey
 from rewriter.stored.pickles import saved_as, session_state
 
 _REGIONS = (BLOCK, OTHER)
+_REPLACED = Fallback(Kind.REPLACED, "its `forward` was replaced after `calibrate`, so no step is skipped")
 
 
 class Session:
-    def __init__(self, model: nn.Module, options: Options) -> None:
+    def __init__(self, model: nn.Module, options: Options, choice: Any = None) -> None:
+        """`choice` is a controller's state. With any, even an empty one, the model gets a controller."""
         parts = split(model, options.regions)
         self.model, self.shared = model, ModelState(options)
         self.callers = {part.path: Recording() for part in parts if part.role == CALLER}
         self.regions = [Region(self.shared, x.path, x.module, x.role == BLOCK) for x in parts if x.role in _REGIONS]
-        self.controller = self._new_controller(None)
+        self.controller = self._new_controller(choice)
         self._calls = [
             ModelCall(x.module, self.callers[x.path], None, ()) for x in parts if x.path and x.role == CALLER
         ]
@@ -35,7 +40,7 @@ class Session:
 
     def _new_controller(self, stored: Any) -> Controller | None:
         shared = self.shared
-        if not shared.switches or shared.options.preview:
+        if not (shared.switches or stored is not None) or shared.options.preview:
             return None
         return Controller(self.model, shared.switches, shared.options, shared.warn, stored)
 
@@ -67,7 +72,15 @@ class Session:
             switches.hosted.homes = dict(state["hosted"])
 
     def plan(self) -> ModelPlan:
-        return survey(self.model, self.shared.options, self.regions, self.callers, self.controller)
+        plan = survey(self.model, self.shared.options, self.regions, self.callers)
+        if not (controller := self.controller):
+            return plan
+        fallbacks, forward = controller.fallbacks, vars(self.model).get("forward")
+        is_reached = self._calls[-1] in stand_ins(self.model) or (forward is not None and forward is controller.caller)
+        if controller.skipper and self._calls[-1].installed and not is_reached:
+            fallbacks.append(_REPLACED)
+        parts = [*plan.parts, *([Part("", fallbacks=fallbacks)] if fallbacks else [])]
+        return replace(plan, parts=parts, budget=controller.budget, calibration=controller.result)
 
     def install(self) -> None:
         for stand_in in (*self.regions, *self._calls):

@@ -9,7 +9,6 @@ from torch import nn
 import rewriter
 from rewriter.frontend.glue import Recording
 from rewriter.frontend.split import BLOCK, CALLER, LEFT, split
-from rewriter.lossy.controller import Controller
 from rewriter.options import Options
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import Plan
@@ -27,7 +26,6 @@ def survey(
     options: Options,
     regions: Sequence[Region],
     callers: Mapping[str, Recording],
-    controller: Controller | None = None,
 ) -> ModelPlan:
     present = {id(module) for module in model.modules()}
     reached = [region for region in regions if id(region.module) in present and _is_reached(region)]
@@ -43,12 +41,8 @@ def survey(
         *_strays(split(model, options.regions) if callers or not regions else [("", model, BLOCK)], regions, reached),
     ]
     name, assumptions = type(model).__name__, list(machine.assumptions)
-    if controller and controller.fallback:
-        parts.append(Part("", fallbacks=[controller.fallback]))
-    precision, budget = list(_precision(model, reached)), controller.budget if controller else None
-    return ModelPlan(
-        name, platform.name, machine.chip, versions, assumptions, parts, precision, budget, machine.hardware
-    )
+    precision = list(_precision(model, reached))
+    return ModelPlan(name, platform.name, machine.chip, versions, assumptions, parts, precision, None, machine.hardware)
 
 
 def _precision(model: nn.Module, regions: Sequence[Region]) -> Iterator[LinearPrecision]:

@@ -85,7 +85,7 @@ def test_the_budget_turns_it_off_and_the_choice_is_saved(tmp_path):
     assert "int8" in {dtype for dtype, _ in knobs(model).values()}
     rewriter.save(model, tmp_path / "file")
     loaded = rewriter.load(copy.deepcopy(original), tmp_path / "file", max_compiles=0, strict=True)
-    assert torch.equal(loaded(X), result) and rewriter.report(loaded).budget[0].extra_passes == 2
+    assert torch.equal(loaded(X), result) and rewriter.report(loaded).budget == rewriter.report(model).budget
 
 
 def test_short_calls_say_nothing_of_later_ones():

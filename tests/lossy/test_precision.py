@@ -21,7 +21,7 @@ from typer.testing import CliRunner
 import rewriter
 from rewriter.cli import app
 from rewriter.extend import Kernel
-from rewriter.lossy import budget
+from rewriter.lossy import budget, controller
 from rewriter.ops.quantized import quantized_linear
 
 X = torch.randn(2, 24, 64, generator=torch.Generator().manual_seed(1))
@@ -126,48 +126,69 @@ def test_the_budget_keeps_the_worst_and_costs_no_compile():
     assert len(passes) - 1 == rewriter.report(model).budget[0].extra_passes <= budget.MOST_PASSES + 1
 
 
-def test_a_later_call_tightens_the_choice():
-    original = Stack(3, Lopsided, 64)
+def test_the_first_real_call_decides_for_good():
+    original, passes = Stack(3, Lopsided, 64), []
     original.blocks[0].gain[3], original.blocks[0].layer.weight[:, 3] = 40, 0
     model, quiet = optimized(original, max_error=0.03), X * (torch.arange(64) != 3)
-    assert error(model(quiet), original(quiet)) < 0.03 and not kept(model)
-    assert error(model(X), original(X)) < 0.03 and "blocks.0.layer" in kept(model)
+    assert error(first := model(quiet), original(quiet)) < 0.03 and not kept(model)
+    model.head.register_forward_hook(lambda *_: passes.append(1))
+    for _ in range(12):
+        model(X.repeat(5, 1, 1))
+    assert torch.equal(model(quiet), first) and len(passes) == 13
 
 
-def test_the_budget_follows_a_tiny_warm_up_and_new_weights():
-    original, model = uneven(), optimized(Stack(5, width=64), max_error=0.012)
-    for _ in range(2):
-        model(X[:1, :2])
-    model(X)
-    assert not kept(model)
+def test_new_weights_run_losslessly_until_the_old_ones_are_back():
+    original, model = uneven(), optimized(first := Stack(5, width=64), max_error=0.012)
+    expected = model(X)
     for ours, theirs in zip(model.parameters(), original.parameters(), strict=True):
         ours.data.copy_(theirs)
-    assert error(model(X), original(X)) < 0.012 and "blocks.2.mlp.0" in kept(model)
+    with pytest.warns(rewriter.RewriteWarning, match="not calibrated"):
+        assert error(model(X), original(X)) < 1e-5 and len(kept(model)) == 10
+    assert [note.kind for note in rewriter.report(model).fallbacks] == ["not calibrated"]
+    model.load_state_dict(first.state_dict())
+    assert torch.equal(model(X), expected) and not kept(model) and not rewriter.report(model).fallbacks
 
 
-def test_adapters_and_other_parameters_are_followed():
+def test_adapters_are_not_calibrated_until_the_model_is_optimized_again():
     peft = pytest.importorskip("peft")
-    model = optimized(original := Stack(5, width=64), max_error=0.012)
-    for _ in range(2):  # the next calls are not due for a check
-        model(X)
+    (model := optimized(original := Stack(5, width=64), max_error=0.012))(X)
     for each in (original, model):
         torch.manual_seed(1)
         peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["mlp.0"], init_lora_weights=False), each)
-    assert error(model(X), original(X)) < 0.012 and rewriter.report(model).budget[0].checks == 3
+    with pytest.warns(rewriter.RewriteWarning, match="not calibrated"):
+        assert error(model(X), original(X)) < 1e-5
+    rewriter.optimize(model, backend="eager", precision="int8", max_error=0.012)
+    assert 1e-4 < error(model(X), original(X)) < 0.012
     assert len(dtypes(model)) == 20 and all(("lora_" in name) == (name in kept(model)) for name in dtypes(model))
-    original.blocks[2].norm.weight[3] = 300
-    model.blocks[2].norm.load_state_dict(original.blocks[2].norm.state_dict())
-    assert error(model(X), original(X)) < 0.012 and rewriter.report(model).budget[0].checks == 4
+    model.blocks[2].mlp[0].enable_adapters(False)
+    with pytest.warns(rewriter.RewriteWarning, match="not calibrated"):
+        model(X)
 
 
 def test_calls_with_nothing_to_show_leave_the_choice_to_later_ones():
     straight, warmed = (optimized(original, max_error=0.012) for original in [uneven()] * 2)
     warmed(X * 0)
+    for _ in range(3):
+        warmed(X[:, :1])
     assert torch.equal(warmed(X), straight(X))
-    for _ in range(13):
-        straight(X[:, :1])
-    (found,) = rewriter.report(straight).budget
+    (found,) = rewriter.report(warmed).budget
     assert found.checks == 2 and found.error > 1e-3
+
+
+def test_ranks_make_equally_many_passes_whatever_their_inputs(monkeypatch):
+    monkeypatch.setattr(controller, "has_ranks", lambda: True)
+    real, warmed = (optimized(Stack(width=64), max_error=0.05) for _ in range(2))
+    with pytest.warns(rewriter.RewriteWarning, match="warm-up on constants"):
+        real(X), real(X), warmed(X * 0), warmed(X)
+    assert {rewriter.report(x).budget[0].extra_passes for x in (real, warmed)} == {budget.MOST_PASSES + 1}
+
+
+def test_a_forward_that_is_replaced_before_the_first_call_is_said():
+    model = optimized(Stack(width=64), max_error=0.05)
+    model.forward = lambda x: Stack.forward(model, x)
+    with pytest.warns(rewriter.RewriteWarning, match="add-on has replaced"):
+        model(X)
+    assert {note.kind for note in rewriter.report(model).fallbacks} == {"not calibrated"}
 
 
 def test_weights_that_are_cast_around_each_call_are_not_new_each_time():
@@ -177,8 +198,8 @@ def test_weights_that_are_cast_around_each_call_are_not_new_each_time():
     expected = model(X)
     with pytest.warns(rewriter.RewriteWarning, match="graph"):
         rewriter.optimize(model, backend="eager", precision="int8", max_error=0.05)
-        assert all(0 < error(model(X), expected) < 0.05 for _ in range(4))
-    assert rewriter.report(model).budget[0].checks == 2
+        assert all(1e-4 < error(model(X), expected) < 0.05 for _ in range(4))
+    assert rewriter.report(model).budget[0].checks == 1
 
 
 def test_a_budget_that_nothing_fits_is_said():
@@ -294,12 +315,13 @@ def test_the_budget_needs_only_knobs():
         def known(self):
             return {name: budget.Knob(name, 1, harm) for name, harm in {"a": 0.01, "b": 0.2, "c": 0.02}.items()}
 
-    def error_with(setting):
+    def error_with(settings):
+        (setting,) = settings
         setting.met |= knobs.known().keys()
         return sum(knob.harm**2 for name, knob in knobs.known().items() if setting.is_on(name)) ** 0.5
 
     knobs = Harms(True)
-    assert budget.fit(knobs, 0.05, error_with, True) == (pytest.approx(0.0224, 0.01), 3, 2)
+    assert budget.fit([knobs], 0.04, error_with) == (pytest.approx(0.0224, 0.01), 3, 2)
     assert (knobs.confirmed, list(knobs.off)) == ({"a", "c"}, ["b"])
 
 
@@ -312,8 +334,10 @@ def test_the_choice_is_cached_saved_and_copied(monkeypatch, tmp_path):
     again.append(rewriter.load(copy.deepcopy(original), tmp_path / "saved"))
     assert dtypes(again[-1]) == dtypes(model)
     for other in again:
+        passes = []
+        other.head.register_forward_hook(lambda *_, passes=passes: passes.append(1))
         assert torch.equal(other(X), result) and kept(other) == kept(model) != {}
-        assert rewriter.report(other).budget[0].extra_passes == 2
+        assert len(passes) == (3 if other is again[0] else 1)  # only the cache's choice is checked
         monkeypatch.setenv("REWRITER_CACHE_GRAPHS", "0")
 
 

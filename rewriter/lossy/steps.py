@@ -1,0 +1,224 @@
+"""Skips steps: a request follows a calibrated script, in which some calls' outputs are forecast from earlier ones.
+
+A request is one run of the sampling loop, and its state lives in that loop's frame. So it ends with the request,
+however that ends, and no thread or later request can reach it.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rewriter._torch import pytree
+from rewriter.cache.disk import digest
+from rewriter.plan.fallback import Fallback, Kind
+
+_STATE = "__rewriter_request__"  # among the frame's locals
+_PLAIN = (type(None), bool, int, float, str)
+Inputs = dict[str, Any]  # a call's arguments, flattened, by path
+
+
+class Line(NamedTuple):
+    """One call of a denoiser."""
+
+    component: str
+    time: float
+    output: str  # its shapes, but for the batch
+    sources: tuple[tuple[int, float], ...] = ()  # the earlier calls that forecast it, with their weights
+
+
+@dataclass(frozen=True)
+class Script:
+    """One kind of request."""
+
+    loop: str  # the function that makes the calls
+    settings: dict[str, Any]
+    clocks: dict[str, str]  # by component: the input that holds the timestep
+    moving: dict[str, list[str]]  # and those that differ at each step; the others say which branch a call is
+    lines: list[Line]
+
+    @classmethod
+    def of(cls, stored: Mapping[str, Any]) -> "Script":
+        lines = [Line(*line[:3], tuple(map(tuple, line[3]))) for line in stored["lines"]]  # type: ignore[call-arg]
+        return cls(**{**stored, "lines": lines})
+
+
+class _Kept(NamedTuple):
+    conditions: Inputs
+    leaves: list[Any]
+    structure: Any
+
+
+@dataclass
+class _Request:
+    scripts: Sequence[Script]  # those that it has followed so far
+    calls: int = 0
+    kept: dict[int, _Kept] = field(default_factory=dict)
+    checked: set[str] = field(default_factory=set)
+
+
+class _Departure(Exception):
+    """The request is of no calibrated kind."""
+
+
+class Skipper:
+    """One denoiser's part in the scripts."""
+
+    def __init__(
+        self,
+        component: str,
+        scripts: Sequence[Script],
+        obstacle: Callable[[], str | None],
+        tell: Callable[[Fallback], None],
+    ) -> None:
+        self._component, self._scripts, self._obstacle, self._tell = component, scripts, obstacle, tell
+        self._loops, self._key = {script.loop for script in scripts}, f"{_STATE}{digest(repr(scripts))}"
+        self.calls: Counter[str] = Counter()
+
+    def call(self, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        if (frame := next((x for x in frames() if place(x) in self._loops), None)) is None:
+            self._depart(_Request(()), f"it was not called from {min(self._loops)}")
+            return self._computed(run)
+        inputs, request = inputs_of(args, kwargs), frame.f_locals.setdefault(self._key, new := _Request(()))
+        try:
+            if request is new:
+                request.scripts = self._scripts_for(frame)
+            if request.scripts and (sources := self._advance(request, inputs)):
+                result = _forecast(request, sources, self._conditions(request, inputs))
+                self.calls["forecast"] += 1
+                return result
+        except _Departure as departure:
+            self._depart(request, str(departure))
+        if not request.scripts:
+            return self._computed(run)
+        conditions = pytree.tree_map_only(Tensor, torch.clone, self._conditions(request, inputs))
+        self._keep(request, conditions, output := self._computed(run))
+        return output
+
+    def _computed(self, run: Callable[[], Any]) -> Any:
+        self.calls["computed"] += 1
+        return run()
+
+    def _scripts_for(self, frame: FrameType) -> list[Script]:
+        alike = [script for script in self._scripts if script.loop == place(frame)]
+        found = [settings_of(frame, script.settings) for script in alike]
+        if fitting := [script for script, settings in zip(alike, found, strict=True) if script.settings == settings]:
+            return fitting
+        then, now = alike[0].settings, found[0]
+        name = next(name for name in (*then, *now) if then.get(name) != now.get(name))
+        raise _Departure(f"its {name} is {now.get(name)}, not {then.get(name)}")
+
+    def _advance(self, request: _Request, inputs: Inputs) -> Sequence[tuple[int, float]]:
+        """This call's sources, if it is to be forecast."""
+        name, index = self._component, request.calls
+        if name not in request.checked and (obstacle := self._obstacle()):
+            raise _Departure(obstacle)
+        request.checked.add(name)
+        request.calls += 1
+        request.scripts = [
+            script
+            for script in request.scripts
+            if index < len(script.lines)
+            and script.lines[index][:2] == (name, time_of(inputs.get(script.clocks.get(name, ""))))
+        ]
+        if not request.scripts:
+            raise _Departure(f"its steps or its guidance differ, from call {index + 1} on")
+        needed = {source for script in request.scripts for line in script.lines[index:] for source, _ in line.sources}
+        request.kept = {source: kept for source, kept in request.kept.items() if source in needed}
+        sources, *others = {script.lines[index].sources for script in request.scripts}
+        return () if others else sources
+
+    def _conditions(self, request: _Request, inputs: Inputs) -> Inputs:
+        moving = request.scripts[0].moving[self._component]
+        return {path: getattr(x, "shape", None) if path in moving else x for path, x in inputs.items()}
+
+    def _keep(self, request: _Request, conditions: Inputs, output: Any) -> None:
+        index, (leaves, structure) = request.calls - 1, pytree.tree_flatten(output)
+        request.scripts = [script for script in request.scripts if script.lines[index].output == shapes_of(leaves)]
+        if not request.scripts:
+            self._depart(request, "it has another size")
+        elif any(index in dict(line.sources) for script in request.scripts for line in script.lines[index:]):
+            request.kept[index] = _Kept(conditions, pytree.tree_map_only(Tensor, torch.clone, leaves), structure)
+
+    def _depart(self, request: _Request, why: str) -> None:
+        request.scripts, request.kept = (), {}
+        self._tell(Fallback(Kind.UNCALIBRATED, f"a kind of request is not calibrated, so it runs every step: {why}"))
+
+
+def _forecast(request: _Request, sources: Sequence[tuple[int, float]], conditions: Inputs) -> Any:
+    earlier = [request.kept[index] for index, _ in sources]
+    for kept in earlier:
+        for path in kept.conditions.keys() | conditions.keys():
+            if not _is_same(kept.conditions.get(path), conditions.get(path)):
+                raise _Departure(f"its input {path} has changed part-way")
+
+    def blended(*leaves: Any) -> Any:
+        if not isinstance(last := leaves[-1], Tensor):
+            return last
+        wide = torch.promote_types(last.dtype, torch.float32)
+        return sum(x.to(wide) * weight for x, (_, weight) in zip(leaves, sources, strict=True)).to(last.dtype)  # type: ignore[union-attr]
+
+    return pytree.tree_unflatten(list(map(blended, *(kept.leaves for kept in earlier))), earlier[-1].structure)
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.device == b.device and torch.equal(a, b)
+    return a is b or (type(a) is type(b) and isinstance(a, (*_PLAIN, torch.Size)) and a == b)
+
+
+def frames() -> Iterator[FrameType]:
+    """From the innermost outwards."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def place(frame: FrameType) -> str:
+    """Without its folder, which differs between machines."""
+    return f"{frame.f_code.co_name} in {PurePath(frame.f_code.co_filename).name}"
+
+
+def settings_of(frame: FrameType, also: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """What changes a forecast's harm and does not show in the calls: the scheduler, and floats such as the guidance.
+
+    Integers are left out, since they count samples or are seeds.
+    """
+    code, values = frame.f_code, frame.f_locals
+    arguments = {name: values.get(name) for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]}
+    found: dict[str, Any] = {
+        name: x for name, x in arguments.items() if type(x) is float or (type(x) is int and name in (also or ()))
+    }
+    if (scheduler := getattr(values.get("self"), "scheduler", None)) is not None:
+        steps = getattr(scheduler, "timesteps", None)
+        found |= {"scheduler": type(scheduler).__name__, "count of steps": None if steps is None else len(steps)}
+    return found
+
+
+def inputs_of(args: Any, kwargs: Any) -> Inputs:
+    named = {**{f"#{index}": x for index, x in enumerate(args)}, **kwargs}
+    flat = ((name, pytree.tree_flatten_with_path(x)[0]) for name, x in named.items())
+    return {name + pytree.keystr(path): leaf for name, leaves in flat for path, leaf in leaves}
+
+
+def time_of(x: Any) -> float | None:
+    """None for what cannot be a timestep. One for each token may be zero where a picture is given."""
+    if isinstance(x, Tensor) and x.numel() and x.dtype != torch.bool and not x.is_complex():
+        least, most = (x := x.detach().cpu()).min(), x.max()
+        return float(most) if bool(((x == least) | (x == most)).all()) else None
+    return float(x) if isinstance(x, int | float) and not isinstance(x, bool) else None
+
+
+def shapes_of(leaves: Sequence[Any]) -> str:
+    """Empty for an output that cannot be forecast."""
+    tensors = [x for x in leaves if not isinstance(x, _PLAIN)]
+    if not tensors or not all(isinstance(x, Tensor) and x.is_floating_point() for x in tensors):
+        return ""
+    return repr([list(x.shape[1:]) for x in tensors])
