@@ -207,7 +207,7 @@ class Controller:
         assert self.knobs
         kind = min((x.shape for x in tensors if x.dim() > 1), key=torch.Size.numel, default=None)
         is_real = kind not in self._idle and not _is_constant(tensors)
-        if self._options.is_for_real and (is_real or has_ranks()):  # every rank must call its collectives equally often
+        if is_real or has_ranks():  # every rank must call its collectives equally often
             if not self._decide(self.knobs, earlier, rehearse, is_real) and not has_ranks():
                 self._idle.add(kind)
             else:

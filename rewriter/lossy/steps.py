@@ -136,7 +136,7 @@ class Skipper:
 
     def _conditions(self, request: _Request, inputs: Inputs) -> Inputs:
         moving = request.scripts[0].moving[self._component]
-        return {path: getattr(x, "shape", None) if path in moving else x for path, x in inputs.items()}
+        return {path: str(getattr(x, "shape", "")) if path in moving else x for path, x in inputs.items()}
 
     def _keep(self, request: _Request, conditions: Inputs, output: Any) -> None:
         index, (leaves, structure) = request.calls - 1, pytree.tree_flatten(output)
@@ -170,7 +170,7 @@ def _forecast(request: _Request, sources: Sequence[tuple[int, float]], condition
 def _is_same(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return a.device == b.device and torch.equal(a, b)
-    return a is b or (type(a) is type(b) and isinstance(a, (*_PLAIN, torch.Size)) and a == b)
+    return a is b or (type(a) is type(b) and isinstance(a, _PLAIN) and a == b)
 
 
 def frames() -> Iterator[FrameType]:

@@ -84,7 +84,9 @@ class Calibrator:
             speed_up=speed_ups[name],
             speed_up_over_original=speed_ups[name] / speed_ups[AS_WRITTEN],
             techniques=techniques,
-            trials=[Point(name, error, self._relative(seconds)) for name, error, seconds in self._trials],
+            trials=[
+                Point(name, error, self._relative(seconds)) for name, error, seconds in self._trials if error < math.inf
+            ],
             runs=self._requests.runs,
             most_runs=most_runs(len(outputs), bool(self._knobs), skips),
         )
@@ -140,6 +142,8 @@ class Calibrator:
         for index in self._order:
             errors[index] = self._requests.run(index, variant).error(self._requests.exact[index])
             seconds[index] = self._requests.seconds
+            if variant.departures:  # it has run every step, so its error says nothing
+                errors[index], self._remarks[STEPS] = math.inf, f"request {index} makes other calls each time"
             if errors[index] > self._target and not is_complete:
                 break
         self._order.sort(key=lambda index: -errors.get(index, 0))

@@ -18,6 +18,7 @@ from rewriter.lossy.schedule import Recorder
 from rewriter.lossy.steps import Script, Skipper
 from rewriter.numerics.outputs import Output
 from rewriter.numerics.snapshot import Generator, Snapshot, global_generators
+from rewriter.plan.fallback import Fallback
 from rewriter.runtime.region import running_as_written
 
 
@@ -32,8 +33,9 @@ class Variant:
 
     def __post_init__(self) -> None:
         self._estimated: set[Controller] = set()
+        self.departures: list[Fallback] = []  # of requests that did not repeat their calls
         self.skippers = {
-            controller: Skipper(name, self.scripts, lambda: None, lambda _: None)
+            controller: Skipper(name, self.scripts, lambda: None, self.departures.append)
             for controller, name in self.names.items()
             if self.scripts and is_denoiser(name)
         }
