@@ -21,7 +21,7 @@ from rewriter.reports.benchmark import ratios
 from rewriter.timing.hardware import hardware
 from rewriter.timing.race import race
 
-STEPS, FEWER, SEEN = 50, (25, 20, 10), range(4)
+STEPS, FEWER, SEEN = 50, (25, 14, 10), range(4)
 LOSSLESS = "lossless", STEPS
 Way = tuple[tuple[str, float], Any, int]  # its family and setting, its pipeline and its steps
 Points = dict[str, list[tuple[float, float]]]
@@ -29,11 +29,8 @@ COLORS = ("#1c5fd0", "#8d99aa", "#237a3b", "#c2410c", "#9c2bb0")
 
 
 def ddpm() -> Any:
-    """With trailing timesteps, so that fewer steps start from the same noise level."""
     pipe = diffusers.DDIMPipeline.from_pretrained("google/ddpm-cifar10-32")
-    pipe.scheduler = diffusers.DDIMScheduler.from_config(
-        pipe.scheduler.config, clip_sample=False, timestep_spacing="trailing"
-    )
+    pipe.scheduler = diffusers.DDIMScheduler.from_config(pipe.scheduler.config, clip_sample=False)
     return pipe
 
 
@@ -65,7 +62,7 @@ def ways(make: Callable[[], Any], request: Callable[..., dict[str, Any]], budget
     solver.scheduler = _Solver(**flow) if is_a_flow else _Solver.from_config(plain.scheduler.config)
     for name, pipe in {"fewer steps": plain, "DPM-Solver++ 2M": solver}.items():
         yield from (((name, steps), pipe, steps) for steps in FEWER)
-    for threshold in (0.05, 0.1, 0.2, 0.4) if is_a_flow else ():  # the caches take no UNet
+    for threshold in (0.05, 0.15, 0.4) if is_a_flow else ():  # the caches take no UNet
         import cache_dit
 
         (pipe := lossless()).transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold))
@@ -96,8 +93,7 @@ def measure(
     outputs, runs, unseen = {}, {}, list(range(100, 100 + args.seeds))
     run("exact", quiet(), STEPS, unseen)
     for name, pipe, steps in ways(quiet, request, args.budgets):
-        if name[0] != "calibrate":
-            run(name, pipe, 2, unseen)  # which traces
+        run(name, pipe, steps if name[0] == "calibrate" else 2, unseen)  # which traces
         runs[name] = partial(run, name, pipe, steps, unseen)
     times, points = race(runs, torch.device("cpu"), args.rounds), Points()
     for name in runs:

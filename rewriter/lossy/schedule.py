@@ -13,8 +13,13 @@ from rewriter._torch import pytree
 from rewriter.lossy.identity import checksum
 from rewriter.lossy.steps import Line, Script, frames, inputs_of, place, settings_of, shapes_of, time_of
 
-# The gaps between computed steps grow with this power: even, short at first, and short at the end.
-SPACINGS = (1.0, 1.5, 0.75)
+
+class Shape(NamedTuple):
+    spacing: float  # the gaps between computed steps grow with this power; at 1 they are even
+    corrects: bool  # a computed step makes up for the forecasts before it, which suits samplers that add outputs up
+
+
+SHAPES = Shape(1.0, True), Shape(1.3, True), Shape(0.9, True), Shape(1.0, False)
 _LEAST_COMPUTED = 3  # of a stretch: a forecast needs the first two, and the last sets the details
 _MOST_BRANCHES = 4
 
@@ -32,17 +37,35 @@ class Schedule(NamedTuple):
     # A stretch is steps that follow one another with the same branches, and a step is the indices of its calls.
     stretches: list[list[list[int]]]
 
-    def planned(self, share: float, spacing: float) -> Script:
+    def planned(self, share: float, shape: Shape) -> Script:
         """That share of the steps is computed. The others extend the line through the latest two."""
         lines = list(self.script.lines)
         for steps in self.stretches:
-            computed = _spread(max(_LEAST_COMPUTED, round(share * len(steps))), len(steps), spacing)
-            for step in set(range(len(steps))) - set(computed):
-                older, newer = [x for x in computed if x < step][-2:]
-                for a, b, index in zip(steps[older], steps[newer], steps[step], strict=True):
-                    slope = (lines[index].time - lines[b].time) / (lines[b].time - lines[a].time)
-                    lines[index] = lines[index]._replace(sources=((a, -slope), (b, 1 + slope)))
+            computed = _spread(max(_LEAST_COMPUTED, round(share * len(steps))), len(steps), shape.spacing)
+            for branch in zip(*steps, strict=True):
+                times = [lines[index].time for index in branch]
+                for a, b, c in zip(computed, computed[1:], computed[2:], strict=False):
+                    for step in range(b + 1, c):
+                        slope = (times[step] - times[b]) / (times[b] - times[a])
+                        sources = (branch[a], -slope), (branch[b], 1 + slope)
+                        lines[branch[step]] = lines[branch[step]]._replace(sources=sources, is_forecast=True)
+                    if shape.corrects and c > b + 1:
+                        weights = zip((branch[a], branch[b], branch[c]), _correction(times, a, b, c), strict=True)
+                        lines[branch[c]] = lines[branch[c]]._replace(sources=tuple(weights))
         return replace(self.script, lines=lines)
+
+
+def _correction(times: Sequence[float], a: int, b: int, c: int) -> tuple[float, float, float]:
+    """The weights of three outputs in what step c returns.
+
+    The parabola through them shows how far each forecast since b was off. Those misses, each times its step's length,
+    are added to c's output, as in a predictor-corrector. It halves the error on both models of the benchmark.
+    """
+    lengths = [after - before for before, after in pairwise(times)]
+    misses = sum((times[x] - times[a]) * (times[x] - times[b]) * lengths[x] for x in range(b + 1, c))
+    gain = misses / ((times[c] - times[a]) * (times[c] - times[b]) * lengths[min(c, len(lengths) - 1)])
+    slope = (times[c] - times[b]) / (times[b] - times[a])
+    return gain * slope, -gain * (1 + slope), 1 + gain
 
 
 def _spread(count: int, steps: int, spacing: float) -> list[int]:

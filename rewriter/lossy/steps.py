@@ -21,6 +21,7 @@ from rewriter.plan.fallback import Fallback, Kind
 
 _STATE = "__rewriter_request__"  # among the frame's locals
 _PLAIN = (type(None), bool, int, float, str)
+Sources = tuple[tuple[int, float], ...]  # calls, each with its weight
 Inputs = dict[str, Any]  # a call's arguments, flattened, by path
 
 
@@ -30,7 +31,8 @@ class Line(NamedTuple):
     component: str
     time: float
     output: str  # its shapes, but for the batch
-    sources: tuple[tuple[int, float], ...] = ()  # the earlier calls that forecast it, with their weights
+    sources: Sources = ()  # what it returns is their sum; with none it returns its own output
+    is_forecast: bool = False  # else it is computed, and is among any sources
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Script:
 
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> "Script":
-        lines = [Line(*line[:3], tuple(map(tuple, line[3]))) for line in stored["lines"]]  # type: ignore[call-arg]
+        lines = [Line._make((*x[:3], tuple(map(tuple, x[3])), x[4])) for x in stored["lines"]]
         return cls(**{**stored, "lines": lines})
 
 
@@ -89,17 +91,23 @@ class Skipper:
         try:
             if request is new:
                 request.scripts = self._scripts_for(frame)
-            if request.scripts and (sources := self._advance(request, inputs)):
-                result = _forecast(request, sources, self._conditions(request, inputs))
-                self.calls["forecast"] += 1
-                return result
+            line = self._advance(request, inputs) if request.scripts else None
+            conditions = self._conditions(request, inputs) if line else {}
+            for source in request.kept.keys() & dict(line.sources if line else ()):
+                _require_the_same(request.kept[source].conditions, conditions)
         except _Departure as departure:
             self._depart(request, str(departure))
-        if not request.scripts:
+            line = None
+        if not line:
             return self._computed(run)
-        conditions = pytree.tree_map_only(Tensor, torch.clone, self._conditions(request, inputs))
-        self._keep(request, conditions, output := self._computed(run))
-        return output
+        if line.is_forecast:
+            self.calls["forecast"] += 1
+        else:
+            conditions = pytree.tree_map_only(Tensor, torch.clone, conditions)
+            self._keep(request, conditions, output := self._computed(run))
+            if not (line.sources and request.scripts):
+                return output
+        return _blended(request, line.sources)
 
     def _computed(self, run: Callable[[], Any]) -> Any:
         self.calls["computed"] += 1
@@ -114,8 +122,8 @@ class Skipper:
         name = next(name for name in (*then, *now) if then.get(name) != now.get(name))
         raise _Departure(f"its {name} is {now.get(name)}, not {then.get(name)}")
 
-    def _advance(self, request: _Request, inputs: Inputs) -> Sequence[tuple[int, float]]:
-        """This call's sources, if it is to be forecast."""
+    def _advance(self, request: _Request, inputs: Inputs) -> Line:
+        """What this call is to do. Where the scripts disagree, it is simply computed."""
         name, index = self._component, request.calls
         if name not in request.checked and (obstacle := self._obstacle()):
             raise _Departure(obstacle)
@@ -131,8 +139,8 @@ class Skipper:
             raise _Departure(f"its steps or its guidance differ, from call {index + 1} on")
         needed = {source for script in request.scripts for line in script.lines[index:] for source, _ in line.sources}
         request.kept = {source: kept for source, kept in request.kept.items() if source in needed}
-        sources, *others = {script.lines[index].sources for script in request.scripts}
-        return () if others else sources
+        line, *others = (script.lines[index] for script in request.scripts)
+        return line if all(x.sources == line.sources for x in others) else Line(*line[:3])
 
     def _conditions(self, request: _Request, inputs: Inputs) -> Inputs:
         moving = request.scripts[0].moving[self._component]
@@ -151,12 +159,14 @@ class Skipper:
         self._tell(Fallback(Kind.UNCALIBRATED, f"a kind of request is not calibrated, so it runs every step: {why}"))
 
 
-def _forecast(request: _Request, sources: Sequence[tuple[int, float]], conditions: Inputs) -> Any:
+def _require_the_same(then: Inputs, conditions: Inputs) -> None:
+    for path in then.keys() | conditions.keys():
+        if not _is_same(then.get(path), conditions.get(path)):
+            raise _Departure(f"its input {path} has changed part-way")
+
+
+def _blended(request: _Request, sources: Sources) -> Any:
     earlier = [request.kept[index] for index, _ in sources]
-    for kept in earlier:
-        for path in kept.conditions.keys() | conditions.keys():
-            if not _is_same(kept.conditions.get(path), conditions.get(path)):
-                raise _Departure(f"its input {path} has changed part-way")
 
     def blended(*leaves: Any) -> Any:
         if not isinstance(last := leaves[-1], Tensor):

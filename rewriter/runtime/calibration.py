@@ -11,7 +11,7 @@ from rewriter.frontend.components import is_denoiser
 from rewriter.lossy import budget
 from rewriter.lossy.budget import Setting
 from rewriter.lossy.controller import Calibrated, Controller, has_ranks
-from rewriter.lossy.schedule import SPACINGS, Recorder, Schedule
+from rewriter.lossy.schedule import SHAPES, Recorder, Schedule
 from rewriter.lossy.steps import Script
 from rewriter.numerics.outputs import Output
 from rewriter.plan.calibration import Calibration, Point, RequestResult
@@ -21,13 +21,13 @@ from rewriter.timing.race import race, winner
 
 AS_WRITTEN, LOSSLESS, STEPS, BOTH = "as written", "lossless", "skipped steps", "both"
 _BISECTIONS = 6
-_FIRST_SHARE = 0.4  # of the steps; the spacings are compared there
+_FIRST_SHARE = 0.4  # of the steps; the shapes are compared there
 _ROUNDS, _MARGIN = 2, 1.03
 _NO_FIT = "it does not fit the budget"
 
 
 def most_runs(requests: int, has_knobs: bool, skips: bool) -> int:
-    passes = 4 + budget.MOST_PASSES * has_knobs + (len(SPACINGS) + _BISECTIONS * (1 + has_knobs)) * skips
+    passes = 4 + budget.MOST_PASSES * has_knobs + (len(SHAPES) + _BISECTIONS * (1 + has_knobs)) * skips
     return passes * requests + _ROUNDS * (2 + has_knobs + skips + (has_knobs and skips))
 
 
@@ -48,7 +48,7 @@ class Calibrator:
         self._target = max_error * min(budget.MARGIN, len(requests) / (len(requests) + 1))
         self._order = list(range(len(requests)))  # the worst first, since a trial ends at the first that fails
         self._schedules: dict[int, Schedule] = {}
-        self._spacing = SPACINGS[0]
+        self._shape = SHAPES[0]
         self._trials: list[tuple[str, float, dict[int, float]]] = []  # each with its error and its requests' seconds
         self._remarks: dict[str, str] = {}  # why a technique is not used
         self._seconds: dict[int, float] = {}  # of each request on the lossless path
@@ -59,9 +59,7 @@ class Calibrator:
         if is_spent := lossless.error > self._target:
             why = f"the lossless path's roundings alone give an error of {lossless.error:.2g}"
             self._remarks = dict.fromkeys([STEPS, self._precision], why)
-        skipping = (
-            self._fewest_steps(lossless, self._choose_spacing()) if self._schedules and not is_spent else lossless
-        )
+        skipping = self._fewest_steps(lossless, self._choose_shape()) if self._schedules and not is_spent else lossless
         if skipping.share < 1:
             choices[STEPS] = skipping
         if self._knobs and not is_spent:
@@ -101,8 +99,8 @@ class Calibrator:
 
     def _result(self, index: int, output: Output, chosen: _Choice) -> RequestResult:
         exact, schedule = self._requests.exact[index], self._schedules.get(index)
-        lines = schedule.planned(chosen.share, self._spacing).lines if schedule else []
-        return RequestResult(output.error(exact), output.psnr(exact), len(lines), sum(bool(x.sources) for x in lines))
+        lines = schedule.planned(chosen.share, self._shape).lines if schedule else []
+        return RequestResult(output.error(exact), output.psnr(exact), len(lines), sum(x.is_forecast for x in lines))
 
     def _relative(self, seconds: Mapping[int, float]) -> float:
         return sum(self._seconds[index] for index in seconds) / sum(seconds.values())
@@ -130,7 +128,7 @@ class Calibrator:
         return error
 
     def _scripts(self, share: float) -> list[Script]:
-        planned = (schedule.planned(share, self._spacing) for schedule in self._schedules.values() if share < 1)
+        planned = (schedule.planned(share, self._shape) for schedule in self._schedules.values() if share < 1)
         return list({repr(script): script for script in planned}.values())
 
     def _variant(self, choice: _Choice) -> Variant:
@@ -160,13 +158,13 @@ class Calibrator:
     def _steps(self) -> int:
         return max(len(stretch) for schedule in self._schedules.values() for stretch in schedule.stretches)
 
-    def _choose_spacing(self) -> _Choice:
+    def _choose_shape(self) -> _Choice:
         """An error in one step says little about the picture, so the final outputs decide this too."""
         found = {}
-        for self._spacing in SPACINGS:
-            found[self._spacing] = self._try(False, round(_FIRST_SHARE * self._steps) / self._steps, True)
-        self._spacing = min(found, key=lambda spacing: found[spacing].error)
-        return found[self._spacing]
+        for self._shape in SHAPES:
+            found[self._shape] = self._try(False, round(_FIRST_SHARE * self._steps) / self._steps, True)
+        self._shape = min(found, key=lambda shape: found[shape].error)
+        return found[self._shape]
 
     def _fewest_steps(self, best: _Choice, known: _Choice) -> _Choice:
         """Bisects the count of computed steps. `best` computes all of them."""
