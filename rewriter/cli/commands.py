@@ -72,8 +72,9 @@ def show_matches(
         with _loaded(source, flags, progress, debug) as (loaded, options):
             report = rewriter.find_matches(loaded.model, loaded.args, loaded.kwargs, **options)
         with blaming(str(expect)):
-            lost = losses(earlier, report.to_dict())
-    show(report.to_dict() if as_json else [*_origin(loaded), *report.parts(verbose)])
+            lost = losses(earlier, data := report.to_dict())
+    data["assumptions"] += loaded.assumptions
+    show(data if as_json else [*_origin(loaded), *report.parts(verbose)])
     for loss in lost:
         complain(str(loss))
     raise typer.Exit(1 if lost else 0)

@@ -64,6 +64,14 @@ def test_a_diffusers_folder_for_a_chip_whose_packages_are_missing(monkeypatch):
     assert all(site["declined"]["npu_rms_norm"] for site in norms)  # this chip has no bf16
 
 
+def test_the_json_tells_of_a_quantization_config():
+    qwen.tiny(blocks=1).save_config("pipe")
+    config = json.loads((file := Path("pipe/config.json")).read_text())
+    file.write_text(json.dumps(config | {"quantization_config": {"quant_method": "torchao"}}))
+    [assumption] = matches("pipe", "--size", "64x64")["assumptions"]
+    assert "quantization_config (torchao) is not applied" in assumption
+
+
 def test_dtype_batch_and_padding_reach_the_model():
     qwen.tiny(blocks=1).save_config("pipe/transformer_2")
     options = ["--module", "transformer_2", "--size", "64x64", "--dtype", "float16", "--batch", "2", "--padded"]

@@ -266,6 +266,8 @@ HEADS = {"num_layers": 1, "num_attention_heads": 2, "attention_head_dim": 16}
 QWEN = {"_class_name": "QwenImageTransformer2DModel", "axes_dims_rope": [4, 6, 6], **HEADS}
 FLUX = {"_class_name": "FluxTransformer2DModel", "axes_dims_rope": [4, 6, 6], "num_single_layers": 1, **HEADS}
 WAN = {"_class_name": "WanTransformer3DModel", **HEADS}
+WANS_OWN = {"_class_name": "WanModel", "_diffusers_version": "0.30.0", "dim": 32, "in_dim": 16, "num_heads": 2}
+EASY_ANIMATE = {"_class_name": "EasyAnimateTransformer3DModel", "out_channels": 16, "patch_size": 2, **HEADS}
 Z_IMAGE = {"_class_name": "ZImageTransformer2DModel", "n_layers": 1, "n_refiner_layers": 1}
 SDXL = {
     "_class_name": "UNet2DConditionModel",
@@ -312,6 +314,45 @@ def test_a_diffusers_folder_gets_inputs_that_its_model_takes(config, shape):
     assert {(x.device.type, x.dtype) for x in subject.model.parameters()} == {("meta", torch.bfloat16)}
     [output] = pytree.tree_leaves(subject.model(**subject.kwargs))
     assert output.shape == shape
+
+
+@pytest.mark.parametrize(
+    ("channels", "further"), [(16, {}), (33, {"inpaint_latents": 17}), (48, {"control_latents": 32})]
+)
+def test_easyanimate_gets_further_channels_as_its_pipelines_give_them(channels, further):
+    subject = rewriter.load_model(folder(EASY_ANIMATE | {"in_channels": channels}), size="128x128", frames=5)
+    assert {name: x.shape[1] for name, x in subject.kwargs.items() if x.ndim == 5} == {"hidden_states": 16, **further}
+    assert subject.model(**subject.kwargs).sample.shape == (1, 16, 2, 16, 16)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (WANS_OWN, "in Wan's own format.* -Diffusers"),
+        ({"_class_name": "WanModel"}, "in Wan's own format"),
+        (WANS_OWN | {"_class_name": "VaceWanModel", "_diffusers_version": "9.0.0"}, "in Wan's own format"),
+        (WANS_OWN | {"_class_name": "WanTransformer3DModel"}, "in Wan's own format"),
+        ({"_class_name": "OwnDiT", "_diffusers_version": "0.9.0.dev0"}, "likely in the model's own code"),
+    ],
+)
+def test_a_config_of_the_model_s_own_code_gets_no_advice_to_upgrade(config, cause):
+    with pytest.raises(rewriter.RewriteError, match=cause) as caught:
+        rewriter.load_model(folder(config, inside=""))
+    assert "upgrade" not in str(caught.value) and "give a script" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"quant_method": "bitsandbytes"}, "quantization_config (bitsandbytes) is not applied"),
+        ({"load_in_4bit": True}, "quantization_config is not applied"),
+        ("nf4", "quantization_config is not applied"),
+        (None, ""),
+    ],
+)
+def test_a_quantization_config_is_said_to_be_left_out(settings, words):
+    subject = rewriter.load_model(folder(FLUX | {"quantization_config": settings}))
+    assert words in subject.origin and ("quantiz" in subject.origin) == bool(subject.assumptions) == bool(words)
 
 
 @pytest.mark.parametrize("source", ["pipe", "pipe/config.json"])
@@ -376,6 +417,7 @@ def test_a_hub_id_that_cannot_be_fetched_says_why(error, cause, monkeypatch):
         ({"_class_name": "AutoencoderKL"}, "", {}, "AutoencoderKL cannot be previewed .*; write a model file"),
         ({"_class_name": "Lumina2Transformer2DModel"}, "", {}, "reads the values .*; write a model file"),
         ({"_class_name": "NextYearsModel"}, "", {}, "has no NextYearsModel; upgrade it"),
+        ({"_class_name": "NextYearsModel", "_diffusers_version": "0.100.0"}, "", {}, "upgrade it"),
         (QWEN, "vae", {}, "no config.json, either of its own or in transformer/, unet/"),
         (QWEN, "unet", {"module": "transformer"}, "no transformer/config.json; --module takes unet"),
         (QWEN, "", {"size": "1024"}, "--size takes WIDTHxHEIGHT"),

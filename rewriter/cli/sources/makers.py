@@ -99,6 +99,18 @@ def lumina_rope(call: Call) -> Tensor:
     return torch.polar(torch.ones_like(angles), angles)
 
 
+def inpaint_latents(call: Call) -> Tensor | None:
+    """A mask and a masked video, as in EasyAnimate's 33 channels."""
+    extra = call.setting("in_channels") - call.setting("out_channels")
+    return call.latents(C=extra) if extra > 0 and extra % call.setting("out_channels") else None
+
+
+def control_latents(call: Call) -> Tensor | None:
+    """Whole videos, as in EasyAnimate's 48 channels."""
+    extra = call.setting("in_channels") - call.setting("out_channels")
+    return call.latents(C=extra) if extra > 0 and not extra % call.setting("out_channels") else None
+
+
 def kandinsky_latents(call: Call) -> Tensor:
     """A conditioning latent and its mask may follow the noisy one."""
     return call.latents(C=2 * call.setting("channels") + 1) if call.option("visual_cond") else call.latents()

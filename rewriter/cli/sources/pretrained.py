@@ -1,5 +1,8 @@
 """Builds a diffusers denoiser on the meta device from its config alone, so that no weights are read."""
 
+import inspect
+import re
+from collections.abc import Mapping
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -14,6 +17,8 @@ from rewriter.cli.sources.loaded_model import LoadedModel
 from rewriter.cli.sources.request import Request
 from rewriter.errors import RewriteError, summary
 
+_WAN_KEYS = ("dim", "in_dim", "num_heads")
+
 
 def load(source: str, component: str | None, request: Request) -> LoadedModel:
     try:
@@ -24,7 +29,7 @@ def load(source: str, component: str | None, request: Request) -> LoadedModel:
     label = f"{component}/{CONFIG}".lstrip("/")
     config = read_config(file, label)
     kind = config["_class_name"]
-    model_class = _class_named(kind, diffusers)
+    model_class = _class_of(config, label, diffusers)
     if reason := _refusal(model_class, request):
         raise RewriteError(f"{kind} cannot be previewed from a config: {reason}; {WRITE_A_MODEL_FILE}")
     if fault := next(mistyped(config, model_class, strictly=False), None):
@@ -44,14 +49,42 @@ def load(source: str, component: str | None, request: Request) -> LoadedModel:
     origin = f"Built {type(model).__name__} without weights, with inputs for {sizes}"
     if others:
         origin += f". That is {component or 'its own model'}; --module also takes {', '.join(others)}"
-    return LoadedModel(model, (), inputs, files=[file.absolute()], origin=origin)
+    assumptions = _unquantized(config, request)
+    origin = ". Note: ".join([origin, *assumptions])
+    return LoadedModel(model, (), inputs, files=[file.absolute()], origin=origin, assumptions=assumptions)
 
 
-def _class_named(kind: str, diffusers: ModuleType) -> Any:
+def _class_of(config: Mapping[str, Any], label: str, diffusers: ModuleType) -> Any:
+    """Any code that builds on diffusers' ModelMixin writes such a config, so the class need not be one of diffusers."""
+    kind, version = config["_class_name"], diffusers.__version__
     found = getattr(diffusers, kind, None) or getattr(import_module("diffusers.models.transformers"), kind, None)
-    if not isinstance(found, type):
-        raise RewriteError(f"diffusers {diffusers.__version__} has no {kind}; upgrade it, or {WRITE_A_MODEL_FILE}")
-    return found
+    taken = inspect.signature(found).parameters if isinstance(found, type) else ()
+    own_code = f"give a script that runs it, or {WRITE_A_MODEL_FILE}"
+    # Some forks of Wan name diffusers' class, which would pass over these keys and build its default model.
+    if kind == "WanModel" or all(key in config and key not in taken for key in _WAN_KEYS):
+        port = "For diffusers' port, which is other code, give the folder or Hub id whose name ends in -Diffusers"
+        raise RewriteError(f"{label} is in Wan's own format, which only the model's own code reads; {own_code}. {port}")
+    if isinstance(found, type):
+        return found
+    if () < _release(saved := config.get("_diffusers_version")) < _release(version):
+        cause = f"diffusers {version} has no {kind}, and {label} dates from {saved}"
+        raise RewriteError(f"{cause}, so the class is likely in the model's own code; {own_code}")
+    raise RewriteError(f"diffusers {version} has no {kind}; upgrade it, or if the class is not diffusers', {own_code}")
+
+
+def _release(version: object) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", str(version))[:3]))
+
+
+def _unquantized(config: Mapping[str, Any], request: Request) -> list[str]:
+    """diffusers quantizes as it loads the weights, and `from_config` drops the key."""
+    if not (settings := config.get("quantization_config")):
+        return []
+    method = f" ({settings['quant_method']})" if isinstance(settings, dict) and settings.get("quant_method") else ""
+    return [
+        f"the config's quantization_config{method} is not applied, so the linears are in {request.dtype_name()}; "
+        "quantized ones match differently, and need a script or a model file that loads them"
+    ]
 
 
 def _refusal(model_class: type, request: Request) -> str | None:
