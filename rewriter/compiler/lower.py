@@ -6,7 +6,7 @@ from functools import partial
 
 from torch.fx import Node
 
-from rewriter.ir.edit import SDPA_CHOICE, WITHIN, marking, origins, replace
+from rewriter.ir.edit import SDPA_CHOICE, SITES, WITHIN, marking, origins, replace
 from rewriter.ir.kernel import Kernel
 from rewriter.ir.nodes import arguments, source_of, value
 from rewriter.ir.offer import Offer, assign, first_that_takes, inside, sites_of
@@ -23,7 +23,9 @@ def lowering(offer: Offer) -> Pass:
 
 
 def _lower(offer: Offer, unit: Unit) -> None:
-    seen: set[Node] = set()
+    # In a preview without the platform's packages, a fusion's members are still in the graph. They have their kernel.
+    fused = {unit.plan.matches[member] for group in unit.plan.fusions for member in group.members}
+    seen = {node for node in unit.graph.nodes if fused.intersection(node.meta.get(SITES, ()))}
     while fresh := [node for node in unit.graph.nodes if node not in seen]:
         seen.update(fresh)
         for node in fresh:

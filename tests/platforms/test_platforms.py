@@ -54,7 +54,7 @@ def test_ascend_without_torch_npu_says_what_to_install():
 @pytest.mark.parametrize(
     ("chip", "dtype", "kernels"),
     [
-        ("950", torch.bfloat16, {"npu_gelu", "npu_rms_norm", "adaln_v2", "npu_rotary_mul", "attention_forward"}),
+        ("950", torch.bfloat16, {"npu_gelu", "npu_rms_norm", "adaln_v2", "norm_rope_concat", "attention_forward"}),
         ("duo", torch.bfloat16, set()),
     ],
 )
