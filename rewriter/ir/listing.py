@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from rewriter._torch import OpOverload
+from rewriter._torch import OpOverload, pytree
 from rewriter._torch.tensors import size_hint
 from rewriter.ir.edit import ORIGIN, SITES
-from rewriter.ir.nodes import dtype_name, operator_name, value
+from rewriter.ir.nodes import arguments, dtype_name, operator_name, value
 from rewriter.ops.op import Op
 from rewriter.plan.graph import Line, Place, Plan
 
@@ -28,7 +28,13 @@ def describe(plan: Plan, node: Node, place: Place) -> Line:
         code=_call(node) if node.op == "call_function" else _expression(node.args[0]) if node.op == "output" else "",
         origin=node.meta.get(ORIGIN),
         sites=[plan.matches.index(site) for site in node.meta.get(SITES, ()) if site in plan.matches],
+        operands=_operands(node) if Op.of(node) else [],
     )
+
+
+def _operands(node: Node) -> list[tuple[str, str]]:
+    given = arguments(node).items()
+    return [(name, x.name) for name, arg in given for x in pytree.tree_leaves(arg) if isinstance(x, Node)]
 
 
 def _kind(node: Node) -> str:

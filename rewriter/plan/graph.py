@@ -137,6 +137,7 @@ class Line(Located):
     code: str  # a `string.Template` of its expression, in which nodes are the variables
     origin: str | None  # the normalized graph's node whose value it has
     sites: list[int]  # positions in the Plan's `matches`
+    operands: list[tuple[str, str]] = field(default_factory=list)  # of an op: each node that it takes, by parameter
 
 
 @dataclass(eq=False)

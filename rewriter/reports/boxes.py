@@ -6,8 +6,9 @@ an op's operands share a box.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from string import Template
 from typing import Literal
 
 from rewriter.plan.graph import Line, Site
@@ -24,6 +25,7 @@ class Box:
     weights: list[str]
     marks: list[Mark]
     fused: Mark | None  # the match whose op this is
+    code: list[str] = field(default_factory=list)  # a line for each node
 
     @property
     def name(self) -> str:
@@ -51,6 +53,7 @@ class Box:
 
     def absorb(self, other: "Box") -> None:
         self.nodes += other.nodes
+        self.code += other.code
         self.weights += other.weights
         self.inputs += [source for source in other.inputs if source is not self]
 
@@ -64,6 +67,7 @@ def boxes_of(nodes: Sequence[Line], marks: Sequence[Mark], side: Side) -> list[B
     weights = {node.name: node.label for node in nodes if node.kind == "weight"}
     shown = [node for node in nodes if node.kind not in ("size", "weight")]
     uses = Counter(name for node in shown for name in data_inputs(node))
+    names = {node.name: _name(node) for node in nodes}
 
     box_of: dict[str, Box] = {}
     preparations: dict[Mark, Box] = {}
@@ -73,7 +77,7 @@ def boxes_of(nodes: Sequence[Line], marks: Sequence[Mark], side: Side) -> list[B
             continue
         inputs = [box_of[arg] for arg in data_inputs(node) if arg in box_of]
         own_weights = [weights[arg] for arg in data_inputs(node) if arg in weights]
-        box = Box([node], inputs, own_weights, marks_at[name], results.get(name))
+        box = Box([node], inputs, own_weights, marks_at[name], results.get(name), [_code(node, names)])
         if side == "after" and box.match and box.match.is_fused and box.kind != "op":
             host = preparations.setdefault(box.match, box)
         else:
@@ -82,6 +86,18 @@ def boxes_of(nodes: Sequence[Line], marks: Sequence[Mark], side: Side) -> list[B
             host.absorb(box)
         box_of[name] = host
     return list(dict.fromkeys(box_of.values()))
+
+
+def _name(node: Line) -> str:
+    """Sizes have no box, so they go by their values in the traced call."""
+    return node.type if node.kind == "size" else node.label if node.kind in ("input", "weight") else node.name
+
+
+def _code(node: Line, names: Mapping[str, str]) -> str:
+    call = Template(node.code).safe_substitute(names)
+    if node.kind == "output":
+        return f"return {call}"
+    return names[node.name] + (node.type and f": {node.type}") + (call and f" = {call}")
 
 
 def _joins_its_input(box: Box, uses: Counter[str]) -> bool:

@@ -140,7 +140,7 @@ def _lanes(row: Sequence[Spot]) -> dict[Spot, int]:
 
 
 def _lines(box: Box, in_earlier_bands: Sequence[Box]) -> list[str]:
-    far = ", ".join(source.nodes[-1].name for source in in_earlier_bands)
+    far = ", ".join(x.title if x.kind == "input" else x.nodes[-1].name for x in dict.fromkeys(in_earlier_bands))
     return [_clip(printable(line).plain) for line in (box.title, *box.captions, *([f"from {far}"] if far else []))]
 
 

@@ -17,7 +17,7 @@ from rewriter.plan.model import ModelPlan
 from rewriter.reports.boxes import Side, boxes_of
 from rewriter.reports.figures import Figure, Mark, figures_of
 from rewriter.reports.layout import Drawing, lay_out
-from rewriter.reports.operands import captions, operands
+from rewriter.reports.operands import captions, operands_of
 from rewriter.reports.report import build_report
 from rewriter.reports.table import fold, printable, short
 
@@ -37,11 +37,13 @@ _PALETTE = [
 def as_page(plan: ModelPlan, stage: str, measured: Mapping[str, Any] | None = None) -> str:
     figures, script = figures_of(plan, stage), _asset("page.js")
     busiest = max(figures, key=lambda figure: len(figure.marks) * len(figure.regions), default=None)
+    operands = {figure: operands_of(figure) for figure in figures}
     return render(
         "page.html.jinja",
         **_picture(plan, stage, figures),
         start=busiest.key if busiest else "report",
-        captions={mark: text for figure in figures for mark, text in captions(figure).items()},
+        operands=operands,
+        captions={mark: text for own in operands.values() for mark, text in captions(own).items()},
         links=dict(reversed(list(_links(figures)))),
         measured=measured,
         errors=_errors(measured["sites"], figures) if measured else {},
@@ -144,4 +146,4 @@ _TEMPLATES = Environment(
     keep_trailing_newline=True,
 )
 _TEMPLATES.globals.update(asset=_asset)
-_TEMPLATES.filters.update(short=short, grouped=_grouped, calls=_calls, operands=operands, dedented=_dedented)
+_TEMPLATES.filters.update(short=short, grouped=_grouped, calls=_calls, dedented=_dedented)

@@ -27,6 +27,7 @@ from rewriter.plan.model import Part
 from rewriter.reports.boxes import Box, boxes_of
 from rewriter.reports.figures import figures_of
 from rewriter.reports.layout import lay_out
+from rewriter.reports.operands import operands_of
 from rewriter.reports.page import as_page, as_svg
 from rewriter.reports.report import build_report
 
@@ -50,6 +51,12 @@ def plan_of(model):
 @pytest.fixture(scope="module")
 def original():
     return plan_of(Stack())
+
+
+@pytest.fixture(scope="module")
+def qwen_plan():
+    options = Options("ascend", preview=True, keep_graphs=True)
+    return preview(qwen.tiny(dtype=torch.bfloat16), (), qwen.inputs(dtype=torch.bfloat16), options)
 
 
 @pytest.fixture
@@ -141,6 +148,85 @@ def test_a_huge_tangled_graph_keeps_every_node(plan):
     assert lines(drawn[-1])[-1] == "from n4000"  # an edge from an earlier band is named instead of drawn
 
 
+def operands(plan, op, stage="fused"):
+    found = (x for figure in figures_of(plan, stage) for x in operands_of(figure).items())
+    return [[(x.parameter, x.name) for x in own] for mark, own in found if mark.record.op == op]
+
+
+@pytest.mark.parametrize("stage", ["normalized", "fused", "lowered"])
+def test_an_operand_is_named_after_all_that_it_joins(qwen_plan, stage):
+    assert operands(qwen_plan, "attention", stage) == [
+        [
+            ("query", "cat(rope(attn.norm_added_q, …), rope(attn.norm_q, …))"),
+            ("key", "cat(rope(attn.norm_added_k, …), rope(attn.norm_k, …))"),
+            ("value", "cat(attn.add_v_proj, attn.to_v)"),
+        ]
+    ]
+    first, _, second, _ = (dict(own) for own in operands(qwen_plan, "modulated_norm", stage)[:4])
+    assert first == {"x": "hidden_states", "scale": "img_mod.1[0][1]", "shift": "img_mod.1[0][0]"}
+    assert second["x"] == "gated_residual(hidden_states, img_mod.1[0][2], attn.to_out.0)"
+
+
+class Pair(nn.Module):
+    def forward(self, x):
+        return x.sin(), x.cos()
+
+
+class Derived(Block):
+    def __init__(self, width):
+        super().__init__(width)
+        self.pair = Pair()
+
+    def forward(self, x):
+        wide = self.mlp[0](x)
+        sources = [x, 2 - x, wide[:, :16], self.mlp[2](wide).view(2, 1, 16), *self.pair(x)]
+        return sum(self.norm(source).view(2, 16) for source in sources)
+
+
+def test_only_a_tensor_with_that_value_goes_by_an_argument_or_a_module():
+    names = [dict(own)["x"] for own in operands(plan_of(Stack(2, block=Derived)), "rms_norm")]
+    assert names[:6] == ["x", "rsub(x)", "mlp.0[…]", "mlp.2", "sin(x)", "cos(x)"]
+
+
+def test_a_near_miss_takes_what_enters_its_nodes():
+    [taken] = operands(plan_of(Stack(block=LeakyBlock)), "gelu_mlp")
+    assert taken[:2] == [("", "norm"), ("", "mlp.0.weight")]
+
+
+def test_the_members_of_a_fusion_have_its_kernel_without_the_vendor_s_packages(qwen_plan):
+    kernels = {(site.op, site.kernel) for site in build_report(qwen_plan).matches if "attn" in site.module}
+    assert kernels == {
+        ("rms_norm", "norm_rope_concat"),
+        ("rope", "norm_rope_concat"),
+        ("attention", "attention_forward"),
+    }
+    assert "npu_rotary_mul" not in as_page(qwen_plan, "fused")
+    assert "npu_rms_norm" in as_page(qwen_plan, "fused")  # txt_norm, which is in no fusion
+    earlier = build_report(qwen_plan).to_dict()  # as a release that gave each member a kernel of its own wrote it
+    for site in earlier["matches"]:
+        site["kernel"] = {"rope": "npu_rotary_mul", "rms_norm": "npu_rms_norm"}.get(site["op"], site["kernel"])
+    assert not build_report(qwen_plan).lost_since(earlier)
+
+
+class Spelled(Block):
+    def forward(self, x):
+        square = x * x
+        return torch.cat([self.norm(x), torch.where(x > 0, 0.5, square), square.sum([0], keepdim=True)])[:2]
+
+
+def test_a_tooltip_has_every_argument_in_its_place():
+    drawn = boxes(as_svg(plan_of(Stack(2, block=Spelled)), "fused"), "after")
+    calls = [line.partition(" = ")[2] for box in drawn for line in box.find(f"{SVG}title").text.splitlines()]
+    for call in [
+        "aten.mul.Tensor(x, x)",
+        "ops.rms_norm(x, norm.weight, 1e-06)",
+        "aten.where.ScalarSelf(gt, 0.5, mul)",
+        "aten.sum.dim_IntList(mul, [0], True)",
+        "aten.cat([rms_norm, where, sum_1])",
+    ]:
+        assert call in calls
+
+
 def tangle(seed, count=40):
     chance = random.Random(seed)
     return [chance.choices(range(i), k=chance.randrange(4)) if i else [] for i in range(count)]
@@ -220,16 +306,17 @@ def browser():
 
 @pytest.fixture
 def visit(browser, tmp_path):
-    """Opens a plan's page. Any error, dialog, console message or further request fails the test."""
+    """Opens a plan's page, or else page.html. Any error, dialog, console message or further request fails the test."""
     page, path, trouble = browser.new_page(viewport={"width": 1100, "height": 600}), tmp_path / "page.html", []
     page.on("pageerror", lambda error: trouble.append(error))
     page.on("console", lambda message: trouble.append(message.text))
     page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
     page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
 
-    def visit(plan):
-        path.write_text(as_page(plan, "fused"), encoding="utf-8")
-        page.goto(path.as_uri())
+    def visit(plan=None, address=""):
+        if plan:
+            path.write_text(as_page(plan, "fused"), encoding="utf-8")
+        page.goto(path.as_uri() + address)
         return page
 
     yield visit
@@ -387,14 +474,8 @@ def test_a_break_and_all_the_lines_of_a_match_are_shown(visit):
     assert "Ascend A2" in page.locator("header").inner_text()
 
 
-def test_like_matches_are_told_apart_and_fusions_are_listed(visit):
-    plan = preview(
-        qwen.tiny(dtype=torch.bfloat16),
-        (),
-        qwen.inputs(dtype=torch.bfloat16),
-        Options("ascend", preview=True, keep_graphs=True),
-    )
-    page = visit(plan)
+def test_like_matches_are_told_apart_and_fusions_are_listed(visit, qwen_plan):
+    page = visit(qwen_plan)
     rows = page.locator("nav .match[data-view=g1]").all_inner_texts()
     assert len(set(rows)) == len(rows) > 15 and not any("line" in row.split() for row in rows)
     page.keyboard.press("r")
@@ -409,3 +490,117 @@ def test_measured_times_errors_and_precision_are_on_the_page(tmp_path, measured)
     text = (tmp_path / "page.html").read_text("utf-8")
     for part in ["plain 2&nbsp;ms", "<dt>Error</dt>", "In 8 bits it differs", "<h2>Precision</h2>", "cpp_int8"]:
         assert part in text
+
+
+def test_a_measured_page_in_the_browser(visit, tmp_path, measured):
+    measured(plain=0.002, cpp_gemm=0.001)
+    export(Stack(2, width=64), tmp_path / "page.html", (torch.randn(40, 64),), backend="eager", measure=True)
+    page = visit()
+    for match in page.locator("nav .match").all():
+        match.click()
+        error = page.locator(".details:visible dt:text-is('Error') + dd").inner_text()
+        assert 0 <= float(error.partition(",")[0]) < 1e-5
+    assert page.locator("nav .match").count() == 3
+    page.keyboard.press("r")
+    assert "That is within the policy" in page.locator("#report").inner_text()
+
+
+def is_inside(inner, outer):
+    a, b = inner.bounding_box(), outer.bounding_box()
+    sides = [("x", "width"), ("y", "height")]
+    return all(b[at] - 1 <= a[at] and a[at] + a[size] <= b[at] + b[size] + 1 for at, size in sides)
+
+
+def test_a_box_that_is_clicked_low_stays_in_sight(visit, qwen_plan):
+    page = visit(qwen_plan)
+    box, canvas = page.locator(".after .fused:has-text('attention_forward')"), page.locator(".after .canvas:visible")
+    page.click("nav .match:has-text('attention')")  # which zooms in
+    page.keyboard.press("Escape")
+    box.evaluate("box => box.scrollIntoView({block: 'end', inline: 'center'})")
+    bottom = box.bounding_box()["y"]
+    box.click()
+    assert page.locator(".details:visible").bounding_box()["y"] < bottom and is_inside(box, canvas)
+    assert not overlap(box.bounding_box(), page.locator(".neighbours:visible").bounding_box())
+    place = box.bounding_box()
+    box.click()
+    assert box.bounding_box() == place
+
+
+def test_the_details_show_their_source_and_can_be_resized(visit, qwen_plan):
+    page = visit(qwen_plan)
+    page.set_viewport_size({"width": 1280, "height": 720})
+    page.click("nav .match:has-text('rms_norm'):has-text('attn.norm_k')")
+    details, splitter = page.locator(".details:visible"), page.locator(".splitter:visible")
+    marked = page.locator(".current:visible").all()
+    assert len(marked) > 3 and all(is_inside(line, details) for line in marked)
+
+    def height():
+        return details.bounding_box()["height"]
+
+    start, grip = height(), splitter.bounding_box()["y"] + 3
+    page.mouse.move(600, grip)
+    page.mouse.down()
+    page.mouse.move(600, grip - 50)
+    page.mouse.up()
+    assert height() == pytest.approx(start + 50, abs=1)
+    splitter.press("ArrowDown")
+    assert height() == pytest.approx(start + 10, abs=1)
+    page.click("[data-enlarge]:visible")
+    assert height() == start
+    page.keyboard.press("e")
+    assert height() > 500 and is_inside(details, page.locator("body"))
+    assert is_inside(page.locator(".after .box.selected"), page.locator(".after .canvas:visible"))
+
+
+@pytest.mark.parametrize("way", ["key", "click", "address"])
+def test_the_report_scrolls_by_keyboard_as_it_opens(visit, qwen_plan, way):
+    page = visit(qwen_plan, "#view=report" if way == "address" else "")
+    if way == "key":
+        page.keyboard.press("r")
+    elif way == "click":
+        page.click("nav [data-view=report]")
+    page.keyboard.press("ArrowDown")
+    page.wait_for_function("() => document.getElementById('report').scrollTop > 0")
+    assert page.locator("#report:focus").is_visible()
+
+
+def test_the_focus_follows_an_edge_and_a_link(visit, plan):
+    page = visit(plan)
+    page.click(".after .fused:has-text('rms_norm'):visible")
+    page.focus(".neighbours a.uses")
+    for name in ["gelu_mlp", "add", "output"]:
+        page.keyboard.press("Enter")
+        assert page.locator(".picked .name").text_content() == name
+        assert page.locator(".neighbours a:focus").count() == 1
+    page.keyboard.press("r")
+    page.press("#report a:text-is('gelu_mlp')", "Enter")
+    assert "gelu_mlp" in page.locator("nav :focus").inner_text()
+
+
+@pytest.mark.parametrize("width", [1000, 800, 600, 360])
+def test_a_narrow_window_holds_the_whole_page(visit, qwen_plan, width):
+    page = visit(qwen_plan)
+    page.set_viewport_size({"width": width, "height": 720})
+    page.click("nav .match:has-text('attention')")
+    body, details = page.locator("body"), page.locator(".details:visible")
+    assert is_inside(details, body) and details.evaluate("x => x.scrollWidth <= x.clientWidth")
+    for side in ("before", "after"):
+        pane = page.locator(f".{side}:visible")
+        canvas = pane.locator(".canvas")
+        assert is_inside(pane, body) and all(is_inside(button, pane) for button in pane.locator("button").all())
+        assert canvas.bounding_box()["width"] > 250 and canvas.bounding_box()["height"] > 120
+        assert all(is_inside(box, canvas) for box in pane.locator(".box.selected").all())
+    for key in ["Escape", "r"]:
+        page.keyboard.press(key)
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+
+
+def test_a_graph_of_several_bands_can_be_followed_across_them(visit, plan):
+    nodes = [replace(node("n0", kind="input"), label="x"), *(node(f"n{i}", [f"n{i - 1}"]) for i in range(1, 450))]
+    page = visit(with_graph(plan, [*nodes, node("last", ["n449", "n0"])]), "#view=g0&before=n399")
+    assert page.locator(".before .box").count() == 451 and "in 2 bands" in page.locator(".before .bar").inner_text()
+    assert "from x" in page.locator("[data-node=last] text").all_text_contents()
+    for key, name in [("u", "n400"), ("u", "n401"), ("i", "n400"), ("i", "n399")]:
+        page.keyboard.press(key)
+        assert page.locator(".picked .name").text_content() == name
+        assert is_inside(page.locator(".picked"), page.locator(".before .canvas"))

@@ -4,6 +4,12 @@
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const DRAG = 4; // pixels that a pointer moves before a click becomes a drag
+const GAP = 8; // pixels between a picked box and the edge of its pane
+
+function drag(onMove) {
+  window.onpointermove = onMove;
+  window.onpointerup = window.onpointercancel = () => (window.onpointermove = null);
+}
 
 /** One graph in a scrolling box. Panning is scrolling, and zooming resizes the picture. */
 class Pane {
@@ -65,6 +71,15 @@ class Pane {
     this.frame({ ...from, width: to.x - from.x, height: to.y - from.y });
   }
 
+  /** Scrolls as little as it must, after the details have taken a part of the pane. */
+  keepInSight() {
+    const box = this.svg.querySelector(".picked") ?? this.svg.querySelector(".box.selected");
+    if (!box) return;
+    const { top, bottom } = box.getBoundingClientRect();
+    const edge = this.canvas.getBoundingClientRect().top;
+    this.canvas.scrollBy(0, Math.min(Math.max(bottom + GAP - edge - this.canvas.clientHeight, 0), top - edge));
+  }
+
   onWheel(event) {
     if (!event.ctrlKey && !event.metaKey) return; // a trackpad's pinch arrives with ctrlKey
     event.preventDefault();
@@ -77,11 +92,10 @@ class Pane {
       (press.offsetX >= this.canvas.clientWidth || press.offsetY >= this.canvas.clientHeight);
     if (press.pointerType === "touch" || press.button !== 0 || isOnScrollbar) return;
     const { scrollLeft, scrollTop } = this.canvas;
-    window.onpointermove = (move) => {
+    drag((move) => {
       this.dragged ||= Math.hypot(move.x - press.x, move.y - press.y) > DRAG;
       if (this.dragged) this.canvas.scrollTo(scrollLeft + press.x - move.x, scrollTop + press.y - move.y);
-    };
-    window.onpointerup = window.onpointercancel = () => (window.onpointermove = null);
+    });
   }
 
   onClick(event) {
@@ -120,15 +134,16 @@ class Pane {
 const panes = new Map(); // made when first shown, since a hidden pane has no size
 const visiblePanes = () => all(".pane").filter((pane) => pane.offsetParent).map((pane) => panes.get(pane));
 const address = (next) => `#${new URLSearchParams(Object.entries(next).filter(([, value]) => value))}`;
+const parse = (hash) => Object.fromEntries(new URLSearchParams(hash.slice(1)));
 
 /** The view, the site, and the node on one side. What the page lacks is left out. */
 function state() {
-  const given = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+  const given = parse(location.hash);
   const view = all("main > section").find(({ id }) => id === given.view)?.id ?? document.querySelector("main").dataset.start;
   return { ...given, view, site: all(`#${view} .details`).find(({ id }) => id === given.site)?.id };
 }
 
-/** The pane that was `clicked` stays where it is. */
+/** The pane that was `clicked` moves only to keep its box in sight. */
 function go(next, clicked) {
   if (address(next) !== location.hash) history.pushState(null, "", address(next));
   render(clicked);
@@ -136,6 +151,8 @@ function go(next, clicked) {
 
 function render(clicked) {
   const now = state();
+  const [focused, list] = [document.activeElement, document.activeElement.closest(".neighbours")];
+  const kind = focused.matches(".feeds") ? ".feeds" : ".uses";
   const section = document.getElementById(now.view);
   const marks = ["selected", "selecting", "picked", "feeds", "uses"];
   for (const element of all(marks.map((mark) => `.${mark}`).join())) element.classList.remove(...marks);
@@ -148,6 +165,7 @@ function render(clicked) {
     const pane = panes.get(element);
     pane.pick(now[pane.side]);
     if (pane !== clicked) pane.reveal(all(pane.box(now[pane.side]) ? ".box.picked" : ".box.selected", element));
+    else if (now[pane.side]) pane.keepInSight();
   }
   for (const button of all("nav button")) {
     const { view, site } = button.dataset;
@@ -155,8 +173,28 @@ function render(clicked) {
     button.tabIndex = view === now.view && site === now.site ? 0 : -1; // the list is one stop for Tab
   }
   const current = document.querySelector('nav [tabindex="0"]');
-  current.scrollIntoView({ block: "nearest" });
-  if (document.activeElement.closest("nav")) current.focus();
+  current.scrollIntoView({ block: "nearest", inline: "nearest" });
+  // What had the focus may be gone or hidden now. After a link along an edge, Enter goes on in the same direction.
+  const onward = list?.offsetParent && (list.querySelector(kind) ?? list.querySelector("a"));
+  const isLost = focused !== document.body && !focused.offsetParent;
+  const next = now.view === "report" ? section : onward || ((isLost || focused.closest("nav")) && current);
+  if (next) next.focus();
+}
+
+const detailsHeight = () => document.querySelector(".figure:not([hidden]) .details:not([hidden])")?.offsetHeight ?? 0;
+
+/** Without a height, they fit their text again. The style sheet leaves the graphs some room. */
+function resizeDetails(height) {
+  document.body.style.setProperty("--details", height === undefined ? "" : `${clamp(height, 40, innerHeight)}px`);
+  for (const button of all("[data-enlarge]")) button.textContent = height === undefined ? "Enlarge" : "Reset";
+  for (const pane of visiblePanes()) pane.keepInSight();
+}
+
+const enlarge = () => resizeDetails(document.body.style.getPropertyValue("--details") ? undefined : innerHeight);
+
+function hideDetails() {
+  document.body.classList.toggle("compact");
+  for (const pane of visiblePanes()) pane.keepInSight();
 }
 
 function widen(side) {
@@ -176,7 +214,7 @@ function follow(kind) {
   const start = pane && !state()[pane.side] && all(".box.selected", pane.svg).at(-1);
   if (start) go({ ...state(), [pane.side]: start.dataset.node });
   const link = pane?.element.querySelector(`.neighbours:not([hidden]) .${kind}`);
-  if (link) go(Object.fromEntries(new URLSearchParams(link.hash.slice(1))));
+  if (link) go(parse(link.hash));
 }
 
 const zoom = (action) => visiblePanes().forEach((pane) => pane.actions[action]());
@@ -190,7 +228,8 @@ const keys = {
   "-": () => zoom("out"),
   f: () => zoom("fit"),
   w: () => widen({ after: "before", before: "" }[document.body.dataset.wide] ?? "after"),
-  d: () => document.body.classList.toggle("compact"),
+  d: hideDetails,
+  e: enlarge,
   r: () => go({ view: "report" }),
   Escape: () => go({ view: state().view }),
 };
@@ -202,6 +241,25 @@ document.onkeydown = (event) => {
   if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
   event.preventDefault();
   action();
+};
+for (const splitter of all(".splitter")) {
+  splitter.querySelector("button").onclick = enlarge;
+  splitter.onpointerdown = (press) => {
+    const height = detailsHeight();
+    if (press.target === splitter) drag((move) => resizeDetails(height + press.y - move.y));
+  };
+  splitter.onkeydown = (event) => {
+    const by = { ArrowUp: 40, ArrowDown: -40 }[event.key];
+    if (!by) return;
+    event.preventDefault();
+    resizeDetails(detailsHeight() + by);
+  };
+}
+document.onclick = (event) => {
+  const link = event.target.closest("a");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
+  event.preventDefault(); // the browser would drop the focus
+  go(parse(link.hash));
 };
 for (const button of all("nav button")) button.onclick = () => go({ view: button.dataset.view, site: button.dataset.site });
 window.onhashchange = () => render();
