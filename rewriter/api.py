@@ -334,7 +334,7 @@ def profile(
         hardware=hardware(device),
         times=dict(times),
         peak_bytes={name: peaks.get(name) for name in times},
-        ops=profiler.op_times(),
+        ops=profiler.op_times(times.medians["original"], times.medians["optimized"]),
         matmul_rate=matmul_rate(device, max(floats, key=torch.numel).dtype if floats else torch.float32),
         fallbacks=build_report(session.plan()).fallbacks,
     )

@@ -30,6 +30,7 @@ from rewriter.extend import (
     size_hint,
     value,
 )
+from rewriter.ir.nodes import trusted_size
 
 from .paths import path_to
 
@@ -125,7 +126,9 @@ class ChannelMap:
 
     def _fixed(self, size: Any) -> int:
         if size_hint(size) is None:  # it depends on the data
-            raise _OtherAxis
+            if not (guess := trusted_size(size)):
+                raise _OtherAxis
+            return guess
         self.assumed.append(size)
         return int(size_hint(size))
 

@@ -6,7 +6,7 @@ from .attention_written import WrittenAttention
 from .channel_rms_norm import ChannelRMSNorm
 from .gated_linear_attention import GatedLinearAttention
 from .gated_residual import GatedResidual
-from .gelu_mlp import GeluMLP, JoinedGeluMLP
+from .gelu_mlp import GeluMLP, JoinedGeluMLP, SlicedGeluMLP
 from .gelu_mlp_adapted import AdaptedGeluMLP
 from .modulated_norm import ModulatedNorm, ScaledNorm
 from .rms_norm import RMSNorm, StockRMSNorm
@@ -23,6 +23,7 @@ RULES = [
     GeluMLP(),
     AdaptedGeluMLP(),
     JoinedGeluMLP(),
+    SlicedGeluMLP(),
     RMSNorm(),
     StockRMSNorm(),
     VendorRMSNorm(),

@@ -1,16 +1,42 @@
 """linear(gelu(linear(x))), with the tanh form of GELU, called or written out."""
 
+import operator
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
 
 from rewriter import ops
-from rewriter.extend import Exact, Match, Rule, Through, arguments, aten, is_reshape, require, same_shape, value
+from rewriter.extend import (
+    Exact,
+    Found,
+    Match,
+    Rule,
+    Through,
+    arguments,
+    aten,
+    is_cast,
+    is_reshape,
+    require,
+    same_shape,
+    value,
+)
+from rewriter.ir.refusal import Unlike
 
 from ..patterns.activations import Elementwise
 from ..patterns.conditions import Where
-from ..patterns.linears import Linear, feeds_linears, linears_in_sum
+from ..patterns.linears import Linear, feeds_linears, linears_in_sum, real_users
+
+_SLICES = (
+    aten.chunk,
+    aten.narrow,
+    aten.select,
+    aten.slice,
+    aten.split,
+    aten.split_with_sizes,
+    aten.tensor_split,
+    aten.unbind,
+)
 
 
 def _regroups_rows(term: Any) -> bool:
@@ -20,6 +46,12 @@ def _regroups_rows(term: Any) -> bool:
 up, down = Linear("up"), Linear("down")
 activated = Elementwise(Through(_regroups_rows, up.of(Exact("x"))), "activation")
 adapted = Where(lambda term: bool(linears_in_sum(term)), Exact("hidden"))
+
+
+def _require_tanh_gelu(m: Match) -> None:
+    if m.activation.name == "gelu":
+        raise Unlike("the GELU is the erf form, which is another function than tanh GELU")
+    require(m.activation.name == "gelu_tanh", "the activation is close to tanh GELU, but not the same function")
 
 
 class GeluMLP(Rule):
@@ -33,8 +65,7 @@ class GeluMLP(Rule):
         return m.activation.node  # an adapter moves the linears
 
     def check(self, m: Match) -> None:
-        require(m.activation.name != "gelu", "the GELU is the erf form, which is another function than tanh GELU")
-        require(m.activation.name == "gelu_tanh", "the activation is close to tanh GELU, but not the same function")
+        _require_tanh_gelu(m)
         parameters = [x for x in (*up.parameters(m), *down.parameters(m)) if x is not None]
         require(len({x.dtype for x in parameters}) == 1, "the weights and biases have different dtypes")
         require(same_shape(m.x.shape[:-1], m.out.shape[:-1]), "the rows are regrouped between the two linears")
@@ -44,9 +75,9 @@ class GeluMLP(Rule):
 
 
 def _is_joined_for_a_linear(node: Node) -> bool:
-    joins = [user for user in node.users if user.target == aten.cat.default]
+    joins = [user for user in real_users(node) if user.target == aten.cat.default]
     is_by_channel = all(arguments(join)["dim"] in (-1, value(join).dim() - 1) for join in joins)
-    return len(joins) == len(node.users) and is_by_channel and all(map(feeds_linears, joins))
+    return len(joins) == len(real_users(node)) and is_by_channel and all(map(feeds_linears, joins))
 
 
 class JoinedGeluMLP(GeluMLP):
@@ -63,3 +94,32 @@ class JoinedGeluMLP(GeluMLP):
     def result(self, m: Match) -> Tensor:
         first = (m.hidden, None, None) if "hidden" in m else (m.x, *up.parameters(m))
         return ops.gelu_mlp(*first, None, None)
+
+
+def _is_part_of_a_linear(term: Any) -> bool:
+    is_sliced = False
+    while (is_slice := getattr(term.target, "overloadpacket", None) in _SLICES) or (
+        is_cast(term) or is_reshape(term) or term.target is operator.getitem
+    ):
+        is_sliced, term = is_sliced or is_slice, term.args[0]
+    layers = (Match(value(dict(found.bound))) for found in up.of(Exact("x")).match(term, Found()))
+    return is_sliced and (bool(linears_in_sum(term)) or any(map(up.is_layer, layers)))
+
+
+class SlicedGeluMLP(Rule):
+    """An MLP whose first linear also makes something else, such as queries and keys. The GELU alone is the op."""
+
+    op = ops.gelu_mlp
+    pattern = Where(
+        lambda term: feeds_linears(term) or _is_joined_for_a_linear(term),
+        Elementwise(Where(_is_part_of_a_linear, Exact("hidden")), "activation"),
+    )
+
+    def resembles(self, m: Match) -> bool:
+        return m.activation.is_close_to("gelu_tanh")
+
+    def check(self, m: Match) -> None:
+        _require_tanh_gelu(m)
+
+    def result(self, m: Match) -> Tensor:
+        return ops.gelu_mlp(m.hidden, None, None, None, None)

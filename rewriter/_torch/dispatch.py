@@ -12,9 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 # Entering a mode by `with` would also set flags that all threads share.
 push_dispatch_mode = _push_mode
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+has_storage = torch._C._has_storage
 is_any_autocast_on = torch._C._is_any_autocast_enabled
 is_profiling = torch.autograd._profiler_enabled
 without_function_overrides = torch._C.DisableTorchFunctionSubclass
+# Whether Dynamo's guards and higher-order operators can overlook a mode. An older Dynamo would trace again without it.
+MODES_CAN_HIDE = hasattr(torch.utils._python_dispatch, "set_is_in_mode_without_ignore_compile_internals")
 
 
 def dispatch_modes() -> list[TorchDispatchMode]:

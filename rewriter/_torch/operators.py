@@ -14,6 +14,16 @@ ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp.autocast_mode._enter_autocast, torch.a
 SET_SDPA_BACKENDS, sdpa_backends = torch.nn.attention._sdpa_kernel, torch.nn.attention._cur_sdpa_kernel_backends
 WEIGHT_NORM = torch.ops.aten._weight_norm.default
 METADATA_ASSERTION = torch.ops.aten._assert_tensor_metadata.default  # torch.export puts one before each cast
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+# What the dispatcher turns calls into, by name, since not every torch has each.
+TO_COPY, SOFTMAX, SOFTMAX_OF_SDPA, FUSED_RMS_NORM = "_to_copy", "_softmax", "_safe_softmax", "_fused_rms_norm"
+FUSED_ATTENTION = [
+    *(f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")),
+    *(
+        f"_scaled_dot_product_{x}"
+        for x in ("flash_attention_for_cpu", "fused_attention_overrideable", "attention_math_for_mps")
+    ),
+]
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

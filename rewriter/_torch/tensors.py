@@ -51,7 +51,7 @@ def retracing(mode: FakeTensorMode) -> Iterator[None]:
 def hiding_floats(mode: FakeTensorMode) -> Iterator[None]:
     """In a backend. AOTAutograd would fix each symbolic float that it has not itself turned into a tensor."""
     shapes: Any = mode.shape_env
-    values = shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else getattr(shapes, "var_to_val", {})
+    values = _traced_values(shapes)
     hidden = {symbol: values.pop(symbol) for symbol in list(values) if symbol_is_type(symbol, SymT.FLOAT)}
     try:
         yield
@@ -106,6 +106,19 @@ def version(tensor: torch.Tensor) -> int:
 
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def _traced_values(shapes: Any) -> Any:
+    return shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else getattr(shapes, "var_to_val", {})
+
+
+def guessed_size(size: torch.SymInt) -> int | None:
+    """What a size that depends on the data would be if each number from the data were 1, which no slice cuts short."""
+    hints = _traced_values(size.node.shape_env)
+    try:
+        return int(size.node.expr.xreplace({x: hints.get(x, 1) for x in size.node.expr.free_symbols}))
+    except (ArithmeticError, TypeError):
+        return None
 
 
 def size_hint(size: Any) -> Any:

@@ -33,6 +33,9 @@ class SavedRegion:
     fallbacks: Sequence[Fallback]
     remark: str
     is_matchless: bool
+    recent: Sequence[tuple[Plan, ...]]
+    calls_per_step: int
+    searched: Mapping[tuple[Plan, ...], Plan]  # the sites that each run's graph breaks cost
 
 
 @dataclass

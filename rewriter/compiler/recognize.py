@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from rewriter.ir.driver import Candidate, drive
+from rewriter.ir.driver import FROM_THE_DATA, Candidate, drive
 from rewriter.ir.edit import SDPA_CHOICE, SITES, origins, replace_all
 from rewriter.ir.legality import guarded_overflow
 from rewriter.ir.nodes import holds, value
 from rewriter.ir.passes import Pass
-from rewriter.ir.refusal import Refusal
+from rewriter.ir.refusal import Unlike
 from rewriter.ir.rule import Rule, name_of
 from rewriter.ir.spellings import is_copy
 from rewriter.ir.unit import Unit
@@ -37,7 +37,7 @@ def _take(unit: Unit, candidate: Candidate, taken: set[Node]) -> set[Node]:
         candidate.check()
         unit.plan.matches.append(_rewrite(unit, candidate))
     except GuardOnDataDependentSymNode:
-        raise Refusal("one of its sizes or constants depends on the data") from None
+        raise Unlike(FROM_THE_DATA) from None
     return {node for node in candidate.core if not node.users or candidate.root.users}
 
 

@@ -34,6 +34,12 @@ def call_in(blocks: Sequence[Block], call: Callable[..., Any], args: Any, kwargs
         return call(*args, **kwargs)
 
 
+def ambient_blocks(inputs: Sequence[Any]) -> list[Block]:
+    """Those that would put the autocast that holds now back in force, on the devices of the inputs."""
+    devices = filter(torch.amp.is_autocast_available, {x.device.type for x in inputs if isinstance(x, Tensor)})
+    return [(x, torch.get_autocast_dtype(x), True) for x in devices if torch.is_autocast_enabled(x)]
+
+
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype) if x.is_floating_point() and x.dtype != dtype else x
 

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, is_dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 from torch.fx import GraphModule
@@ -21,7 +22,7 @@ from rewriter.numerics.bisection import Culprit
 from rewriter.numerics.check import Compiled
 from rewriter.options import Options
 from rewriter.plan.fallback import Fallback, Kind
-from rewriter.plan.graph import Compile
+from rewriter.plan.graph import Compile, Plan
 
 _LEAST_TRACES = 16  # that a region may have, however few compiles are allowed
 
@@ -35,6 +36,7 @@ class CompileContext:
     switches: Switches | None
     faults: dict[Culprit, str] = field(default_factory=dict)
     keys: dict[str, str] = field(default_factory=dict)  # with what others' code makes of a graph, by those without
+    searched: WeakValueDictionary[Hashable, Plan] = field(default_factory=WeakValueDictionary)  # of recordings
 
 
 class Band(NamedTuple):
@@ -77,7 +79,8 @@ class Call:
     band: Band = Band()
     has_waited: bool = False  # for other threads' traces
     cause: str = ""  # of a trace, if it is known beforehand
-    recording: Recording | None = None
+    around: Recording | None = None  # of the code that has called the region
+    recording: Recording | None = None  # the one that is told of its graphs
     # What has come of it:
     graphs: tuple[Compiled, ...] = ()  # those that ran, in order
     tracing: Tracing | None = None

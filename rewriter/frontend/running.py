@@ -7,6 +7,7 @@ from typing import Any
 from rewriter._torch.dispatch import without_function_overrides
 from rewriter.cache.artifact import Artifact
 from rewriter.frontend.call import Call, current_call
+from rewriter.frontend.glue import Piece, unrecorded
 from rewriter.frontend.to_aten import Inputs
 from rewriter.numerics.bisection import CompileAgain, Faulty, left_out
 from rewriter.numerics.check import Compiled
@@ -30,7 +31,7 @@ def runner(artifact: Artifact, inputs: Inputs, traced: Call, has_overrides: bool
         if may_grow:
             _note_size(call, artifact, given)
         try:
-            return graph(given) if is_direct and not call.recording else _run_with_switches(call, graph, given)
+            return graph(given) if is_direct else _run_with_switches(call, graph, given)
         except CompileAgain as failure:
             _note_failure(call, artifact, failure)
             if not call.in_pieces:
@@ -41,7 +42,21 @@ def runner(artifact: Artifact, inputs: Inputs, traced: Call, has_overrides: bool
         with without_function_overrides():
             return run(*captured)
 
-    return without_overrides if has_overrides else run
+    plain = without_overrides if has_overrides else run
+    if traced.is_block and not traced.in_pieces:
+        return plain
+    assert traced.tracing
+    return partial(_recorded, plain, Piece(traced.tracing.captured[-1], graph.plan))
+
+
+def _recorded(run: Callable[..., Any], piece: Piece, *captured: Any) -> Any:
+    """The graph may hold a part of a site whose rest is in the code around it, as a bare norm does."""
+    if (call := current_call.get(None)) is None or call.recording is None:
+        return run(*captured)
+    with unrecorded():
+        result = run(*captured)
+        call.recording.note_piece(piece, captured, result)
+    return result
 
 
 def _note_size(call: Call, artifact: Artifact, inputs: Sequence[Any]) -> None:
@@ -74,6 +89,4 @@ def _run_with_switches(call: Call, graph: Compiled, inputs: Sequence[Any]) -> An
 def _run(call: Call, graph: Compiled, *inputs: Any) -> Any:
     if intercept := call.context.options.intercept:
         return intercept(call.path, graph, inputs)
-    if call.recording and not call.is_block and not graph.plan.changes_anything:
-        return call.recording.run(graph, inputs)  # a bare norm, say, may be a part of a site in the code around it
     return graph(inputs)

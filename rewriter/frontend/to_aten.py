@@ -1,6 +1,7 @@
 """Turns the graph that Dynamo captured into one of ATen operators with fake values."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -87,6 +88,18 @@ def to_aten(
         module.graph.erase_node(inputs[position])
     module.recompile()
     return module, Inputs({position: size_hint(example_inputs[position]) for position in unread}, read)
+
+
+def rerunning(captured: GraphModule) -> Callable[..., Any]:
+    """Runs the graph on other fakes, also once Dynamo has dropped what it knew of its inputs."""
+    idle = _Faithfully(captured, open_floats(captured), is_for_good=False)
+
+    def run(*inputs: Any, autocasts: Sequence[Block]) -> Any:
+        interpreter = copy(idle)
+        interpreter._autocasts = list(autocasts)
+        return interpreter.run(*inputs)
+
+    return run
 
 
 def _unread_numbers(captured: GraphModule, module: GraphModule) -> list[int]:

@@ -20,10 +20,11 @@ from rewriter.ir.refusal import require
 ORIGIN = "origin"  # in a node's `meta`: the name of the normalized graph's node whose value it has
 IN_AUTOCAST = "in_autocast"  # in `meta`: the graph itself has changed the autocast state around this node
 KERNEL = "kernel"  # in `meta`: the name of the kernel that this node is a part of
+RECORDED = "recorded"  # in `meta`: the position of the call that this node came of, in a replayed recording
 SDPA_CHOICE = "sdpa_choice"  # in `meta`: the kernels that the model allows this attention
 SITES = "sites"  # in `meta`: the site that this op's node is, and then the earlier ones that it has taken in
 WITHIN = "within"  # in `meta`: the sites in whose kernels or plain forms this node was written, the outermost first
-_PROVENANCE = ("stack_trace", "nn_module_stack", KERNEL, WITHIN, SDPA_CHOICE)
+_PROVENANCE = ("stack_trace", "nn_module_stack", KERNEL, WITHIN, SDPA_CHOICE, RECORDED)
 
 
 def trace(function: Callable[..., Any], fakes: Sequence[Any]) -> GraphModule:

@@ -1,6 +1,8 @@
 """Questions about the nodes of an ATen graph and their fake values."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -13,8 +15,10 @@ from torch.fx.node import map_arg
 
 from rewriter._torch import OpOverload
 from rewriter._torch.operators import schema
+from rewriter._torch.tensors import guessed_size
 
 aten = torch.ops.aten
+_trusting = ContextVar("trusting", default=False)
 
 _CASTS = {aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other, aten.type_as.default}
 _WORKING_DTYPES = {torch.float16, torch.bfloat16, torch.float32}
@@ -117,7 +121,22 @@ def same_size(a: int | torch.SymInt, b: int | torch.SymInt) -> bool:
         return a == b
     with disable_proxy_modes_tracing():
         equal = a == b
-        return not has_free_unbacked_symbols(equal) and bool(equal)
+        return _trusting.get() if has_free_unbacked_symbols(equal) else bool(equal)
+
+
+def trusted_size(size: torch.SymInt) -> int | None:
+    """A likely value of a size that depends on the data, but only while that is trusted."""
+    return guessed_size(size) if _trusting.get() else None
+
+
+@contextmanager
+def trusting_the_data() -> Iterator[None]:
+    """In here, sizes that only the data can tell apart count as equal. That may explain a site, never rewrite one."""
+    token = _trusting.set(True)
+    try:
+        yield
+    finally:
+        _trusting.reset(token)
 
 
 def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:

@@ -13,6 +13,10 @@ class Refusal(Exception):
         self.node = node
 
 
+class Unlike(Refusal):
+    """The code is right as it is, such as the erf form of GELU, so the report gives no advice to change it."""
+
+
 class Missing(Refusal):
     """A kernel cannot be had on this machine at all."""
 

@@ -85,13 +85,14 @@ class Group(Site):
 
 @dataclass(frozen=True)
 class NearMiss(Located):
-    """A rule's pattern fitted, but a condition or a guard did not hold."""
+    """A rule's pattern fitted, but a condition or a guard did not hold, or no one graph holds the site."""
 
     op: str
     place: Place
     reason: str
     nodes: list[str]
     component: str = ""
+    advice: str = ""
 
     def within(self, region: str) -> "NearMiss":
         return replace(self, place=self.place.within(region))

@@ -14,11 +14,12 @@ class Part:
 
     path: str
     is_block: bool = False
-    runs: list[tuple[Plan, ...]] = field(default_factory=list)  # the graphs of each kind of call; the latest comes last
+    runs: list[tuple[Plan, ...]] = field(default_factory=list)  # the graphs of each of its calls in the model's latest
     fallbacks: list[Fallback] = field(default_factory=list)
     has_fallen_back: bool = False  # it was to be rewritten, and runs as written now
     untouched: Fallback | None = None  # why it runs as written by design
     compiles: list[Compile] = field(default_factory=list)
+    searched: list[Plan] = field(default_factory=list)  # for each recorded call: the sites that no one graph holds
 
     @property
     def graphs(self) -> list[Plan]:

@@ -12,7 +12,8 @@ from rewriter.reports.report import as_data
 from rewriter.reports.summary import fallbacks
 from rewriter.reports.table import as_text, grid, paragraph
 
-OTHER = "other"  # in an op's place: the rest of the regions' code
+OTHER = "other"  # in an op's place: the rest of the graphs
+OUTSIDE = "outside"  # and the rest of the call: code between the graphs, and the way into them
 _CLEARLY, _NOTICEABLE = 1.1, 0.01  # a loss counts from this ratio, and from this share of the whole
 
 
@@ -42,7 +43,8 @@ class Profile:
     def slower(self) -> list[str]:
         """The ops that clearly take longer than before."""
         least = _NOTICEABLE * sum(op.seconds for op in self.ops)
-        return [op.op for op in self.ops if op.seconds > max(_CLEARLY * op.seconds_before, op.seconds_before + least)]
+        ops = (op for op in self.ops if op.op != OUTSIDE)  # which is a remainder, and so holds all the noise
+        return [op.op for op in ops if op.seconds > max(_CLEARLY * op.seconds_before, op.seconds_before + least)]
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": 1, "seconds": self.seconds, "slower": self.slower, **as_data(self)}

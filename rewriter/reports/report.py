@@ -10,7 +10,7 @@ from rich.console import RenderableType
 from rewriter.plan.calibration import Calibration
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import Compile, Group, NearMiss, PassRun, Plan, Site
-from rewriter.plan.model import ModelPlan
+from rewriter.plan.model import ModelPlan, Part
 from rewriter.plan.precision import Budget, LinearPrecision
 from rewriter.reports.losses import losses
 from rewriter.reports.summary import parts_of
@@ -107,10 +107,16 @@ def build_report(plan: ModelPlan) -> Report:
         platform=plan.platform,
         backend=next((graph.backend for graph in reversed(graphs) if graph.backend), ""),
         matches=_distinct(plan, lambda graph: graph.matches),
-        near_misses=_distinct(plan, lambda graph: graph.near_misses),
+        near_misses=[
+            *_distinct(plan, lambda graph: graph.near_misses),
+            *_distinct(plan, lambda graph: graph.near_misses, lambda part: [(x,) for x in part.searched]),
+        ],
         tuned=_distinct(plan, lambda graph: graph.other_sites),
         fallbacks=[part.placed(why) for part in parts for why in part.fallbacks],
-        untouched=[part.placed(part.untouched) for part in parts if part.untouched],
+        untouched=[
+            *(part.placed(part.untouched) for part in parts if part.untouched),
+            *(part.placed(why) for part in parts for found in part.searched for why in found.fallbacks),
+        ],
         operators={name: _operators(latest, snapshot) for name, snapshot in _COUNTED.items()},
         fusions=_distinct(plan, lambda graph: graph.fusions),
         chip=plan.chip,
@@ -128,12 +134,16 @@ def build_report(plan: ModelPlan) -> Report:
     )
 
 
-def _distinct(plan: ModelPlan, of: Callable[[Plan], Sequence[_Record]]) -> list[_Record]:
+def _distinct(
+    plan: ModelPlan,
+    of: Callable[[Plan], Sequence[_Record]],
+    runs: Callable[[Part], Sequence[Sequence[Plan]]] = lambda part: part.runs,
+) -> list[_Record]:
     """Each site once, however many variants of its region were compiled, as the latest variant has it."""
     found: list[_Record] = []
     for part in plan.parts:
         latest = {}
-        for run in part.runs:
+        for run in runs(part):
             seen: Counter[Any] = Counter()
             for site in (site for graph in run for site in reversed(of(graph))):
                 key = site.op, getattr(site, "anchor", None) or site.place

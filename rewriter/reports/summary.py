@@ -2,18 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 from rich.console import RenderableType
 
 from rewriter.plan.fallback import Fallback
-from rewriter.plan.graph import CACHE, COMPILED, FILE, FIRST_CALL, PLAIN, SHARED, PassRun, Site
+from rewriter.plan.graph import CACHE, COMPILED, FILE, FIRST_CALL, NO_BACKEND, PLAIN, SHARED, PassRun, Site
 from rewriter.plan.precision import Budget, LinearPrecision
 from rewriter.reports import calibration
 from rewriter.reports.table import fold, grid, heading, paragraph, short, table
 
 Parts = Iterator[RenderableType]
 _MOST_ROWS = 6
+_LIBRARIES = {"site-packages", "dist-packages"}  # code in these is not the user's to change
 _ORIGINS = {
     COMPILED: "compiled",
     SHARED: "traced and shared",
@@ -59,8 +61,8 @@ def _shortfalls(report: Any, most: int | None) -> Parts:
     yield from map(_advice, dict.fromkeys(filter(None, (why.kind.advice for why in report.fallbacks))))
     misses = [(miss, miss.op, short(miss.source), miss.reason) for miss in report.near_misses]
     yield from table("Near misses", ["op", "source", "reason"], misses, most)
-    if report.near_misses:
-        yield _advice("These run as written. Change the line if it means the op, or add a rule.")
+    own = (miss for miss in report.near_misses if not _LIBRARIES.intersection(PurePath(miss.source).parts))
+    yield from map(_advice, dict.fromkeys(miss.advice for miss in own if miss.advice))
     yield from _declined("Matched, but no kernel takes it", refused, most)
     if refused:
         yield _advice("Nothing is wrong: the plain form runs. `rewriter doctor` lists what this machine lacks.")
@@ -87,9 +89,11 @@ def _rewrites(report: Any, verbose: bool) -> Parts:
         return table(title, [what, "kernel"], entries, len(sites) if is_main else None, with_modules=is_main)
 
     matches = sorted(report.matches, key=lambda site: site.op)
-    yield from kernels("Runs fused", "op", matches, is_main=True)
-    if any(site.kernel == PLAIN for site in matches):
-        yield paragraph("plain: the op's own PyTorch code, which the backend may fuse.", "  ", style="dim")
+    yield from kernels("Runs fused", "op", [site for site in matches if site.kernel != PLAIN], is_main=True)
+    if plain := [site for site in matches if site.kernel == PLAIN]:
+        yield from kernels("Runs in its plain form", "op", plain, is_main=True)
+        rest = ", which the backend may fuse" if report.backend != NO_BACKEND else ""
+        yield paragraph(f"plain: the op's own PyTorch code{rest}.", "  ", style="dim")
     yield from kernels("Fusions", "group", report.fusions)
     yield from kernels("Tuned operators", "op", [site for site in report.tuned if site.kernel != PLAIN])
     inexact = [(x, x.kernel, x.approximation) for x in (*matches, *report.tuned) if x.approximation]

@@ -25,7 +25,7 @@ from rewriter.numerics.snapshot import Replay
 from rewriter.ops.op import Op
 from rewriter.plan.graph import NO_BACKEND, PLAIN, Group, Plan, Site
 from rewriter.plan.precision import PRECISIONS
-from rewriter.reports.profile import OTHER, OpTime
+from rewriter.reports.profile import OTHER, OUTSIDE, OpTime
 from rewriter.timing.race import seconds_of
 from rewriter.timing.stepping import Seconds, Watched, is_heavy, step_through
 
@@ -56,16 +56,22 @@ class Profiler:
             self._calls[key] += 1
         return graph(inputs)
 
-    def op_times(self) -> list[OpTime]:
-        """For one call of the model, the longest first."""
+    def op_times(self, before: float, after: float) -> list[OpTime]:
+        """They add up to these times of one call of the model. The longest op comes first, and the remainder last."""
         totals: dict[str, _Row] = defaultdict(_Row)
         for key, calls in self._calls.items():
             for op, row in self._rows[key].items():
                 total = totals[op]
                 total.after, total.before = total.after + calls * row.after, total.before + calls * row.before
                 total.flops, total.kernels = total.flops + calls * row.flops, total.kernels | row.kernels
-        times = (OpTime(op, row.after, row.before, row.flops, sorted(row.kernels)) for op, row in totals.items())
-        return sorted(times, key=lambda time: -time.seconds)
+        inside_after, inside_before = sum(x.after for x in totals.values()), sum(x.before for x in totals.values())
+        # Stepping through a graph is slower than running it, so the steps may add up to more than the call.
+        of_after, of_before = min(1, after / (inside_after or 1)), min(1, before / (inside_before or 1))
+        times = (
+            OpTime(op, x.after * of_after, x.before * of_before, x.flops, sorted(x.kernels)) for op, x in totals.items()
+        )
+        rest = OpTime(OUTSIDE, max(after - inside_after, 0), max(before - inside_before, 0), 0, [])
+        return [*sorted(times, key=lambda time: -time.seconds), rest]
 
     def _measure(self, graph: Compiled, inputs: Sequence[Any]) -> dict[str, _Row]:
         assert graph.snapshots

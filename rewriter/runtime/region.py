@@ -1,7 +1,7 @@
 """What stands in for a region's `forward`: decides, call by call, what runs, and keeps its history."""
 
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from enum import Enum, auto
@@ -14,14 +14,14 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 
-from rewriter._torch.dispatch import count_dispatch_modes, is_being_traced, is_transforming
+from rewriter._torch.dispatch import MODES_CAN_HIDE, count_dispatch_modes, is_being_traced, is_transforming
 from rewriter._torch.dynamo import when_traced
 from rewriter._torch.frames import is_forced_eager
 from rewriter._torch.modules import has_global_hooks
 from rewriter.frontend.backend import NEEDS_GRADIENTS, TRANSFORMED
 from rewriter.frontend.call import Band, Call, current_call, sizes_of, tensors_of
 from rewriter.frontend.failures import OTHER_TOOL, Refused
-from rewriter.frontend.glue import is_intercepted, unrecorded
+from rewriter.frontend.glue import AT_A_BREAK, NOT_CAPTURED, Recording, Why, is_intercepted, unrecorded
 from rewriter.frontend.progress import log
 from rewriter.frontend.tracer import TracedMeanwhile
 from rewriter.lossy.host import FetchingWeights
@@ -217,9 +217,12 @@ class Region(StandIn):
         if self._bands:
             call.band = max((band for band in self._bands if band.start <= call.size), default=Band())
         try:
-            if not count_dispatch_modes():
+            if not (count_dispatch_modes() or in_pieces):
                 return call.tracer.run(call)
-            with unrecorded() as call.recording:
+            with unrecorded() as call.around:
+                if in_pieces:
+                    return self._recorded(call, AT_A_BREAK, partial(call.tracer.run, call))
+                call.recording = call.around
                 return call.tracer.run(call)
         finally:
             if call.outgrown:
@@ -227,6 +230,14 @@ class Region(StandIn):
                 call.outgrown, call.cause = 0, "the call is much larger than those that the kernels were chosen for"
             if call.traces or call.compiles:
                 self._note_traces(call)
+
+    def _recorded(self, call: Call, why: Why, run: Callable[[], Any]) -> Any:
+        """Some calls that are not one graph are recorded, so that the report can tell which sites that has cost."""
+        is_due = self.history.to_record or call.around
+        recording = call.recording = Recording(why, call.context.searched) if is_due else None
+        result = recording.run(run) if recording and MODES_CAN_HIDE else run()
+        self.history.note_recording(tuple(map(_plan_of, call.graphs)), recording)
+        return result
 
     def _note_traces(self, call: Call) -> None:
         self.traces += call.traces
@@ -243,8 +254,9 @@ class Region(StandIn):
         self.history.ran_as_written = True
         if not call.failures and not self.matchless:
             self.fall_back(why)
-        with unrecorded() if self.is_block else nullcontext():  # its sites are not in the code around it
-            result = call.forward(*call.args, **call.kwargs)
+        run, is_uncaptured, call.graphs = partial(call.forward, *call.args, **call.kwargs), why.kind == Kind.CAPTURE, ()
+        with unrecorded() if self.is_block or is_uncaptured else nullcontext():  # its sites are its own
+            result = self._recorded(call, NOT_CAPTURED, run) if is_uncaptured else run()
         if call.failures:  # only now is it known that the arguments were not at fault
             self._remember_failures(call)
             self.fall_back(why)
@@ -281,6 +293,10 @@ class Region(StandIn):
             if plans not in history.runs:
                 self.drop_outdated_runs()
             history.note(plans)
+        if call.around:
+            call.around.regions[self.key] += 1
+            history.calls_per_step = call.around.regions[self.key]
+        history.recent.append(plans)
         if call.failures:
             self._remember_failures(call)
         fallbacks = [*chain.from_iterable(map(_fallbacks_of, plans)), *call.fallbacks]
@@ -309,4 +325,5 @@ class Region(StandIn):
 def _note_outer_compile(key: str) -> None:
     region = _regions[key]
     if region.installed and not region.matchless and current_call.get(None) is None and not _as_written.get():
+        region.history.ran_as_written = True
         region.fall_back(_OUTER_COMPILE)

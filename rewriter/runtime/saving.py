@@ -11,6 +11,7 @@ from rewriter.cache.bundle import Code, Saved, SavedRegion
 from rewriter.cache.key import Unstorable
 from rewriter.cache.requirements import first_difference, release
 from rewriter.errors import RewriteError
+from rewriter.frontend.glue import Recording
 from rewriter.plan.fallback import Kind, Trait
 from rewriter.plan.graph import Plan, dotted
 from rewriter.platforms.registry import platform_named
@@ -69,7 +70,10 @@ def _saved(region: Region) -> SavedRegion:
     history = region.history
     runs = [run for run in history.runs if not any(Trait.PASSING in x.kind.traits for y in run for x in y.fallbacks)]
     fallbacks = [x for x in history.fallbacks if Trait.PASSING not in x.kind.traits]
-    return SavedRegion(runs, fallbacks, history.remark, region.matchless)
+    searched = {run: recording.search(region.shared.options) for run, recording in history.recordings.items()}
+    return SavedRegion(
+        runs, fallbacks, history.remark, region.matchless, list(history.recent), history.calls_per_step, searched
+    )
 
 
 def load(session: Session, file: Saved) -> str | None:
@@ -111,6 +115,10 @@ def _take_up(region: Region, saved: SavedRegion) -> None:
     region.drop_outdated_runs()
     history.runs, history.fallbacks = dict.fromkeys(saved.runs), dict.fromkeys(saved.fallbacks)
     history.remark, history.is_from_a_file = saved.remark, True
+    history.recent.extend(saved.recent)
+    history.calls_per_step = saved.calls_per_step
+    for run, found in saved.searched.items():
+        history.recordings.setdefault(run, Recording()).found = found
     region.was_saved_in_pieces = any(x.kind == Kind.BREAK for x in saved.fallbacks)
     if saved.is_matchless:
         region.state = State.MATCHLESS

@@ -11,7 +11,6 @@ from rewriter.frontend.glue import Recording
 from rewriter.frontend.split import BLOCK, CALLER, LEFT, split
 from rewriter.options import Options
 from rewriter.plan.fallback import Fallback, Kind
-from rewriter.plan.graph import Plan
 from rewriter.plan.model import ModelPlan, Part
 from rewriter.plan.precision import LinearPrecision
 from rewriter.platforms.registry import platform_named
@@ -36,7 +35,7 @@ def survey(
     machine = platform.machine(options.target)
     versions = {"rewriter": rewriter.__version__, "torch": str(torch.__version__), **machine.versions}
     parts = [
-        *(_caller(path, recording.search(options)) for path, recording in callers.items()),
+        *(Part(path, searched=[x.search(options)], untouched=_CALLS_BLOCKS) for path, x in callers.items()),
         *map(_part, reached),
         *_strays(split(model, options.regions) if callers or not regions else [("", model, BLOCK)], regions, reached),
     ]
@@ -67,10 +66,6 @@ def _is_reached(region: Region) -> bool:
     return not region.installed or any(region in (x, x.wrapped) for x in stand_ins(region.module)) or has_passed_on
 
 
-def _caller(path: str, glue: Plan) -> Part:
-    return Part(path, runs=[(glue,)] if glue.near_misses else [], untouched=_CALLS_BLOCKS)
-
-
 def _part(region: Region) -> Part:
     history = region.history
     latest = history.current[-1] if history.current else ()
@@ -79,6 +74,7 @@ def _part(region: Region) -> Part:
         path="" if region.is_lone else region.path,
         is_block=region.is_block,
         runs=list(history.current),
+        searched=[recording.search(region.shared.options) for recording in history.current_recordings],
         fallbacks=list(history.fallbacks),
         has_fallen_back=not region.matchless and (history.ran_as_written or has_given_up),
         untouched=_why_untouched(region),

@@ -72,7 +72,7 @@ def test_a_matter_of_timing_is_no_loss(measured, monkeypatch):
 def test_the_report_leads_with_what_is_wrong_and_fits_80_columns():
     report = rewriter.find_matches(Stack(12, Broken), (X,))
     short, long = str(report), report.to_text(verbose=True)
-    assert short.index("graph break") < short.index("What to do") < short.index("Runs fused")
+    assert short.index("graph break") < short.index("What to do") < short.index("Runs in its plain form")
     assert "too small to gain" in long and "too small to gain" not in short and len(short.splitlines()) < 35
     assert max(map(len, long.splitlines() + short.splitlines())) <= 80
     assert "blocks.[0-11]" in short and "test_review.py:" in short

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from helpers import Function
-from stand_in_clock import kernel
+from stand_in_clock import kernel, spend
 from toys import COUNTS, Stack
 from typer.testing import CliRunner
 
@@ -29,12 +29,29 @@ def test_each_op_has_its_time_before_and_after_and_its_cost(on):
         block.weight.fill_(1)
     result = rewriter.profile(model, (X,), platform="timed", rounds=2)
     rows = {row.op: row for row in result.ops}
-    assert list(rows) == ["rms_norm", "gelu_mlp", "other", "linear"]
+    assert list(rows) == ["rms_norm", "gelu_mlp", "other", "linear", "outside"]
     assert (rows["rms_norm"].seconds, rows["rms_norm"].kernels) == (pytest.approx(4, 0.01), ["slow"])
-    assert rows["rms_norm"].seconds_before == pytest.approx(4 * 6e-3)  # four norms of six operators each
+    assert rows["rms_norm"].seconds_before == pytest.approx(4 * 6 * rows["linear"].seconds_before)  # 6 operators each
+    assert sum(row.seconds_before for row in result.ops) == pytest.approx(result.seconds["original"])
+    assert sum(row.seconds for row in result.ops) == pytest.approx(result.seconds["optimized"])
     assert (rows["gelu_mlp"].flops, rows["linear"].flops) == (3 * 4 * 8 * 16 * 32, 2 * 8 * 16 * 4)
     assert result.seconds == {"original": pytest.approx(1e-3), "optimized": pytest.approx(4, 0.01)}
     assert (result.slower, "Slower than before: rms_norm." in repr(result)) == (["rms_norm"], True)
+
+
+class Waiting(Stack):
+    def forward(self, x):
+        return super().forward(spend(x, "between"))
+
+
+def test_the_code_between_the_blocks_has_a_row_too(on):
+    on(between=10)
+    result = rewriter.profile(Waiting(), (X,), platform="timed", rounds=1)
+    *inside, outside = result.ops
+    assert (outside.op, outside.seconds, outside.seconds_before) == ("outside", *[pytest.approx(10, 0.01)] * 2)
+    assert sum(row.seconds for row in result.ops) == pytest.approx(result.seconds["optimized"])
+    assert sum(row.seconds_before for row in result.ops) == pytest.approx(result.seconds["original"])
+    assert inside[0].seconds_before == pytest.approx(4 * 6e-3) and not result.slower  # four norms of six operators
 
 
 def test_the_members_of_a_fusion_share_its_time(monkeypatch):
@@ -72,12 +89,12 @@ def test_the_command(tmp_path, monkeypatch):
     command = ["profile", str(file), "--backend", "eager", "--rounds", "2", "--against", "compile"]
     data = json.loads(CliRunner().invoke(app, [*command, "--json", "-o", str(tmp_path / "chart.svg")]).stdout)
     assert (data["version"], list(data["seconds"]), len(peers)) == (1, ["original", "optimized", "compile"], 1)
-    assert {row["op"] for row in data["ops"] if row["seconds"] > 0 < row["seconds_before"]} == {
+    assert {row["op"] for row in data["ops"][:-1] if row["seconds"] > 0 < row["seconds_before"]} == {
         *COUNTS,
         "linear",
         "other",
     }
-    assert len(ElementTree.parse(tmp_path / "chart.svg").findall(".//*[@class='op']")) == 4
+    assert len(ElementTree.parse(tmp_path / "chart.svg").findall(".//*[@class='op']")) == 5
     assert "times as fast as torch.compile" in CliRunner().invoke(app, command).stdout
     assert CliRunner().invoke(app, [*command, "-o", str(file)]).exit_code == 2
 

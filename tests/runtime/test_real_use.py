@@ -177,6 +177,7 @@ def test_hooks_inside_qwen_images_blocks_cost_only_the_mlps(name):
         assert_within_policy(model(**inputs), expected)
     assert_within_policy(model(**inputs), expected)
     assert rewriter.report(model).counts == {op: count for op, count in qwen.counts().items() if op != "gelu_mlp"}
+    assert [miss.op for miss in rewriter.report(model).near_misses] == ["gelu_mlp"] * qwen.counts()["gelu_mlp"]
 
 
 def test_a_step_cache_controlnet_residuals_and_another_attention_backend():

@@ -105,7 +105,7 @@ def _kernels(library: str) -> list[Kernel]:
         return ops.linear(cpu_linear(x, up, up_bias, True, library), down, down_bias)  # which is lowered in its turn
 
     def check_mlp(x: Tensor, up: Any, up_bias: Any, down: Any, down_bias: Any) -> None:
-        require(up is not None and down is not None, "the linears have adapters, so the GELU is left to the backend")
+        require(up is not None and down is not None, "it takes a whole MLP, and a linear stays outside this op")
         _check(library, x, up, up_bias)
         if library != ONEDNN:
             _check(library, x, down, down_bias)

@@ -31,7 +31,7 @@ def _(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def _check(x: Tensor, up: Any, up_bias: Any, down: Any, **_: Any) -> None:
-    require(up is not None and down is not None, "the linears have adapters, so the GELU is left to the backend")
+    require(up is not None and down is not None, "it takes a whole MLP, and a linear stays outside this op")
     require(up_bias is not None and same_shape(up_bias.shape, up.shape[:1]), "the epilogue needs a bias of one row")
     require_on_gpu(x, up, up_bias)
     require(x.dtype in (torch.float16, torch.bfloat16), f"it takes no {dtype_name(x.dtype)}")

@@ -113,3 +113,38 @@ def test_a_second_linear_that_is_shared_with_attention(after, is_an_mlp):
 
     report = rewrite(block, torch.randn(2, 5, 8), torch.randn(8, 8), torch.randn(8, 16))
     assert report.counts == ({"gelu_mlp": 1} if is_an_mlp else {})
+
+
+PARTS = {
+    "split": lambda y: y.split([8, 16], -1),
+    "slices": lambda y: (y[..., :8], y[..., 8:].contiguous()),
+    "thirds": lambda y: (y.chunk(3, -1)[0], y.unflatten(-1, (3, 8))[:, :, 1:].flatten(2)),
+}
+
+
+@pytest.mark.parametrize("name", PARTS)
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_a_slice_of_a_shared_linear(name, is_joined):
+    def block(x, up, bias, down, _):
+        other, hidden = PARTS[name](LAYERS["matmul" if is_joined else "adapter"](x, up, bias))
+        if is_joined:
+            return F.linear(torch.cat([other.sin(), gelu(hidden)], -1), down)
+        return F.linear(gelu(hidden), down[:, 8:]) + other.sum()
+
+    assert_matches("gelu_mlp", block, *operands())
+
+
+@pytest.mark.parametrize(
+    ("reason", "between"),
+    [
+        ("erf form", lambda x, y: F.gelu(y[..., :8])),
+        (None, lambda x, y: gelu(y[..., :8]) * y[..., 8:16]),
+        (None, lambda x, y: gelu(y.sin()[..., :8])),
+        (None, lambda x, y: F.silu(y[..., :8])),
+    ],
+)
+def test_other_slices(reason, between):
+    def block(x, up, bias, down, _):
+        return F.linear(between(x, F.linear(x, up, bias)), down[:, :8])
+
+    assert_refuses("gelu_mlp", reason, block, *operands())
