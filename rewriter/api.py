@@ -16,7 +16,7 @@ from rewriter._torch import pytree
 from rewriter.cache import bundle
 from rewriter.compiler.manager import PassManager
 from rewriter.errors import RewriteError, RewriteWarning, unknown
-from rewriter.frontend.components import ALL, Choice, chosen, components_of, module_of
+from rewriter.frontend.components import Choice, chosen, components_of, module_of
 from rewriter.frontend.split import named_by
 from rewriter.ir.kernel import Kernel
 from rewriter.ir.passes import Pass
@@ -137,7 +137,7 @@ def load(model: _Model, path: str | PathLike[str], **options: Any) -> _Model:
     cause. Of another release's file, only the options and the choice of precision are used, with a warning.
     """
     file, sessions, outdated = bundle.read(Path(path)), [], None
-    for name, module, saved in _pairs(model, file, options.pop("components", None)):
+    for name, module, saved in saving.paired(model, file, options.pop("components", None)):
         earlier = vars(module).get(SESSION)
         settings = replace(earlier.shared.options, **options) if earlier else Options(**saved.options() | options)
         try:
@@ -151,27 +151,6 @@ def load(model: _Model, path: str | PathLike[str], **options: Any) -> _Model:
     for session in sessions:
         start(session)
     return model
-
-
-def _pairs(model: Any, file: Mapping[str, bundle.Saved], choice: Choice) -> list[tuple[str, nn.Module, bundle.Saved]]:
-    """A single model goes with a pipeline's first denoiser."""
-    if "" in file or isinstance(model, nn.Module):
-        name = choice if isinstance(choice, str) and isinstance(model, nn.Module) else next(iter(file))
-        if name not in file:
-            raise unknown("component in the file", name, file)
-        return [("", model if isinstance(model, nn.Module) else module_of(model, choice), file[name])]
-    modules = chosen(model, list(file) if choice in (None, ALL) else choice)
-    for name in modules.keys() - file.keys():
-        raise unknown("component in the file", name, file)
-    return [(name, module, file[name]) for name, module in modules.items()]
-
-
-def build_file(model: Any, path: Path, args: Sequence[Any], kwargs: Mapping[str, Any], **options: Any) -> Report:
-    optimize(module := with_weights(module_of(model), "build"), **options)
-    with torch.no_grad():
-        module(*args, **kwargs)
-    save(module, path)
-    return report(module)
 
 
 def restore(model: _Model) -> _Model:
@@ -194,8 +173,12 @@ def report(model: Any) -> Report:
 
 
 def _plan_of(module: nn.Module) -> ModelPlan | None:
-    if session := vars(module).get(SESSION):
-        return session.plan()
+    while session := vars(module).get(SESSION):
+        try:
+            return session.plan()
+        except RuntimeError as error:  # another thread may be adding an adapter, while this one polls
+            if not str(error).endswith("during iteration"):
+                raise
     return survey(module, lone[0].shared.options, lone, {}) if (lone := _lone_regions(module)) else None
 
 

@@ -14,11 +14,12 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch._C._dynamo.eval_frame import set_eval_frame
-from torch._dynamo import eval_frame, trace_rules
+from torch._dynamo import convert_frame, eval_frame, trace_rules
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import _get_closure_vars
 from torch._dynamo.types import ConvertFrameReturn
 
+compile_lock = convert_frame.compile_lock  # Dynamo holds it during each trace
 _serial = itertools.count()
 _at_the_start: ContextVar[Callable[[Any], None] | None] = ContextVar("at_the_start", default=None)
 

@@ -3,9 +3,11 @@
 import json
 import logging
 import pickle
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import permutations
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("rewriter")
 OpenFloats = list[frozenset[str]]  # the sets of floats that graphs have taken as inputs, the latest last
 _GRAPHS, _FLOATS = "graph", "floats"
+_TENSOR = re.compile(r"(\w+)\[(.*)\] on (.+)")  # among the traits of a key
 _everyones: WeakSet["Cache"] = WeakSet()
 
 
@@ -121,7 +124,7 @@ class Cache:
         return [x for x in every if x.name not in self._dropped and not x.graph.is_at_fault]
 
     def why_not_in_the_file(self, key: Key) -> str:
-        """How the key differs from that of the file's most similar graph."""
+        """How the key differs from that of the file's most similar graph. Empty if only the code does."""
         keys = [x.key for x in (self.file or {}).values() if x.key]
         if key.digest in (x.digest for x in keys):
             return "the file's graph is for other sizes"
@@ -130,9 +133,16 @@ class Cache:
             key=lambda x: (-len(x.keys() ^ key.traits.keys()), len(x.items() & key.traits.items())),
             default={},
         )
-        both = [name for name in key.traits if name in traits]
-        then, now = ({name: each[name] for name in both} for each in (traits, key.traits))
-        return first_difference(then, now) or "no graph in the file computes what its code does now"
+        gone, new = ([x for x in some if x not in others] for some, others in permutations([traits, key.traits]))
+        then = (
+            {**traits, **dict(zip(new, map(traits.__getitem__, gone), strict=True))}
+            if len(new) == len(gone)
+            else traits
+        )
+        changes = (_difference(name, then[name], now) for name, now in key.traits.items() if name in then)
+        inputs = f"it takes {new[0]}, which the file's graph does not" if traits and len(new) > len(gone) else None
+        inputs = f"the file's graph takes {gone[0]}, which it does not" if len(new) < len(gone) else inputs
+        return "; ".join(filter(None, [inputs, next(filter(None, changes), None)]))
 
     def note_open_floats(self, kind: str, floats: frozenset[str]) -> None:
         if floats and floats not in self.open_floats[kind]:
@@ -147,6 +157,17 @@ class Cache:
 
     def close(self) -> None:
         self._own.clear()
+
+
+def _difference(name: str, then: str, now: str) -> str | None:
+    if (was := _TENSOR.fullmatch(then)) and (found := _TENSOR.fullmatch(now)) and was[3] == found[3]:
+        if was[1] != found[1]:
+            return f"the dtype of {name} was {was[1]}, and is {found[1]} now"
+        old, new = (x[2].replace("any", "2 or more").split(", ") for x in (was, found))
+        for axis, (size, other) in enumerate(zip(old, new, strict=True) if len(old) == len(new) else ()):
+            if size != other:
+                return f"axis {axis} of {name} was {size}, and is {other} now"
+    return first_difference({name: then}, {name: now})
 
 
 def _is_lasting(artifact: Artifact) -> bool:

@@ -54,6 +54,7 @@ class Saved:
     pickled_options: bytes = field(repr=False)
     precision: Mapping[str, Any] | None  # the choice for each linear, with a version of its own
     pickled_code: bytes = field(repr=False)
+    kind: str = ""  # the name of its class, which earlier releases left out
 
     def options(self) -> dict[str, Any]:
         """Without any that name what this process does not have, such as a rule of the user's."""
@@ -72,6 +73,7 @@ class Saved:
 def write(path: Path, components: Mapping[str, Saved]) -> None:
     needs = {name: saved.needs for name, saved in components.items()}
     manifest = {"format": _FORMAT, "version": VERSION, "release": release(), "needs": needs}
+    manifest["classes"] = {name: saved.kind for name, saved in components.items()}
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(_MANIFEST, json.dumps(manifest, indent=1))
         for index, saved in enumerate(components.values()):
@@ -91,7 +93,8 @@ def read(path: Path) -> dict[str, Saved]:
         for index, (name, needs) in enumerate(dict(manifest["needs"]).items()):
             code = archive.read(f"{index}/{_CODE}")
             precision = json.loads(archive.read(f"{index}/{_PRECISION}")) if version > 1 else precision_in(code)
-            found[name] = Saved(writer, dict(needs), archive.read(f"{index}/{_OPTIONS}"), precision, code)
+            kind = dict(manifest.get("classes", {})).get(name, "")
+            found[name] = Saved(writer, dict(needs), archive.read(f"{index}/{_OPTIONS}"), precision, code, kind)
         return found
 
 

@@ -167,21 +167,28 @@ def profile(
 @app.command()
 @with_groups
 def build(
+    *,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write, for rewriter.load.")],
+    prove: Annotated[bool, typer.Option(help="Make the calls again from the file, in a new process.")] = True,
     source: Source,
     flags: CompileFlags,
     verbose: Verbose = False,
     debug: Debug = False,
 ) -> None:
-    """Compile the model for its example call, and save the code without the weights."""
+    """Run a warm-up script to its end, or a model file's call, and save the code without the weights."""
     with working(debug) as progress:
         check_destination(output := output.absolute())
-        with _loaded(source, flags, progress, debug, output) as (loaded, options):
-            from rewriter.api import build_file
+        from rewriter.cli import building
 
-            progress("Compiling")
-            report = build_file(loaded.model, output, loaded.args, loaded.kwargs, **options)
-    show([*_origin(loaded), *report.parts(verbose), printable(f"Wrote {output}")])
+        job = building.Job(**given(source), options=flags.options(), debug=debug)
+        built = building.build(job, output, prove, progress)
+    if built.faults:
+        for fault in built.faults:
+            complain(fault)
+        complain(f"{output} is not written, since it does not serve these calls in a new process; --no-prove writes it")
+        raise typer.Exit(1)
+    origin = [paragraph(built.origin)] if built.origin else []
+    show([*origin, *built.report.parts(verbose), *map(paragraph, built.remarks), printable(f"Wrote {output}")])
 
 
 @app.command()

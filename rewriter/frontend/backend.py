@@ -28,7 +28,7 @@ from rewriter.ir.nodes import value
 from rewriter.ir.unit import Unit
 from rewriter.numerics.check import Compiled
 from rewriter.plan.fallback import Fallback, Kind
-from rewriter.plan.graph import COMPILED, Plan
+from rewriter.plan.graph import COMPILED, FIRST_CALL, Plan
 from rewriter.platforms.platform import Platform
 
 NEEDS_GRADIENTS = Fallback(
@@ -36,6 +36,7 @@ NEEDS_GRADIENTS = Fallback(
 )
 TRANSFORMED = Fallback(Kind.GRADIENTS, "forward-mode gradients or a transform such as vmap need the original code")
 _OWN_GRADIENTS = Fallback(Kind.GRADIENTS, "the code turns gradients on itself, so the original code runs")
+_OTHER_CODE = "no graph in the file computes what its code does now"
 
 
 class OpenMoreIntegers(Exception):
@@ -122,7 +123,10 @@ class _Request:
         if fixed not in choices and (served := self._found(graph, platform, self._call.size)):
             return served
         if graph.key and self._cache.file is not None:
-            self._tracing.cause = self._cache.why_not_in_the_file(graph.key)
+            changed = _OTHER_CODE if self._tracing.cause in ("", FIRST_CALL) else self._tracing.cause
+            self._tracing.cause = self._cache.why_not_in_the_file(graph.key) or changed
+        elif self._cache.file is not None:
+            self._tracing.cause = f"no file can hold its graph, because {graph.why_no_key}"
         if self._tracing.may_compile:
             return self._compiled(graph, platform, plan), graph.inputs
         return self._found(graph, platform, 0)  # one that was tuned for smaller calls

@@ -131,7 +131,8 @@ class Call:
         module = self.module
         named = [*module.named_modules(), *module.named_parameters(), *module.named_buffers()]
         for name, argument in (*zip(self.parameters()[1:], self.args, strict=False), *self.kwargs.items()):
-            items = enumerate(argument) if isinstance(argument, tuple | list) else ()
+            items: Iterable[tuple[Any, Any]] = enumerate(argument) if isinstance(argument, tuple | list) else ()
+            items = argument.items() if type(argument) is dict else items
             named += [(name, argument), *((f"{name}.{index}", item) for index, item in items)]
         return {id(thing): name for name, thing in reversed(named)}
 

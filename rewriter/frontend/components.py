@@ -39,6 +39,11 @@ def is_denoiser(name: str) -> bool:
     return not name or bool(_DENOISER.fullmatch(name))
 
 
+def is_main_denoiser(name: str) -> bool:
+    """A ControlNet only assists one."""
+    return bool(name) and is_denoiser(name) and "controlnet" not in name
+
+
 def chosen(model: Any, choice: Choice = None) -> Components:
     """By default the denoisers."""
     every = components_of(model)

@@ -1,7 +1,16 @@
 """Why code runs without some or all of what `optimize` would do to it."""
 
+import re
 from dataclasses import dataclass
 from enum import Enum, Flag, auto
+from functools import lru_cache
+
+MOST_CAUSES = 64  # that are told apart; a server that lives for weeks could meet any number
+# What differs between the calls and the regions that have one cause: figures, values, and which tensor showed it first.
+_PARTICULARS = re.compile(
+    r"(?<= of )\S+(?= was )|(?<=no longer ).*|(?<=\.)[\w-]+(?=\.(?:weight|bias)\b)"
+    r"|(?<!axis )(?<![a-zA-Z\d:])\d+(?:\.\d+)?(?:e[-+]?\d+)?"
+)
 
 
 class Trait(Flag):
@@ -68,7 +77,7 @@ class Kind(str, Enum):
     TUNING = "tuning", Trait.LOSS
     REPLAY = "replay", Trait.LOSS
     SLOWER_REPLAY = "slower replay"
-    LATE = "late", Trait.PASSING
+    LATE = "late", Trait.PASSING, "Make this call before `save`, or in the script of `rewriter build`."
     STALE = "stale", Trait.PASSING
 
     # It runs as written by design.
@@ -86,6 +95,17 @@ class Fallback:
     reason: str
     module: str = ""  # these two are filled in for a report
     component: str = ""
+    advice: str = ""  # instead of its kind's
+
+    @property
+    def cause(self) -> tuple[Kind, str]:
+        """Fallbacks with one cause are warned of, and counted, together."""
+        return self.kind, _in_general(self.reason)
+
+
+@lru_cache(maxsize=4 * MOST_CAUSES)
+def _in_general(reason: str) -> str:
+    return _PARTICULARS.sub("#", reason)
 
 
 class Reporting:

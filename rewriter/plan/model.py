@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from rewriter.plan.calibration import Calibration
+from rewriter.plan.calls import Calls
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import Compile, Plan
 from rewriter.plan.precision import Budget, LinearPrecision
@@ -29,7 +30,7 @@ class Part:
         return next((why for why in self.fallbacks if why.kind == Kind.BREAK), None)
 
     def placed(self, why: Fallback) -> Fallback:
-        return replace(why, module=self.path)
+        return replace(why, module=self.path, advice=why.advice or why.kind.advice)
 
 
 @dataclass(frozen=True)
@@ -44,3 +45,4 @@ class ModelPlan:
     budget: Budget | None = None
     hardware: str = ""
     calibration: Calibration | None = None
+    calls: Calls = field(default_factory=Calls)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from rewriter.plan.calibration import Calibration
+from rewriter.plan.calls import Calls
 from rewriter.reports.report import Component, Report
 from rewriter.reports.summary import in_words
 
@@ -32,8 +33,13 @@ def merged(reports: Mapping[str, Report], kinds: Mapping[str, str]) -> Report:
         as_written=[_full(name, path) for name, report in reports.items() for path in report.as_written],
         pieces={_full(name, path): x for name, report in reports.items() for path, x in report.pieces.items()},
         calibration=_calibration([report.calibration for report in every if report.calibration]),
+        calls=sum((_calls(name, report.calls) for name, report in reports.items()), Calls()),
         components=[_component(name, kind, reports.get(name)) for name, kind in kinds.items()],
     )
+
+
+def _calls(component: str, calls: Calls) -> Calls:
+    return replace(calls, causes=[replace(x, component=component) for x in calls.causes])
 
 
 def _calibration(each: Sequence[Calibration]) -> Calibration | None:

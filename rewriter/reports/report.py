@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from rich.console import RenderableType
 
 from rewriter.plan.calibration import Calibration
+from rewriter.plan.calls import Calls
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import Compile, Group, NearMiss, PassRun, Plan, Site
 from rewriter.plan.model import ModelPlan
@@ -56,6 +57,7 @@ class Report:
     pieces: Mapping[str, int] = field(default_factory=dict)  # the graphs of each region that has a graph break
     passes: Sequence[PassRun] = ()  # in running order, each summed over the distinct graphs
     calibration: Calibration | None = None
+    calls: Calls = field(default_factory=Calls)  # of the regions, so far
 
     @property
     def counts(self) -> Counter[str]:
@@ -125,6 +127,7 @@ def build_report(plan: ModelPlan) -> Report:
         budget=[plan.budget] if plan.budget else [],
         passes=_passes(graphs),
         calibration=plan.calibration,
+        calls=plan.calls,
     )
 
 

@@ -56,7 +56,7 @@ def _shortfalls(report: Any, most: int | None) -> Parts:
     if not (report.fallbacks or report.near_misses or refused):
         yield paragraph("Nothing was missed, refused or left uncompiled." if report.matches else "No rule came close.")
     yield from fallbacks("Graph breaks and fallbacks", report.fallbacks, most)
-    yield from map(_advice, dict.fromkeys(filter(None, (why.kind.advice for why in report.fallbacks))))
+    yield from map(_advice, dict.fromkeys(filter(None, (why.advice or why.kind.advice for why in report.fallbacks))))
     misses = [(miss, miss.op, short(miss.source), miss.reason) for miss in report.near_misses]
     yield from table("Near misses", ["op", "source", "reason"], misses, most)
     if report.near_misses:
@@ -151,3 +151,7 @@ def _circumstances(report: Any) -> Parts:
     times = {words: [x.seconds for x in report.compiles if x.origin == origin] for origin, words in _ORIGINS.items()}
     if parts := [f"{len(seconds)} {words} in {sum(seconds):.1f} s" for words, seconds in times.items() if seconds]:
         yield paragraph(f"Graphs: {', '.join(parts)}")
+    if (calls := report.calls).optimized or calls.as_written:
+        kinds = sum((Counter({f"({x.kind})": x.count}) for x in calls.causes), Counter[str]())
+        causes = f": {in_words(kinds)}" if kinds else ""
+        yield paragraph(f"Calls of regions: {calls.optimized} optimized, {calls.as_written} as written{causes}")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from rewriter.plan.fallback import Fallback
+from rewriter.plan.fallback import MOST_CAUSES, Fallback
 from rewriter.plan.graph import Compile, Plan
 
 
@@ -24,6 +24,13 @@ class History:
             self.runs, self.fallbacks, self.is_from_a_file = {}, {}, False
         self.runs.pop(run, None)
         self.runs[run], self.latest = None, run
+
+    def note_fallback(self, why: Fallback) -> None:
+        """One for each cause, though each call may give its own figures."""
+        if why not in self.fallbacks:
+            causes = [x.cause for x in list(self.fallbacks) if x.kind == why.kind]
+            if why.cause not in causes and len(causes) < MOST_CAUSES:
+                self.fallbacks[why] = None
 
     @property
     def current(self) -> list[tuple[Plan, ...]]:

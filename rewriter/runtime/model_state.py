@@ -1,7 +1,8 @@
-"""What the regions of one model share: the options, a tracer for each class of region, and the warnings given."""
+"""What the regions of one model share: the options, a tracer for each class, the counters and the warnings."""
 
 import warnings
 import weakref
+from collections import defaultdict
 
 from torch import nn
 
@@ -11,7 +12,8 @@ from rewriter.frontend.call import CompileContext
 from rewriter.frontend.tracer import Tracer
 from rewriter.lossy.switches import Switches
 from rewriter.options import HOST, Options
-from rewriter.plan.fallback import Fallback, Trait
+from rewriter.plan.fallback import MOST_CAUSES, Fallback, Kind, Trait
+from rewriter.runtime.counters import Counters
 
 
 class ModelState:
@@ -25,7 +27,8 @@ class ModelState:
             hosts = options.originals == HOST and options.is_for_real and not is_lone
             self.switches = Switches(options.precision, has_budget, hosts, options.kernels_on)
         self.tracers: dict[type, Tracer] = {}
-        self._warned: set[str] = set()
+        self.counters = Counters()
+        self._warned: defaultdict[Kind, set[object]] = defaultdict(set)  # the causes
         # Dynamo keeps what it has compiled, and the weights that it was compiled with, until it is told to forget.
         weakref.finalize(self, _close, self.tracers).atexit = False
 
@@ -39,15 +42,19 @@ class ModelState:
         self.cache.close()
 
     def warn(self, where: str, fallback: Fallback, is_expected: bool = False) -> None:
-        """Once for each kind: sixty blocks with one fault are one warning."""
-        if self.options.preview or Trait.QUIET in fallback.kind.traits:
+        """Once for each cause: sixty blocks with one fault are one warning."""
+        kind = fallback.kind
+        if self.options.preview or Trait.QUIET in kind.traits:
             return
-        if self.options.strict and Trait.FAULT in fallback.kind.traits and not is_expected:
-            raise RewriteError(f"{where}: {fallback.reason}")
-        if fallback.kind not in self._warned:
-            self._warned.add(fallback.kind)
-            message = f"rewriter: {where}: {fallback.reason}. See rewriter.report(model)."
-            warnings.warn(message, RewriteWarning, stacklevel=3)
+        if self.options.strict and Trait.FAULT in kind.traits and not is_expected:
+            raise RewriteError(_in_words(where, fallback))
+        if fallback.cause not in (warned := self._warned[kind]) and len(warned) < MOST_CAUSES:
+            warned.add(fallback.cause)
+            warnings.warn(f"rewriter: {_in_words(where, fallback)} See rewriter.report(model).", RewriteWarning, 3)
+
+
+def _in_words(where: str, fallback: Fallback) -> str:
+    return f"{where}: {fallback.reason}. {fallback.advice or fallback.kind.advice}".rstrip()
 
 
 def _close(tracers: dict[type, Tracer]) -> None:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from dataclasses import replace
 from enum import Enum, auto
 from functools import cached_property, partial
 from itertools import chain
@@ -44,6 +45,7 @@ _OUTER_COMPILE = Fallback(Kind.TRACED, "torch.compile was applied on top, and co
 _GLOBAL_HOOK = Fallback(
     Kind.TRACED, "a hook for all modules would run on compiled graphs too, so the original code runs"
 )
+_FORCED_EAGER = Fallback(Kind.TRACED, 'the stance of torch.compiler is "force_eager"')
 _RESTLESS = Fallback(Kind.COMPILE, f"it still had no sound graph after {_MAX_TRIES} tries, so that call ran as written")
 _plan_of, _fallbacks_of = attrgetter("plan"), attrgetter("fallbacks")
 _SAVED = ("module", "wrapped", "installed", "path")
@@ -126,7 +128,9 @@ class Region(StandIn):
         return signature(self.module, forward, args, kwargs)
 
     def fall_back(self, fallback: Fallback) -> None:
-        self.history.fallbacks[fallback] = None
+        if fallback.kind == Kind.RECOMPILES and self.shared.cache.file is not None:
+            fallback = replace(fallback, advice=Kind.LATE.advice)
+        self.history.note_fallback(fallback)
         is_expected = fallback.kind == Kind.BREAK and self.was_saved_in_pieces
         self.shared.warn(("" if self.is_lone else self.path) or type(self.module).__name__, fallback, is_expected)
 
@@ -137,7 +141,8 @@ class Region(StandIn):
         if of_a_copy := self.of_a_copy(sys._getframe(1)):
             return of_a_copy(*args, **kwargs)
         if (bypass := self._bypass).kinds and kind_of(args, kwargs) in bypass.kinds and not count_dispatch_modes():
-            self.history.ran_as_written = self.state is not State.MATCHLESS
+            self.history.ran_as_written = counts = self.state is not State.MATCHLESS
+            self.shared.counters.bypassed += counts
             return self.original(*args, **kwargs)
         if bypass.is_racing:
             return self._race(args, kwargs)
@@ -147,7 +152,11 @@ class Region(StandIn):
             return self._call(args, kwargs)
 
     def _race(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        original, ours = partial(self.original, *args, **kwargs), partial(self._call, args, kwargs)
+        def original() -> Any:
+            self.shared.counters.bypassed += 1
+            return self.original(*args, **kwargs)
+
+        ours = partial(self._call, args, kwargs)
         if count_dispatch_modes() or _as_written.get():
             return ours()
         result, loss = self._bypass.run(kind := kind_of(args, kwargs), original, ours)
@@ -160,6 +169,8 @@ class Region(StandIn):
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         forward = self.original
         if not self.installed or _as_written.get() or is_forced_eager():
+            if self.installed and not _as_written.get() and self.state is State.REWRITING:
+                self.shared.counters.count_as_written(_FORCED_EAGER)
             return forward(*args, **kwargs)
         self.history.caller = vars(self.module).get("forward")
         if self.state is not State.REWRITING and self._is_not_worth_trying(forward, args, kwargs):
@@ -238,13 +249,13 @@ class Region(StandIn):
         call.traces, call.compiles = 0, ()
 
     def _run_as_written(self, call: Call, why: Fallback) -> Any:
-        if why.kind == Kind.RECOMPILES:  # each call may have a cause of its own
-            why = next((x for x in self.history.fallbacks if x.kind == why.kind), why)
         self.history.ran_as_written = True
         if not call.failures and not self.matchless:
             self.fall_back(why)
         with unrecorded() if self.is_block else nullcontext():  # its sites are not in the code around it
             result = call.forward(*call.args, **call.kwargs)
+        if not self.matchless:
+            self.shared.counters.count_as_written(why)
         if call.failures:  # only now is it known that the arguments were not at fault
             self._remember_failures(call)
             self.fall_back(why)
@@ -286,6 +297,10 @@ class Region(StandIn):
         fallbacks = [*chain.from_iterable(map(_fallbacks_of, plans)), *call.fallbacks]
         if self.state is not State.REWRITING and self._stays_matchless(call, plans, fallbacks, graph_break):
             return
+        if fallbacks or not plans:
+            self.shared.counters.count(plans, call.fallbacks)
+        else:
+            self.shared.counters.optimized += 1
         if fallbacks or call.late or graph_break:
             for fallback in filter(None, (*fallbacks, call.late, graph_break)):
                 self.fall_back(fallback)

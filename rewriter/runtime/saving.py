@@ -6,11 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from rewriter.cache import bundle
 from rewriter.cache.bundle import Code, Saved, SavedRegion
 from rewriter.cache.key import Unstorable
 from rewriter.cache.requirements import first_difference, release
-from rewriter.errors import RewriteError
+from rewriter.errors import RewriteError, unknown
+from rewriter.frontend.components import ALL, Choice, chosen, components_of, module_of
 from rewriter.plan.fallback import Kind, Trait
 from rewriter.plan.graph import Plan, dotted
 from rewriter.platforms.registry import platform_named
@@ -55,7 +58,9 @@ def _packed(session: Session) -> tuple[Saved, dict[str, str]]:
     needs = {platform.name: options.key(platform) for platform in platforms}
     precision = session.controller.state() if session.controller else None
     pickled_options = pickle.dumps(dict(_picklable(options.lasting)))
-    return Saved(release(), needs, pickled_options, precision, pickle.dumps(code)), lacking
+    return Saved(
+        release(), needs, pickled_options, precision, pickle.dumps(code), type(session.model).__name__
+    ), lacking
 
 
 def _picklable(options: Mapping[str, Any]) -> Iterator[tuple[str, bytes]]:
@@ -70,6 +75,31 @@ def _saved(region: Region) -> SavedRegion:
     runs = [run for run in history.runs if not any(Trait.PASSING in x.kind.traits for y in run for x in y.fallbacks)]
     fallbacks = [x for x in history.fallbacks if Trait.PASSING not in x.kind.traits]
     return SavedRegion(runs, fallbacks, history.remark, region.matchless)
+
+
+def paired(model: Any, file: Mapping[str, Saved], choice: Choice) -> list[tuple[str, nn.Module, Saved]]:
+    """Components go by their names. Where the model or the file is a single one, with none, its class decides."""
+    if isinstance(model, nn.Module):
+        like = [name for name, saved in file.items() if saved.kind == type(model).__name__]
+        name = choice if isinstance(choice, str) else _only(like or list(file)[:1], "the file")
+        if name not in file:
+            raise unknown("component in the file", name, file)
+        return [("", model, file[name])]
+    if "" in file:
+        like = [name for name, module in components_of(model).items() if type(module).__name__ == file[""].kind]
+        return [("", module_of(model, _only(like, "the pipeline") if like and choice is None else choice), file[""])]
+    modules = chosen(model, list(file) if choice in (None, ALL) else choice)
+    if len(file) == len(modules) == 1:  # the user may give one expert's file to the other
+        file = dict(zip(modules, file.values(), strict=True))
+    for name in modules.keys() - file.keys():
+        raise unknown("component in the file", name, file)
+    return [(name, module, file[name]) for name, module in modules.items()]
+
+
+def _only(names: list[str], holder: str) -> str:
+    if len(names) > 1:
+        raise RewriteError(f"{holder} has {' and '.join(names)} of that class; name one in `components`")
+    return names[0]
 
 
 def load(session: Session, file: Saved) -> str | None:

@@ -1,15 +1,18 @@
 """Gathers the Plans of a model's regions as they are now, and notes the parts of the model that no region runs."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
 from torch import nn
 
 import rewriter
+from rewriter._torch.frames import compile_lock
 from rewriter.frontend.glue import Recording
 from rewriter.frontend.split import BLOCK, CALLER, LEFT, split
 from rewriter.options import Options
+from rewriter.plan.calls import Calls
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import Plan
 from rewriter.plan.model import ModelPlan, Part
@@ -36,13 +39,15 @@ def survey(
     machine = platform.machine(options.target)
     versions = {"rewriter": rewriter.__version__, "torch": str(torch.__version__), **machine.versions}
     parts = [
-        *(_caller(path, recording.search(options)) for path, recording in callers.items()),
+        *(_caller(path, _searched(recording, options)) for path, recording in callers.items()),
         *map(_part, reached),
         *_strays(split(model, options.regions) if callers or not regions else [("", model, BLOCK)], regions, reached),
     ]
     name, assumptions = type(model).__name__, list(machine.assumptions)
     precision = list(_precision(model, reached))
-    return ModelPlan(name, platform.name, machine.chip, versions, assumptions, parts, precision, None, machine.hardware)
+    plan = ModelPlan(name, platform.name, machine.chip, versions, assumptions, parts, precision, None, machine.hardware)
+    counters = {region.shared.counters for region in regions if options.is_for_real}
+    return replace(plan, calls=sum((each.read() for each in counters), Calls()))
 
 
 def _precision(model: nn.Module, regions: Sequence[Region]) -> Iterator[LinearPrecision]:
@@ -65,6 +70,12 @@ def _is_reached(region: Region) -> bool:
     wrapper = vars(region.module).get("forward")
     has_passed_on = wrapper is not None and wrapper is region.history.caller
     return not region.installed or any(region in (x, x.wrapped) for x in stand_ins(region.module)) or has_passed_on
+
+
+def _searched(recording: Recording, options: Options) -> Plan:
+    """The first search traces, perhaps in a thread that polls, and two traces at once would corrupt each other."""
+    with compile_lock if recording.is_complete and recording.found is None else nullcontext():
+        return recording.search(options)
 
 
 def _caller(path: str, glue: Plan) -> Part:

@@ -106,7 +106,7 @@ def served(model, x=X, **options):
 
 
 def without_compiles(report):
-    return {**report.to_dict(), "compiles": None}
+    return {**report.to_dict(), "compiles": None, "calls": None}
 
 
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
@@ -144,7 +144,7 @@ EDITS = {
     "a patched method": {"patch": (nn.Linear, "forward", patched_linear)},
     "a number in the config": {"config": {"eps": 0.5}},
     "a word in the config": {"config": {"mode": "difference"}},
-    "the dtype": {"dtype": torch.float64, "cause": r"was float32\[.*, and is float64"},
+    "the dtype": {"dtype": torch.float64, "cause": "the dtype of .* was float32, and is float64"},
     "the threads": {"patch": (torch, "get_num_threads", lambda: 77), "cause": "threads was .*, and is 77"},
     "a kernel's code": {"edit": ("eps) + 0", "eps) * 1")},
     "what a kernel reads": {"edit": ("eps) + 0", "eps) + (GAIN - 2) / 1e30")},

@@ -128,7 +128,7 @@ passes = [Pass("mark", Stage.RECOGNIZE, leave_a_mark)]
         ["verify"],
         ["export", "-o", "graph.py"],
         ["profile", "--rounds", "1"],
-        ["build", "-o", "built"],
+        ["build", "-o", "built", "--no-prove"],
     ],
 )
 def test_a_model_file_brings_its_own_passes(command):

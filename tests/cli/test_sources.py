@@ -187,7 +187,7 @@ main()
 @pytest.mark.parametrize(
     ("module", "kind"),
     [
-        (None, "Norm"),
+        (None, "Stack"),
         ("encoder", "Norm"),
         ("Stack", "Stack"),
         ("transformer", "Stack"),
@@ -197,6 +197,24 @@ main()
 )
 def test_module_picks_among_several(module, kind):
     assert type(load(SEVERAL, module=module).model).__name__ == kind
+
+
+@pytest.mark.parametrize(
+    ("code", "kind"),
+    [
+        ("p = Pipe(text_encoder=Norm(16), unet=Stack(1))\np.unet(p.text_encoder(x))", "Stack"),
+        ("p = Pipe(controlnet=Block(), dit=Stack(1))\np.dit(p.controlnet(x))", "Stack"),
+        ("p = Pipe(vae=Block(), transformer_2=torch.nn.ReLU())\np.transformer_2(p.vae.norm(x))", "ReLU"),
+        ("encoder, transformer = Block(), Stack(1)\ntransformer(encoder(x))", "Stack"),
+        ("p = Pipe(text_encoder=Block(), unet=None)\np.text_encoder(x)\nunet = Stack(1)\nunet(x)", "Stack"),
+        ("unet = Block()\ntorch.nn.Sequential(unet)(x)", "Sequential"),
+        ("p = Pipe(vae=Block(), unet=Stack(1))\np.vae(x)", "Block"),
+        ("options = Pipe(unet=None)\nNorm(16)(x), Stack(1)(x)", "Norm"),
+    ],
+)
+def test_a_pipeline_s_script_means_its_denoiser(code, kind):
+    subject = load("from types import SimpleNamespace as Pipe\nx = torch.ones(2, 16)\n" + code)
+    assert type(subject.model).__name__ == kind
 
 
 @pytest.mark.parametrize(

@@ -378,7 +378,7 @@ def test_a_limit_that_is_no_count(limit):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda model: model(X[:1]), "`2 <= x.size()[0]` no longer holds"),
+        (lambda model: model(X[:1]), "axis 0 of x was 2 or more, and is less now"),
         (lambda model: model.double()(X.double()), "the dtype of "),
         (lambda model: torch.autocast("cpu")(model)(X), "a setting of torch's has changed"),
     ],

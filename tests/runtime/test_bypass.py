@@ -70,6 +70,8 @@ def test_each_call_of_the_race_runs_once(timed):
     for _ in range(CALLS):
         model(X)
     assert model.blocks[0].calls == CALLS
+    calls = rewriter.report(model).calls
+    assert calls.optimized + calls.as_written == 4 * CALLS and [x.kind for x in calls.causes] == ["no gain"]
 
 
 class Convolving(nn.Module):

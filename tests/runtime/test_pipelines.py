@@ -89,6 +89,23 @@ def test_the_report_and_the_file_of_two_experts(tmp_path):
     assert rewriter.report(alone).counts == COUNTS
 
 
+def test_a_single_model_and_a_pipeline_are_paired_by_class_and_never_by_a_guess(tmp_path):
+    def pipe():
+        return SimpleNamespace(transformer=Stack(), transformer_2=Stack(), vae=Block())
+
+    built = rewriter.optimize(pipe(), backend="eager", components="all")
+    built.transformer_2(X), built.vae(X)
+    for name, model in {"all": built, **vars(built)}.items():
+        if name != "transformer":
+            rewriter.save(model, tmp_path / name)
+    assert optimized(rewriter.load(pipe(), tmp_path / "vae")) == ["vae"]
+    assert rewriter.report(rewriter.load(Block(), tmp_path / "all")).counts == {"rms_norm": 1, "gelu_mlp": 1}
+    for model, name in [(pipe(), "transformer_2"), (Stack(), "all")]:
+        with pytest.raises(rewriter.RewriteError, match=r"transformer and transformer_2 .* name one in `components`"):
+            rewriter.load(model, tmp_path / name)
+    assert optimized(rewriter.load(pipe(), tmp_path / "transformer_2", components="transformer_2")) == ["transformer_2"]
+
+
 def test_a_file_that_does_not_fit_one_component_changes_none(tmp_path):
     pipe = rewriter.optimize(pipeline("transformer", "transformer_2"), backend="eager")
     pipe.transformer(X)

@@ -14,7 +14,7 @@ from rewriter.errors import RewriteError
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["LoadedModel", "load_model", "split_name"]
+__all__ = ["LoadedModel", "is_script", "load_model", "split_name"]
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_ENDINGS = (".py", ".json", ".ipynb", ".pt", ".pth", ".safetensors", ".onnx")
@@ -66,6 +66,16 @@ def load_model(
             return model_file.load(path, name or "model", module, script_args)
         _refuse("a script", request.flags())
         return script.load(path, module, script_args)
+
+
+def is_script(source: str) -> bool:
+    """Whether `load_model` would take it for one."""
+    text, name = split_name(source)
+    if name or not Path(text).is_file() or Path(text).suffix.lower() not in (".py", ""):
+        return False
+    from rewriter.cli.sources import model_file
+
+    return not model_file.offers_model(Path(text).absolute())
 
 
 def split_name(source: str) -> tuple[str, str | None]:

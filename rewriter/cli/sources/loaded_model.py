@@ -17,3 +17,4 @@ class LoadedModel:
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext  # the script's; call the model inside it
     files: Sequence[Path] = ()  # what it was read from
     origin: str = ""  # what was chosen for the user, if anything was
+    component: str = ""  # its name in the model file's pipeline

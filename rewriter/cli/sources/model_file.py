@@ -13,7 +13,7 @@ from rewriter.api import restore
 from rewriter.cli.sources.loaded_model import LoadedModel
 from rewriter.cli.sources.python_file import PythonFile
 from rewriter.errors import RewriteError
-from rewriter.frontend.components import is_a_model, module_of
+from rewriter.frontend.components import chosen, is_a_model
 
 NAMES = frozenset({"model", "example_inputs"})
 _MAIN_TESTS = ("__name__ == '__main__'", "'__main__' == __name__")
@@ -52,7 +52,8 @@ def offered_by(file: PythonFile, name: str = "model", component: str | None = No
     rules, passes = (_value(file, key) if hasattr(file.module, key) else () for key in ("rules", "passes"))
     if isinstance(passes, int):  # the file's own count of something, such as forward passes
         passes = ()
-    return LoadedModel(as_written(module_of(model, component)), args, kwargs, rules, passes, files=file.files())
+    component, module = next(iter(chosen(model, component).items()))
+    return LoadedModel(as_written(module), args, kwargs, rules, passes, files=file.files(), component=component)
 
 
 def as_written(module: nn.Module) -> nn.Module:

@@ -12,7 +12,7 @@ from types import ModuleType
 
 import torch
 
-_serial = count()
+_serial, _PREFIX = count(), "_rewriter_source_"
 
 
 class PythonFile:
@@ -21,7 +21,7 @@ class PythonFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         # Dynamo finds a function's globals by its module's name, and caches them: each load needs its own.
-        self.name = f"_rewriter_source_{next(_serial)}"
+        self.name = f"{_PREFIX}{next(_serial)}"
         self.module = sys.modules[self.name] = ModuleType(self.name)
         self.module.__file__ = str(path)
         self._known_modules = set(sys.modules)
@@ -63,6 +63,16 @@ class PythonFile:
         imported = [module for name, module in sys.modules.copy().items() if name not in self._known_modules]
         names = [getattr(module, "__dict__", {}).get("__file__") for module in imported]  # wakes no lazy module
         return [self.path, *map(Path, filter(None, names))]
+
+
+@contextmanager
+def forgetting_files() -> Iterator[None]:
+    """The files that run in here lose their variables afterwards, which frees their weights."""
+    known = set(sys.modules)
+    yield
+    for name in sys.modules.keys() - known:
+        if name.startswith(_PREFIX):
+            vars(sys.modules.pop(name)).clear()
 
 
 def _package_of(path: Path) -> tuple[Path, str] | None:
