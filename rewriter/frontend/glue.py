@@ -30,6 +30,7 @@ from rewriter._torch.dispatch import (
     push_dispatch_mode,
     remove_dispatch_mode,
 )
+from rewriter._torch.frames import compile_lock
 from rewriter._torch.tensors import new_fake_mode
 from rewriter.compiler.manager import PassManager
 from rewriter.errors import summary
@@ -156,7 +157,8 @@ class Recording(TorchDispatchMode):
         """Done only when a report asks for it, so that no start waits for it."""
         if self.found is None and self.is_complete:
             key = self._why, *((x.function, x.frame, *(y and y.kind for y in x.results)) for x in self._calls)
-            self.found = self._searched[key] = self._searched.get(key) or self._search(options)
+            with compile_lock:  # it traces, perhaps in a thread that polls, and two traces would corrupt each other
+                self.found = self._searched[key] = self._searched.get(key) or self._search(options)
         return self.found or Plan()
 
     def _search(self, options: Options) -> Plan:

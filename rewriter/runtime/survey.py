@@ -10,6 +10,7 @@ import rewriter
 from rewriter.frontend.glue import Recording
 from rewriter.frontend.split import BLOCK, CALLER, LEFT, split
 from rewriter.options import Options
+from rewriter.plan.calls import Calls
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.model import ModelPlan, Part
 from rewriter.plan.precision import LinearPrecision
@@ -41,7 +42,9 @@ def survey(
     ]
     name, assumptions = type(model).__name__, list(machine.assumptions)
     precision = list(_precision(model, reached))
-    return ModelPlan(name, platform.name, machine.chip, versions, assumptions, parts, precision, None, machine.hardware)
+    plan = ModelPlan(name, platform.name, machine.chip, versions, assumptions, parts, precision, None, machine.hardware)
+    counters = {region.shared.counters for region in regions if options.is_for_real}
+    return replace(plan, calls=sum((each.read() for each in counters), Calls()))
 
 
 def _precision(model: nn.Module, regions: Sequence[Region]) -> Iterator[LinearPrecision]:

@@ -18,3 +18,4 @@ class LoadedModel:
     files: Sequence[Path] = ()  # what it was read from
     origin: str = ""  # what was chosen for the user, if anything was
     assumptions: Sequence[str] = ()  # how the model differs from the one that the source describes; `origin` tells too
+    component: str = ""  # its name in the model file's pipeline
