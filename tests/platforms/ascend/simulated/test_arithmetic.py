@@ -320,6 +320,7 @@ class TestChipLimits:
         refuses("bfloat16", npu.npu_gelu, x.bfloat16())
         refuses("32 bytes", npu.npu_rms_norm, ones(2, 4), ones(4))
         refuses("gamma must have a dtype", npu.npu_rms_norm, x.half(), ones(16))
+        refuses("not available", npu.npu_swiglu, x)
         refuses("not available", npu.npu_fusion_attention, x, x, x, 1, "BSH")
         refuses("not available", torch.ops.mindiesd.adaln_v2, x, x, x)
         refuses("grouped-query", npu.npu_prompt_flash_attention, *[x.half()] * 3, num_key_value_heads=1)
@@ -327,5 +328,4 @@ class TestChipLimits:
     @only_on("duo", "a5")
     def test_operators_of_a2_and_a3(self) -> None:
         x = ones(1, 1, 16)
-        refuses("not available", npu.npu_swiglu, x)
         refuses("not available", torch.ops.mindiesd.adaln, x, x, x)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from .joins import JOINS, count_inner_launches
 from .runtime import thread
 
 _DEVICE = "PrivateUse1"
@@ -105,6 +106,8 @@ class _Kernel:
             values = self._arithmetic(*positional, **{name: on_host[name] for name in kwargs})
 
         results = self._launch(keys, _with_positions(args) if "index_put" in self._operator.name() else args, kwargs)
+        if self._operator._schema.name in JOINS:
+            count_inner_launches(args[0])
         for name in written:
             for target, value in zip(tree_leaves(given.get(name)), tree_leaves(on_host[name]), strict=True):
                 self._fill(target, value, is_needed=True)

@@ -35,8 +35,8 @@ def geglu(input: Tensor, dim: int, approximate: int, activate_left: bool) -> tup
     return (linear * activated).to(input.dtype), activated.to(input.dtype)
 
 
-# Documented for A2 alone; mindiesd's mixture-of-experts layers also call it on A3.
-@kernel("npu::npu_swiglu", chips=("a2", "a3"))
+# torch_npu documents it for the A2 alone, and CANN for all three.
+@kernel("npu::npu_swiglu", chips=("a2", "a3", "a5"))
 def swiglu(input: Tensor, dim: int) -> Tensor:
     require_not_empty(input)
     require(input.is_contiguous(), "the input must be contiguous")

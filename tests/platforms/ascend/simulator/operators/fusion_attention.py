@@ -96,6 +96,7 @@ def _sequences(ends: SequenceEnds, tokens: int) -> list[range]:
     require(ends is not None, "TND needs actual_seq_qlen and actual_seq_kvlen")
     bounds = [0, *map(int, ends)]
     require_between("the number of sequences", len(bounds) - 1, 1, 2048)
+    require_between("the number of tokens", tokens, 1, _MILLION)
     require(bounds == sorted(bounds) and bounds[-1] == tokens, f"sequence ends must rise to {tokens}")
     return [range(start, stop) for start, stop in pairwise(bounds)]
 
@@ -116,6 +117,7 @@ def _attend_packed(
         require_shape("the mask", mask, (max(map(len, queries)), max(map(len, keys))))
     dropped = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool)
     for rows, columns in zip(queries, keys, strict=True):
+        require(columns or not rows, "a sequence has queries and no keys")
         own_mask = mask if mask is None or sparsity.is_causal else mask[: len(rows), : len(columns)]
         # The packed layout has no mode for wholly masked rows.
         block = _dropped(q[:, :, rows], k[:, :, columns], own_mask, sparsity, precision=0)
