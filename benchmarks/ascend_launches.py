@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 
 import diffusers
 import torch
-from simulator import launches
+from simulator import CHIP, launches
 from torch import nn
 
 import rewriter
 
 DEPTHS = (2, 3)
+HALF = torch.float16 if CHIP == "duo" else torch.bfloat16
 HEADS = {"num_attention_heads": 2, "attention_head_dim": 128}
 Call = tuple[nn.Module, dict[str, Any]]
 
@@ -42,19 +43,26 @@ def flux(depth: int) -> Call:
     return model, step((2, 24, 64), pooled_projections=torch.randn(2, 32), **positions)
 
 
+def flux2(depth: int) -> Call:
+    sizes = {"num_layers": depth, "num_single_layers": depth, "joint_attention_dim": 32, "guidance_embeds": False}
+    positions = {"img_ids": torch.randn(24, 4), "txt_ids": torch.randn(9, 4)}
+    return diffusers.Flux2Transformer2DModel(**sizes, **HEADS), step((2, 24, 128), **positions)
+
+
 def wan(depth: int) -> Call:
     return diffusers.WanTransformer3DModel(num_layers=depth, text_dim=32, ffn_dim=48, **HEADS), step((2, 16, 2, 4, 6))
 
 
 class Case(NamedTuple):
     build: Callable[[int], Call]
-    autocast: bool = False  # over fp32 weights, instead of bf16 ones
+    autocast: bool = False  # over fp32 weights, instead of ones in half precision
 
 
 CASES = {
     "qwen-image": Case(qwen_image),
     "qwen-image-edit": Case(partial(qwen_image, edit=True)),
     "flux": Case(flux),
+    "flux2": Case(flux2),
     "wan": Case(wan),
     "qwen-image-autocast": Case(qwen_image, autocast=True),
 }
@@ -77,12 +85,12 @@ WAYS: dict[str, Callable[[nn.Module], Any]] = {
 
 
 def launches_in_a_step(case: Case, way: str, depth: int) -> Counter[str]:
-    dtype = torch.float32 if case.autocast else torch.bfloat16
+    dtype = torch.float32 if case.autocast else HALF
     model, inputs = case.build(depth)
     model = WAYS[way](nn.Module.to(model.eval(), "npu", dtype))
     for name, x in {**inputs, "timestep": torch.rand(2)}.items():
         inputs[name] = x.to("npu", dtype if x.is_floating_point() else None) if torch.is_tensor(x) else x
-    with torch.no_grad(), torch.autocast("npu", torch.bfloat16, enabled=case.autocast):
+    with torch.no_grad(), torch.autocast("npu", HALF, enabled=case.autocast):
         model(**inputs)
         launches.clear()
         model(**inputs)

@@ -284,7 +284,8 @@ class Options:
         yield from (Fallback(Kind.PLATFORM, reason) for reason in platform.shortfalls(self.target))
         if self.preview:
             return
-        if self.platform != AUTO and not any(platform.owns(x.device) for x in inputs if isinstance(x, torch.Tensor)):
+        is_elsewhere = not any(platform.owns(x.device) for x in inputs if isinstance(x, torch.Tensor))
+        if self.platform != AUTO and is_elsewhere and not platform.device():
             for lack in (x for x in platform.capabilities() if x.name == "device" and not x.available):
                 yield Fallback(Kind.CHOICE, f"the platform {platform.name} was asked for, but {lack.detail}")
         for name in self.chosen.values():

@@ -156,3 +156,8 @@ def as_fakes(example_inputs: Sequence[Any]) -> list[Any]:
     mode = TracingContext.get().fake_mode
     assert mode is not None
     return [mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in example_inputs]
+
+
+def traced_code() -> list[CodeType]:
+    """The functions that the trace under way has gone through. An old torch does not tell."""
+    return list(getattr(TracingContext.try_get(), "traced_code", ()))

@@ -41,7 +41,7 @@ class PassManager:
         """Without switches, the 8-bit ops themselves are left in the graph, for the autotuner to time."""
         if not (precision := self.options.precision) or (Kind.KERNEL, precision) in self.faults:
             return []
-        passes = [in_eight_bits(precision, offer, has_switches)]
+        passes = [in_eight_bits(precision, offer, has_switches, self.platform.device_type not in ("cpu", "meta"))]
         if precision == INT8 and any(kernel.op is quantized_attention for kernel in self.kernels):
             passes.append(attention_in_int8(offer, has_switches))
         return passes

@@ -16,7 +16,7 @@ from rewriter.ir.aliasing import between, is_opaque, written_by
 from rewriter.ir.edit import KERNEL, SITES, WITHIN, erase_unused, marking, origins, replace_all
 from rewriter.ir.kernel import suits
 from rewriter.ir.nodes import arguments, aten, broadcasts_to, dtype_name, same_size, value
-from rewriter.ir.offer import Offer, sites_of
+from rewriter.ir.offer import Offer, as_offered, sites_of
 from rewriter.ir.passes import Pass, Stage
 from rewriter.ir.refusal import Refusal
 from rewriter.ir.unit import Unit
@@ -32,16 +32,17 @@ from rewriter.lossy.switched import (
     through,
 )
 from rewriter.ops.op import Op
-from rewriter.ops.quantized import DTYPES, OPS, quantize, quantized_weight
-from rewriter.plan.graph import PLAIN, Site
+from rewriter.ops.quantized import DTYPES, FORMATS, OPS, quantize, quantized_weight
+from rewriter.plan.fallback import Fallback, Kind
+from rewriter.plan.graph import PLAIN, Place, Site
 from rewriter.plan.precision import LinearPrecision
 
 _NORM_OPERANDS = ("scale", "shift", "weight", "bias")
 
 
-def in_eight_bits(precision: str, offer: Offer, has_switches: bool) -> Pass:
+def in_eight_bits(precision: str, offer: Offer, has_switches: bool, is_accelerator: bool) -> Pass:
     about = f"Puts the linears of a block behind switches, to run in {precision} or in high precision."
-    return Pass(precision, Stage.LOWER, _Rewrite(precision, offer, has_switches), about)
+    return Pass(precision, Stage.LOWER, _Rewrite(precision, offer, has_switches, is_accelerator), about)
 
 
 @dataclass
@@ -51,6 +52,7 @@ class _Member:
     site: Site
     records: Sequence[int]  # the linears' positions in the Plan's `precision`
     kernel: str  # for high precision
+    format: str  # a key of DTYPES
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class _Rewrite:
     precision: str
     offer: Offer
     has_switches: bool
+    is_accelerator: bool
 
     def __call__(self, unit: Unit) -> None:
         of_adapters, groups = adapters(unit.graph), list[list[_Member]]()
@@ -76,6 +79,7 @@ class _Rewrite:
         try:
             for linear in linears:
                 require_suitable(node, linear, of_adapters)
+            form = self._format(unit, node, linears)
         except Refusal as refusal:
             unit.plan.precision += (_record(node, x, self.precision, refusal.reason) for x in linears)
             return None
@@ -85,7 +89,27 @@ class _Rewrite:
             return None
         records = range(len(unit.plan.precision), len(unit.plan.precision) + len(linears))
         unit.plan.precision += (_record(node, x, self.precision, reason) for x in linears)
-        return _Member(node, linears, site := _site(unit, node), records, self._exact_kernel(node, site))
+        return _Member(node, linears, site := _site(unit, node), records, self._exact_kernel(node, site), form)
+
+    def _format(self, unit: Unit, node: Node, linears: Sequence[Linear]) -> str:
+        """The first that has kernels. The plain forms compute in fp32, so an accelerator runs them only if asked to."""
+        formats, lacks = FORMATS[self.precision], []
+        # Kernels can answer for tensors on their device, or in a preview in which none of them runs.
+        can_tell = keeps_copies(value(node)) or not any(kernel.run for kernel in self.offer.kernels)
+        if not (self.is_accelerator and can_tell) or PLAIN in (self.offer.chosen.get(op.name) for op in OPS):
+            return formats[0]
+        offer = self.offer if self.has_switches else replace(self.offer, rank=as_offered)
+        for form in formats:
+            sites = [x for each in linears for x in _sites(offer, *_fakes(node, each, form), node, unit.place(node))]
+            if not (lack := next((site for site in sites if site.kernel == PLAIN), None)):
+                return form
+            lacks.append(lack)
+        reasons = "; ".join(f"{name}: {why}" for name, why in lacks[0].declined.items()) or "none is on offer"
+        reason = f"no kernel runs it in {self.precision} ({reasons})"
+        kind = Kind.CHOICE if lacks[0].unusable else Kind.NO_KERNEL
+        if (why := Fallback(kind, f"a linear stays in high precision, since {reason}")) not in unit.plan.fallbacks:
+            unit.plan.fallbacks.append(why)
+        raise Refusal(reason)
 
     def _exact_kernel(self, node: Node, site: Site) -> str:
         """The one that would have run the site. A library that has won an MLP also has a kernel for its linears."""
@@ -100,7 +124,7 @@ class _Rewrite:
     def _replace(self, unit: Unit, group: Sequence[_Member]) -> None:
         first, sites = group[0].node, [member.site for member in group]
         linears = [linears_of(member.node) for member in group]  # earlier groups have changed their operands
-        x, dtype = linears[0][0].x, value(first).dtype
+        x, dtype, form = linears[0][0].x, value(first).dtype, group[0].format
         if norm := self._norm_to_join(x, group):
             sites += sites_of(unit, x)
             for user in [user for user in x.users if user.target == aten.sym_size.int]:
@@ -116,9 +140,9 @@ class _Rewrite:
             return self._switched(unit, source, layers, [group[index] for index in members], depth)
 
         def replacement(x: Tensor, norm: Any, operands: Any) -> list[Tensor]:
-            results = run(self._input(x.to(dtype), norm), range(len(group)), 0, operands)
+            results = run(_input(x.to(dtype), form, norm), range(len(group)), 0, operands)
             for index in (index for index, each in enumerate(linears) if len(each) > 1):
-                (results[index],) = run(Input(results[index], self.precision), [index], 1, operands)
+                (results[index],) = run(Input(results[index], form), [index], 1, operands)
             return results
 
         turned = [[linear.stored[1] for linear in each] for each in linears]
@@ -131,17 +155,12 @@ class _Rewrite:
         for site in sites:
             site.kernel = self.precision
 
-    def _input(self, x: Tensor, norm: Mapping[str, Any] | None) -> Input:
-        if not norm:
-            return Input(x, self.precision)
-        return Input(x, self.precision, list(map(norm.get, _NORM_OPERANDS)), norm["eps"], norm.get("rms", True))
-
     def _norm_to_join(self, x: Node, group: Sequence[_Member]) -> dict[str, Any] | None:
         """Only if a kernel can quantize a norm's rows as it makes them."""
         if not (norm := _private_norm(x, group)):
             return None
-        source = self._input(value(norm["x"]), value(norm))
-        operands = source.x, source.norm, source.eps, source.rms, source.group(), DTYPES[self.precision]
+        source = _input(value(norm["x"]), group[0].format, value(norm))
+        operands = source.x, source.norm, source.eps, source.rms, source.group(), DTYPES[source.precision]
         return norm if any(kernel.op is quantize and suits(kernel, operands) for kernel in self.offer.kernels) else None
 
     def _switched(
@@ -149,7 +168,7 @@ class _Rewrite:
     ) -> list[Tensor]:
         names = []
         for layer, member in zip(layers, members, strict=True):
-            sites = self._chosen_kernels(source, layer, member)
+            sites = _sites(self.offer, source, layer, member.node, member.site.place)
             names.append("\t".join(KernelNames(member.kernel, *(site.kernel for site in sites))))
             # The report says so if a kernel that the user named is missing.
             unit.plan.other_sites += (site for site in sites if self.offer.chosen.get(site.op) in site.unusable)
@@ -157,20 +176,35 @@ class _Rewrite:
             unit.plan.precision[member.records[depth]] = replace(record, kernel=sites[1].kernel, declined=declined)
         weights, biases, gelus, _ = map(list, zip(*layers, strict=True))
         of_norm = list(source.norm), source.eps, source.rms
-        return eight_bit_linears(source.x, *of_norm, weights, biases, gelus, "\n".join(names), self.precision)
+        return eight_bit_linears(source.x, *of_norm, weights, biases, gelus, "\n".join(names), source.precision)
 
-    def _chosen_kernels(self, source: Input, layer: Layer, member: _Member) -> list[Site]:
-        """A site for each of the two ops. They get their kernels as in any lowering, but are not put in the graph."""
-        sites = []
 
-        def choosing(op: Op, *operands: Any) -> Any:
-            sites.append(self.offer.would_choose(op, operands, member.node, member.site.place))
-            return op.plain(*operands) if op is quantize else operands[0]
+def _input(x: Tensor, form: str, norm: Mapping[str, Any] | None) -> Input:
+    if not norm:
+        return Input(x, form)
+    return Input(x, form, list(map(norm.get, _NORM_OPERANDS)), norm["eps"], norm.get("rms", True))
 
-        with on_fakes_alone(), symbolically(source.x):
-            functions = [partial(choosing, op) for op in OPS]
-            _as_ops(Input(source.x, self.precision, source.norm, source.eps, source.rms), layer, functions)
-        return sites
+
+def _fakes(node: Node, linear: Linear, form: str) -> tuple[Input, Layer]:
+    (stored, is_turned), result = linear.stored, value(node)
+    with symbolically(result):
+        weight = value(stored).t() if is_turned else value(stored)
+        bias = value(linear.bias).to(result.dtype) if linear.bias else None
+        return Input(result.new_empty(*result.shape[:-1], weight.size(1)), form), Layer(weight, bias, linear.gelu)
+
+
+def _sites(offer: Offer, source: Input, layer: Layer, node: Node, place: Place) -> list[Site]:
+    """One for each of the two ops. They get their kernels as in any lowering, but are not put in the graph."""
+    sites = []
+
+    def choosing(op: Op, *operands: Any) -> Any:
+        sites.append(offer.would_choose(op, operands, node, place))
+        return op.plain(*operands) if op is quantize else operands[0]
+
+    with on_fakes_alone(), symbolically(source.x):
+        functions = [partial(choosing, op) for op in OPS]
+        _as_ops(Input(source.x, source.precision, source.norm, source.eps, source.rms), layer, functions)
+    return sites
 
 
 def _as_ops(source: Input, layer: Layer, functions: Sequence[Callable[..., Any]] = OPS) -> Tensor:
@@ -197,7 +231,7 @@ def _may_join(first: _Member, later: _Member) -> bool:
     if first.linears[0].x is not later.linears[0].x or value(first.node).dtype != value(later.node).dtype:
         return False
     is_ready = all(x.bias is None or x.bias.op == "placeholder" or x.bias < first.node for x in later.linears)
-    return is_ready and _is_quiet(first.node, later.node)
+    return first.format == later.format and is_ready and _is_quiet(first.node, later.node)
 
 
 def _is_quiet(first: Node, last: Node) -> bool:

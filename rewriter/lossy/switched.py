@@ -41,7 +41,7 @@ class Input:
     """What the layers share. Each form of it is made when the first of them needs it."""
 
     x: Tensor
-    precision: str
+    precision: str  # a key of DTYPES
     norm: Sequence[Tensor | None] = ()  # as `quantize` takes it
     eps: float = 0.0
     rms: bool = False

@@ -78,6 +78,7 @@ class Switches(Knobs):
         self._kernels = cache(lambda platform: Kernels(offer(platform)))
         self._measured: dict[str, LinearPrecision] = {}  # each with the dtype of its high precision
         self._waiting: dict[str, LinearPrecision] = {}
+        self._stalled: dict[str, LinearPrecision] = {}  # in high precision, for a fault of their kernels
         self._latest: dict[str, tuple[Plan, str, str]] = {}  # each linear's graph, its kernel, and any fault of that
         self._slots: dict[str, Slots] = {}  # by region
         self._raced: WeakSet[Plan] = WeakSet()
@@ -161,12 +162,16 @@ class Switches(Knobs):
             names = " with ".join(dict.fromkeys(name for name in layer.kernels[1:] if name != PLAIN))
             if (why := left_out(Culprit(Kind.KERNEL, names), fault)) not in run.plan.fallbacks:
                 run.plan.fallbacks.append(why)
+        if fault and keeps_copies(source.x):  # on an accelerator, the plain forms would only cost time and memory
+            self._stalled[slot.name] = _record(slot.name, source.x, reason=f"its kernel is left out: {fault}")
+            return self._exactly(run, source, layer, slot)
+        self._stalled.pop(slot.name, None)
         record = self._measured.get(slot.name) or self._measure(run, functions, source, layer, slot)
         if not _is_on(slot.name, record, setting):
             return self._exactly(run, source, layer, slot)
         x, group, copy = source.x, source.group(record.rotated), None
         if keeps_copies(x):
-            form, dtype = (group, x.device, x.dtype, layer.weight.stride()), DTYPES[self._precision]
+            form, dtype = (group, x.device, x.dtype, layer.weight.stride()), DTYPES[source.precision]
             copy = self.weights.copy(slot, form, lambda: quantized_weight(layer.weight.to(x), None, group, dtype))
         return source.times(layer, group, functions, copy)
 
@@ -207,7 +212,7 @@ class Switches(Knobs):
         return run.kernels.exactly(source, layer._replace(weight=weight))
 
     def _measure(self, run: _Run, functions: Any, source: Input, layer: Layer, slot: Slot) -> LinearPrecision:
-        sample = Input(sampled(run.kernels.normed(source)), self._precision)
+        sample = Input(sampled(run.kernels.normed(source)), source.precision)
         layer = layer._replace(weight=layer.weight.to(source.x))
         exact = run.kernels.exactly(sample, layer)
         rotated, straight = (row_error(sample.times(layer, sample.group(x), functions), exact) for x in (True, False))
@@ -244,13 +249,13 @@ class Switches(Knobs):
         for name in list(names):
             self.weights.forget(name)
             (self.confirmed or set()).discard(name)
-            for known in (self._measured, self.off, self._waiting):
+            for known in (self._measured, self.off, self._waiting, self._stalled):
                 known.pop(name, None)
 
     def records(self, model: nn.Module) -> dict[str, LinearPrecision]:
         """By module."""
         copies, hosted, found = self.weights.copy_bytes(), self.hosted.bytes(model), {}
-        for name, record in {**self._waiting, **self._measured}.items():
+        for name, record in {**self._waiting, **self._measured, **self._stalled}.items():
             reason = record.reason or self.off.get(name) or ("" if self.is_on(name) else _UNCONFIRMED)
             record = replace(record, reason=reason, copy_bytes=copies.get(name, 0), host_bytes=hosted.get(name, 0))
             record = replace(record, rotated=False) if reason else replace(record, dtype=self._precision)

@@ -1,7 +1,8 @@
 """A linear in int8 or fp8, as two ops, and attention in int8. Their names are public, but their arguments may change.
 
 A linear's operands are rotated by one block-diagonal Hadamard matrix, which spreads outliers and cancels in the
-product. Then each token and each output channel gets a symmetric scale. No data set is needed.
+product. Then each token and each output channel gets a symmetric scale, or in MXFP8 each block of 32 numbers gets a
+power of two. No data set is needed.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,10 @@ from rewriter._torch.tensors import is_fake
 from rewriter.ops.op import Op
 from rewriter.ops.samples import Draw, Sample
 
-DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+MXFP8 = torch.float8_e8m0fnu  # as a `dtype`, the format goes by that of its scales; its values are in e4m3
+DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "mxfp8": MXFP8}
+FORMATS = {"int8": ["int8"], "fp8": ["fp8", "mxfp8"]}  # of each precision; a linear gets the first that has kernels
+MX_BLOCK = 32
 _GROUPS = (256, 128, 64, 32)  # the sizes of the rotation's blocks
 _LEAST_SIZE = 1e-30  # for a row of zeros
 
@@ -26,8 +30,9 @@ _LEAST_SIZE = 1e-30  # for a row of zeros
 def quantize(
     x: Tensor, norm: Sequence[Tensor | None], eps: float, rms: bool, group: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """The rows of `normed(x, ...)`, padded, rotated in blocks of `group` and in `dtype`, and their scales in fp32."""
-    return scaled(rotated(padded(normed(x, norm, eps, rms).flatten(0, -2)).float(), group), dtype)
+    """The rows of `normed(x, ...)`, padded, rotated in blocks of `group` and in `dtype`, and their scales."""
+    rows = rotated(padded(normed(x, norm, eps, rms).flatten(0, -2)).float(), group)
+    return _scaled_by_block(rows) if dtype == MXFP8 else scaled(rows, dtype)
 
 
 @Op
@@ -42,7 +47,9 @@ def quantized_linear(
     dtype: torch.dtype,
 ) -> Tensor:
     """A linear of the results of `quantize`, in `dtype`. A weight with no scales is quantized as it is read."""
-    weight, weight_scales = quantized_weight(weight, weight_scales, group, values.dtype)
+    weight, weight_scales = quantized_weight(weight, weight_scales, group, format_of(values, scales))
+    if format_of(values, scales) == MXFP8:
+        return _finished(_from_blocks(values, scales) @ _from_blocks(weight, weight_scales).T, bias, gelu, dtype)
     return rescaled(values.float() @ weight.float().T, scales, weight_scales, bias, gelu, dtype)
 
 
@@ -85,7 +92,12 @@ def quantized_weight(weight: Tensor, scales: Tensor | None, group: int, dtype: t
     if scales is not None:
         return weight, scales
     values, scales = quantize.plain(weight, [], 0.0, False, group, dtype)
-    return values, scales * group
+    return values, scales + (group.bit_length() - 1) if dtype == MXFP8 else scales * group
+
+
+def format_of(values: Tensor, scales: Tensor | None) -> torch.dtype:
+    """The `dtype` that `quantize` was given."""
+    return MXFP8 if scales is not None and scales.dtype == torch.uint8 else values.dtype
 
 
 def padded_width(width: int) -> int:
@@ -131,11 +143,29 @@ def scaled(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return (values.round() if dtype == torch.int8 else values).to(dtype).contiguous(), scales
 
 
+def _scaled_by_block(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """A scale is the exponent byte of an fp32 number, rounded up so that no value is cut off. They come in pairs."""
+    blocks = rows.unflatten(1, (-1, MX_BLOCK))
+    least = blocks.abs().amax(2).clamp(min=_LEAST_SIZE) / torch.finfo(torch.float8_e4m3fn).max
+    exponents = (least.log2().ceil() + 127).nan_to_num(255, 255)  # 255 is NaN
+    values = (blocks / torch.exp2(exponents - 127).unsqueeze(2)).flatten(1).to(torch.float8_e4m3fn)
+    return values, F.pad(exponents, (0, exponents.size(1) % 2)).to(torch.uint8).unflatten(1, (-1, 2))
+
+
+def _from_blocks(values: Tensor, scales: Tensor) -> Tensor:
+    blocks = values.float().unflatten(1, (-1, MX_BLOCK))
+    return (blocks * torch.exp2(scales.flatten(1).float() - 127)[:, : blocks.size(1), None]).flatten(1)
+
+
 def rescaled(
     sums: Tensor, rows: Tensor, columns: Tensor, bias: Tensor | None, gelu: bool, dtype: torch.dtype
 ) -> Tensor:
-    """From the products' sums and both operands' scales. Near fp16's limit, the error must not make an infinity."""
-    y = sums.float() * columns * rows.unsqueeze(1)
+    """From the products' sums and both operands' scales."""
+    return _finished(sums.float() * columns * rows.unsqueeze(1), bias, gelu, dtype)
+
+
+def _finished(y: Tensor, bias: Tensor | None, gelu: bool, dtype: torch.dtype) -> Tensor:
+    """Near fp16's limit, the error must not make an infinity."""
     y = y if bias is None else y + bias
     y = F.gelu(y, approximate="tanh") if gelu else y
     return (y.clamp(-65504, 65504) if dtype == torch.float16 else y).to(dtype)

@@ -7,6 +7,7 @@ import sys
 import pytest
 import qwen
 import torch
+from helpers import Function
 from toys import Stack
 from typer.testing import CliRunner
 
@@ -158,3 +159,27 @@ def test_a_kernel_that_ends_its_process_is_a_row_of_the_doctors(monkeypatch):
     (rows,) = json.loads(result.stdout)["checks"].values()
     assert result.exit_code == 1 and "SIGKILL" in rows[0]["detail"]
     assert {(row["kernel"], row["verdict"]) for row in rows} == {("crash", "FAILED"), ("sound", "ok")}
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="an older Dynamo does not tell which code it traced")
+def test_a_preview_warns_of_float64_only_if_the_code_has_no_other_branch():
+    def always(x):
+        return torch.nn.functional.rms_norm(x.double().cos().float(), (8,))
+
+    def by_device(x):
+        return x if x.device.type == "npu" else always(x)
+
+    def kinds(function):
+        report = rewriter.find_matches(Function(function), (torch.empty(2, 8, device="meta"),), platform="ascend")
+        return [note.kind for note in report.fallbacks]
+
+    assert (kinds(always), kinds(by_device)) == (["dtype"], [])
+
+
+@pytest.mark.parametrize(("chip", "dtype"), [("a5", "fp8"), ("a2", "bfloat16")])
+def test_a_preview_tells_which_chip_has_fp8(chip, dtype):
+    with torch.device("meta"):
+        model, x = Stack(2, width=64).bfloat16(), torch.empty(2, 20, 64, dtype=torch.bfloat16)
+    report = rewriter.find_matches(model, (x,), platform="ascend", chip=chip, precision="fp8")
+    assert {record.dtype for record in report.precision} == {dtype}
+    assert {note.kind for note in report.fallbacks} == ({"no kernel"} if chip == "a2" else set())

@@ -1,14 +1,17 @@
 """Huawei Ascend NPUs: torch_npu's and MindIE-SD's fused calls, handed to MindieSDBackend."""
 
 import dataclasses
+import dis
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
+from itertools import pairwise
 from typing import Any
 
 import torch
 
 from rewriter._torch import OpOverload
+from rewriter._torch.dynamo import traced_code
 from rewriter.errors import RewriteError
 from rewriter.ir.kernel import Kernel
 from rewriter.ir.nodes import dtype_name, is_tensor, value
@@ -21,13 +24,16 @@ from rewriter.platforms.ascend import (
     as_written,
     attention,
     backends,
+    cann,
+    chosen_rows,
+    eight_bit,
     gated_residual,
-    int8,
     launches,
     modulated_norm,
     norm_rope_concat,
     rms_norm,
     rope,
+    tables,
     tracing,
     vendor,
 )
@@ -57,7 +63,9 @@ class Ascend(Platform):
             vendor.mindie_compile,
             vendor.triton,
         ]
-        return [probe() for probe in probes]
+        found = [probe() for probe in probes]
+        has_a_chip = vendor.device().available and vendor.chip().available
+        return [*found, *(cann.fused_forms(CHIPS[vendor.chip().detail]) if has_a_chip else ())]
 
     def set_up(self, target: Target) -> None:
         if not vendor.driver().available:
@@ -98,13 +106,14 @@ class Ascend(Platform):
 
     def kernels(self, target: Target) -> Sequence[Kernel]:
         chip = Chip.of(target)
-        files = (norm_rope_concat, activations, rms_norm, modulated_norm, rope, attention, gated_residual, int8)
+        groups = norm_rope_concat, chosen_rows  # first, or else their members' own kernels would be preferred
+        files = (*groups, activations, rms_norm, modulated_norm, rope, attention, gated_residual, eight_bit)
         kernels = [kernel for file in files for kernel in file.kernels(chip)]
         return [dataclasses.replace(kernel, run=None) for kernel in kernels] if chip.on_paper else kernels
 
     def passes(self) -> Sequence[Pass]:
         dtypes = Pass("unsupported_dtypes", Stage.LOWER, _note_unsupported_dtypes)
-        return [*as_written.passes(), dtypes, *launches.PASSES]
+        return [*as_written.passes(), dtypes, tables.PASS, *launches.PASSES]
 
     def backend(self) -> Backend:
         return backends.MINDIE if vendor.mindie_compile().available else EAGER
@@ -118,11 +127,19 @@ class Ascend(Platform):
 
 def _note_unsupported_dtypes(unit: Unit) -> None:
     """Reports complex and float64 arithmetic, which an NPU runs slowly, on the host or not at all."""
+    inputs = filter(is_tensor, unit.graph.find_nodes(op="placeholder"))
+    took_another_branch = all(value(x).device.type != "npu" for x in inputs) and _asks_for_a_device_type()
     left: dict[str, None] = {}
     for node in unit.graph.nodes:
         if node.op == "call_function" and is_tensor(node) and not node.meta.get(HOIST):
             dtype, is_a_python_float = value(node).dtype, value(node).is_cpu and not value(node).dim()
-            if dtype.is_complex or (dtype == torch.float64 and not is_a_python_float):
+            if dtype.is_complex or (dtype == torch.float64 and not is_a_python_float and not took_another_branch):
                 left[f"{dtype_name(dtype)} at {unit.place(node).source}"] = None
     if left:
         unit.plan.fallbacks.append(Fallback(Kind.DTYPE, f"arithmetic that an NPU lacks is left: {', '.join(left)}"))
+
+
+def _asks_for_a_device_type() -> bool:
+    """Whether the traced code reads `device.type`. Without torch_npu, no tensor can answer "npu"."""
+    steps = (pair for code in traced_code() for pair in pairwise(dis.get_instructions(code)))
+    return any(b.opname == "LOAD_ATTR" and b.argval == "type" and "device" in str(a.argval) for a, b in steps)

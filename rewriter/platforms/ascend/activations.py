@@ -9,15 +9,17 @@ from torch import Tensor
 from torch.fx import Node
 
 from rewriter import ops
-from rewriter.ir.edit import replace
+from rewriter.ir.aliasing import reshapes_in_place
+from rewriter.ir.edit import replace, same_strides
 from rewriter.ir.kernel import Kernel
-from rewriter.ir.nodes import arguments, aten, source_of, value
+from rewriter.ir.nodes import arguments, aten, same_shape, same_size, source_of, value
 from rewriter.ir.refusal import require
 from rewriter.ops.gelu_mlp import between_linears
 from rewriter.platforms.ascend.chip import Chip
 from rewriter.platforms.ascend.vendor import torch_npu
 
-_SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
+_SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default, aten.tensor_split.sections)
+_CUTS = (*_SPLITS, aten.slice.Tensor, aten.narrow.default)
 
 
 def _check(chip: Chip, name: str, x: Tensor, **_: Any) -> None:
@@ -34,29 +36,34 @@ def _fast_gelu(x: Tensor) -> Tensor:
     return torch_npu().npu_fast_gelu(x)
 
 
-def _check_swiglu(chip: Chip, both: Tensor) -> None:
-    _check(chip, "npu_swiglu", both)
-    require(both.is_contiguous(), "it takes contiguous tensors")
-
-
 def _swiglu(both: Tensor) -> Tensor:
-    return torch_npu().npu_swiglu(both, -1)
+    return torch_npu().npu_swiglu(both.contiguous(), -1)
+
+
+def _cut_from(part: Node) -> Node:
+    """The tensor that `part` is a piece of, or else `part` itself."""
+    cut = source_of(part) if part.target is operator.getitem else part
+    return source_of(cut) if cut.target in _CUTS else part
+
+
+def _is_half(part: Tensor, both: Tensor, which: int) -> bool:
+    if not same_shape((*part.shape[:-1], 2 * part.size(-1)), both.shape) or not same_strides(part, both):
+        return False
+    return same_size(part.storage_offset() - both.storage_offset(), which * part.size(-1) * both.stride(-1))
 
 
 class _OnHalves(Kernel):
-    """A kernel that takes the tensor that was split in two. Joining separate ones would cost the call it saves."""
+    """A kernel that takes the tensor that was cut in two. Joining separate ones would cost the call it saves."""
 
     def apply(self, node: Node) -> None:
         gate, up, activation = arguments(node).values()
         require(activation == "silu", "it has no other activation than SiLU")
-        is_split = gate.target is up.target is operator.getitem and gate.args[0] is up.args[0]
-        split = source_of(gate) if is_split else gate
-        require(
-            is_split and split.target in _SPLITS and len(value(split)) == 2, "gate and up are not halves of one tensor"
-        )
-        both = source_of(split)
-        require(arguments(split)["dim"] in (-1, value(both).dim() - 1), "the halves are not of the last axis")
-        require(gate.args[1] == 0, "the gate is the second half of the tensor, and it needs the gate to be the first")
+        both = _cut_from(gate)
+        require(both is _cut_from(up) and both not in (gate, up), "gate and up are not halves of one tensor")
+        places = [[_is_half(value(x), value(both), which) for which in (0, 1)] for x in (gate, up)]
+        require(not places[0][1], "the gate is the second half of the tensor, and it needs the gate to be the first")
+        require(places[0][0] and places[1][1], "gate and up are not the halves of the last axis")
+        require(not reshapes_in_place(node.graph), "the graph changes a tensor's shape in place")
         self.check(value(both))
         if self.run:
             replace(node, self.run, both)
@@ -70,5 +77,5 @@ def kernels(chip: Chip) -> list[Kernel]:
     return [
         in_mlp("npu_gelu", _gelu),
         in_mlp("npu_fast_gelu", _fast_gelu, "x * sigmoid(1.702 x), which differs from tanh GELU by up to 0.021"),
-        _OnHalves("npu_swiglu", ops.swiglu, _swiglu, partial(_check_swiglu, chip)),
+        _OnHalves("npu_swiglu", ops.swiglu, _swiglu, partial(_check, chip, "npu_swiglu")),
     ]

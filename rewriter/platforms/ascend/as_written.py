@@ -67,4 +67,10 @@ def _is_complex(node: Node) -> bool:
 
 def _launches(nodes: Iterable[Node]) -> int:
     fresh = [node for node in nodes if storages(node) - storages(node.all_input_nodes)]
-    return sum(_UNFUSED_SDPA if node.target == aten.scaled_dot_product_attention.default else 1 for node in fresh)
+    return sum(map(_cost, fresh))
+
+
+def _cost(node: Node) -> int:
+    if node.target in (aten.cat.default, aten.stack.default):  # CANN first copies each strided part
+        return 1 + sum(not part.is_contiguous() for part in value(node.args[0]))
+    return _UNFUSED_SDPA if node.target == aten.scaled_dot_product_attention.default else 1

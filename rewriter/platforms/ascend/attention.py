@@ -20,11 +20,13 @@ from rewriter.platforms.ascend import vendor
 from rewriter.platforms.ascend.backends import ACL_GRAPHS
 from rewriter.platforms.ascend.chip import Chip
 from rewriter.platforms.ascend.launches import layout_copy
+from rewriter.platforms.ascend.limits import PACKED_SAMPLES, PACKED_TOKENS
 from rewriter.platforms.attention_call import AttentionCall
 
 _CAUSAL_MASK_SIZE = 2048  # the vendor's compressed mask, which serves any length
 _TOP_LEFT_CAUSAL = 2  # a `sparse_mode`
 _ROWS_MAY_BE_EMPTY = 2  # an `inner_precise`
+_LARGE_MASK = 2048 * 2048  # elements; a smaller one is not worth a wait for the device
 
 
 def _layout(call: AttentionCall) -> str:
@@ -111,6 +113,62 @@ def _fusion(name: str, **args: Any) -> Tensor:
     return operator(*call.operands, heads, _layout(call), scale=call.factor, **_mask_options(call))[0]
 
 
+@torch.library.custom_op("rewriter::npu_padded_attention", mutates_args=())
+def _padded_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, heads_first: bool
+) -> Tensor:
+    """The way is chosen on each call, so that one graph serves every size."""
+    call = AttentionCall(query, key, value, mask, scale, False, heads_first)
+    batch, queries, keys = query.size(0), call.tokens(query), call.tokens(key)
+    kept = call.kept_keys().cpu().expand(batch, keys) if batch * queries * keys >= _LARGE_MASK else None
+    if kept is not None and kept.any(1).all():
+        if (kept == kept[0]).all():
+            call = _without_padding(call, kept[0])
+        elif batch <= PACKED_SAMPLES and batch * max(queries, keys) <= PACKED_TOKENS:
+            return _packed(call, kept)
+    return _fusion("npu_fusion_attention", **call._asdict())
+
+
+@_padded_attention.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+    return query.new_empty(*query.shape[:-1], value.size(-1))
+
+
+def _without_padding(call: AttentionCall, kept: Tensor) -> AttentionCall:
+    """For samples that all keep the same keys."""
+    if kept.all():
+        return call._replace(mask=None)
+    positions = kept.nonzero()[:, 0].to(call.key.device)
+    key, value = (x.index_select(2 if call.heads_first else 1, positions) for x in (call.key, call.value))
+    return call._replace(key=key, value=value, mask=None)
+
+
+def _packed(call: AttentionCall, kept: Tensor) -> Tensor:
+    """Variable-length attention: all queries and the kept keys, with the samples end to end."""
+    query, key, value = ((x.transpose(1, 2) if call.heads_first else x).flatten(0, 1) for x in call.operands)
+    positions, queries = kept.flatten().nonzero()[:, 0].to(key.device), call.tokens(call.query)
+    out = (
+        vendor.torch_npu()
+        .npu_fusion_attention(
+            query,
+            *(x.index_select(0, positions) for x in (key, value)),
+            call.heads(call.query),
+            "TND",
+            scale=call.factor,
+            actual_seq_qlen=list(range(queries, len(query) + 1, queries)),
+            actual_seq_kvlen=kept.sum(1).cumsum(0).tolist(),
+        )[0]
+        .unflatten(0, (-1, queries))
+    )
+    return out.transpose(1, 2).contiguous() if call.heads_first else out
+
+
+def _sparing_large_masks(**args: Any) -> Tensor:
+    if not (call := AttentionCall(**args)).is_padding:
+        return _fusion("npu_fusion_attention", **args)
+    return _padded_attention(*call.operands, call.mask, call.factor, call.heads_first)
+
+
 def _with_heads_first(run: Callable[..., Tensor], **args: Any) -> Tensor:
     call = AttentionCall(**args)
     swapped = {name: call.swapped(args[name]) for name in ("query", "key", "value")}
@@ -137,7 +195,8 @@ def kernels(chip: Chip) -> list[Kernel]:
         return _InItsOperandsLayout(name, ops.attention, *steps)
 
     mindie = kernel("attention_forward", *(partial(step, chip) for step in (_mindie, _check_mindie, _mindie_suits)))
-    name, run = "npu_fusion_attention", partial(_fusion, "npu_fusion_attention")
+    name = "npu_fusion_attention"
+    run: Callable[..., Tensor] = partial(_fusion, name) if chip.replays else _sparing_large_masks
     if chip.backend in ACL_GRAPHS:  # they need the operator's graph form, with the heads first
         name, run = "npu_fusion_attention_v3", partial(_with_heads_first, partial(_fusion, "npu_fusion_attention_v3"))
     return [mindie, kernel(name, run, partial(_check_fusion, chip, name))]

@@ -11,7 +11,7 @@ from rewriter._torch.tensors import is_ordinary
 from rewriter.ir.nodes import dtype_name, same_size
 from rewriter.ir.refusal import Missing, Refusal, require
 from rewriter.platforms.ascend import vendor
-from rewriter.platforms.ascend.backends import TORCHAIR
+from rewriter.platforms.ascend.backends import ACL_GRAPHS, TORCHAIR
 from rewriter.platforms.ascend.limits import ALIASES, CHIPS, UNKNOWN, Limits
 from rewriter.platforms.platform import Capability, Target
 
@@ -35,6 +35,11 @@ class Chip:
     @property
     def limits(self) -> Limits:
         return CHIPS.get(self.name or "", UNKNOWN)
+
+    @property
+    def replays(self) -> bool:
+        """Whether the backend records a graph once, so that no kernel may read a tensor on the host."""
+        return self.backend in (*TORCHAIR, *ACL_GRAPHS)
 
     def __str__(self) -> str:
         return f"the {self.limits.title}"

@@ -5,16 +5,18 @@ from dataclasses import dataclass
 import torch
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+PACKED_SAMPLES, PACKED_TOKENS = 2048, 1_000_000  # in one variable-length attention
+FUSED_INT8 = ("npu_rotate_quant", "npu_quant_matmul_gelu")
 
 
 @dataclass(frozen=True)
 class Limits:
-    """What one chip's operators accept. The defaults are those that the A2, the A3 and the 950 share."""
+    """What one chip's operators accept. The defaults are those of the A2 and the A3."""
 
     title: str
     aliases: tuple[str, ...]
     soc_versions: range  # as torch_npu numbers them
-    lacks: tuple[str, ...] = ("npu_swiglu",)  # operators
+    lacks: tuple[str, ...] = ("npu_dynamic_mx_quant",)  # operators
     dtypes: tuple[torch.dtype, ...] = _FLOATS
     rank: int = 8
 
@@ -48,7 +50,10 @@ CHIPS = {
         "300I Duo",
         ("310p", "300i-duo"),
         range(200, 206),
-        lacks=("npu_swiglu", "adaln", "norm_rope_concat", "npu_fusion_attention", "npu_fusion_attention_v3"),
+        lacks=(
+            *("npu_swiglu", "adaln", "norm_rope_concat", "npu_fusion_attention", "npu_fusion_attention_v3"),
+            *("npu_dynamic_mx_quant", *FUSED_INT8),
+        ),
         dtypes=(torch.float16, torch.float32),
         norm_mixes_dtypes=False,
         norm_least_row_bytes=32,
@@ -65,9 +70,9 @@ CHIPS = {
         attention_takes_strides=False,
         scales_by_token=False,
     ),
-    "a2": Limits("A2", ("910b",), range(220, 226), lacks=()),
+    "a2": Limits("A2", ("910b",), range(220, 226)),
     "a3": Limits("A3", ("910c",), range(250, 257)),
-    "a5": Limits("950", ("950",), range(260, 261), adaln="adaln_v2", scales_by_token=False),
+    "a5": Limits("950", ("950",), range(260, 261), lacks=FUSED_INT8, adaln="adaln_v2"),
 }
 ALIASES = {alias: name for name, limits in CHIPS.items() for alias in limits.aliases}
 UNKNOWN = Limits("unknown chip", (), range(0))

@@ -44,7 +44,7 @@ def _check_adaln(chip: Chip, **args: Any) -> None:
     require(args["x"].dim() >= 2, "it takes no vectors")
 
 
-def _adaln(name: str, **args: Any) -> Tensor:
+def adaln(name: str, **args: Any) -> Tensor:
     """Calls adaln, which has one scale and shift for each sample, and does not broadcast a batch of one."""
     x, (wide, scale, shift, weight, bias) = args["x"], _in_one_dtype(args)
     width, middle = x.size(-1), slice(1 - x.dim(), -1)
@@ -75,9 +75,9 @@ def _norm_then_addcmul(eps: float, rms: bool, **args: Any) -> Tensor:
 
 
 def kernels(chip: Chip) -> list[Kernel]:
-    op, adaln = ops.modulated_norm, chip.limits.adaln
+    op, name = ops.modulated_norm, chip.limits.adaln
     return [
-        _OverLayerNorm(adaln, op, partial(_adaln, adaln), partial(_check_adaln, chip), chip.require_convertible),
+        _OverLayerNorm(name, op, partial(adaln, name), partial(_check_adaln, chip), chip.require_convertible),
         _OverLayerNorm("addcmul", op, _norm_then_addcmul, partial(_check, chip)),
         _OverRMSNorm("npu_rms_norm", op, _norm_then_addcmul, partial(_check_rms, chip)),
     ]

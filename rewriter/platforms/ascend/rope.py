@@ -1,7 +1,7 @@
 """RoPE on Ascend. The vendor asks for tables within [-1, 1], which a graph cannot show."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -56,6 +56,19 @@ def _run(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     return out.view(x.shape).to(x.dtype)
 
 
+def _check_addcmul(chip: Chip, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> None:
+    chip.require_floats(x, cos, sin)
+    require(x.dim() < chip.limits.rank, f"it takes ranks below {chip.limits.rank}")
+
+
+def _addcmul(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Three calls and no join: the pairs are swapped, and the sines carry the signs."""
+    dtype, (pairs, axis) = widest(x, cos, sin), ((-1, 2), -1) if interleaved else ((2, -1), -2)
+    wide, signs = x.to(dtype), torch.arange(-1, 2, 2, dtype=dtype, device=x.device)
+    signed = (sin.unflatten(-1, pairs) * (signs if interleaved else signs[:, None])).flatten(-2)
+    return torch.addcmul(wide * cos, wide.unflatten(-1, pairs).flip(axis).flatten(-2), hoisted(signed)).to(x.dtype)
+
+
 def _as_tokens(x: Tensor, axes: list[int]) -> Tensor:
     merged = x.flatten(axes[0], axes[-1])
     return merged.unsqueeze(1) if axes == [1, 2] else with_rank(merged, 4)
@@ -73,9 +86,13 @@ def _joined(streams: Sequence[Tensor], cosines: Any, sines: Any, interleaved: bo
     return torch.cat(list(streams), axis), join(cosines), join(sines), interleaved
 
 
-def _check_joint(chip: Chip, **args: Any) -> None:
+def _check_joint(check: Callable[..., None], **args: Any) -> None:
     require(args["streams"][0].dim() <= 4, "it takes ranks up to 4")
-    _check(chip, *_joined(**args))
+    check(*_joined(**args))
+
+
+def _run_joint(run: Callable[..., Tensor], **args: Any) -> Tensor:
+    return run(*_joined(**args))
 
 
 def _saves_calls(streams: Sequence[Tensor], cosines: Any, sines: Any, **_: Any) -> None:
@@ -84,10 +101,11 @@ def _saves_calls(streams: Sequence[Tensor], cosines: Any, sines: Any, **_: Any) 
 
 
 def kernels(chip: Chip) -> list[Kernel]:
-    name = "npu_rotary_mul"
-    return [
-        Kernel(
-            name, fused.joint_rope, lambda **args: _run(*_joined(**args)), partial(_check_joint, chip), _saves_calls
-        ),
-        Kernel(name, ops.rope, _run, partial(_check, chip)),
-    ]
+    def both(name: str, run: Any, check: Any, *is_worth_joining: Any) -> list[Kernel]:
+        joint = Kernel(
+            name, fused.joint_rope, partial(_run_joint, run), partial(_check_joint, check), *is_worth_joining
+        )
+        return [joint, Kernel(name, ops.rope, run, check)]
+
+    vendors = both("npu_rotary_mul", _run, partial(_check, chip), _saves_calls)
+    return [*vendors, *both("flip_addcmul", _addcmul, partial(_check_addcmul, chip))]

@@ -12,6 +12,7 @@ from rewriter._torch.operators import int_mm, scaled_mm
 from rewriter.ir.kernel import Kernel
 from rewriter.ir.nodes import dtype_name
 from rewriter.ir.refusal import require
+from rewriter.ops import quantized
 from rewriter.ops.quantized import padded, quantize, quantized_linear, quantized_weight, rescaled, rotated, scaled
 from rewriter.platforms.gpu import operands
 
@@ -57,8 +58,10 @@ def _check_quantize(own: torch.dtype, x: Tensor, norm: Sequence[Any], dtype: tor
     require(not norm, "it takes no norm")
 
 
-def _check_multiply(own: torch.dtype, values: Tensor, weight: Tensor, dtype: torch.dtype, **_: Any) -> None:
-    _check(own, values.dtype, values)
+def _check_multiply(
+    own: torch.dtype, values: Tensor, scales: Tensor, weight: Tensor, dtype: torch.dtype, **_: Any
+) -> None:
+    _check(own, quantized.format_of(values, scales), values)
     require(weight.size(0) % _MULTIPLES[own] == 0, f"the number of output channels is no multiple of {_MULTIPLES[own]}")
     require(own == torch.int8 or dtype == torch.bfloat16, f"with a scale for each row it gives no {dtype_name(dtype)}")
 

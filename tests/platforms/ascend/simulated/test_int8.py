@@ -2,37 +2,128 @@
 
 import copy
 import gc
+import weakref
 
 import pytest
 import qwen
 import torch
 from helpers import error
 from machine import launched_by, on_npu, only_a2
-from simulator import CHIP, calls
+from simulator import CHIP, calls, failing
 from toys import Stack
 
 import rewriter
+from rewriter.lossy.weights import Slot, Weights
+from rewriter.platforms.ascend import cann
+from rewriter.platforms.ascend.limits import FUSED_INT8
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*they still run in")
-HAS_KERNELS, HAS_FUSED_FORMS = CHIP in ("a2", "a3"), hasattr(torch.ops.npu, "npu_rotate_quant")
+HAS_FUSED_FORMS = CHIP in ("a2", "a3") and hasattr(torch.ops.npu, "npu_rotate_quant")
 
 
 def stack(width=128, dtype=torch.bfloat16, **options):
     original = Stack(2, width=width).to("npu", dtype).eval()
-    model = rewriter.optimize(copy.deepcopy(original), precision="int8", strict=True, **options)
+    model = rewriter.optimize(copy.deepcopy(original), **{"precision": "int8", "strict": True, **options})
     return model, original, torch.randn(2, 20, width).to("npu", dtype)
 
 
+@pytest.mark.skipif(CHIP == "duo", reason="it has no kernel")
 @pytest.mark.parametrize("width", [128, pytest.param(40, marks=only_a2)])
 def test_each_chip_gives_the_result_with_what_it_has(width):
     model, original, x = stack(width, torch.float16)
     assert 1e-3 < error(model(x), original(x)) < 0.02
     records = rewriter.report(model).precision
-    assert {(x.dtype, x.kernel) for x in records} == {("int8", "npu_quant_matmul" if HAS_KERNELS else "plain")}
-    assert HAS_KERNELS or "no int8 matmul" in records[0].declined["npu_quant_matmul"]
+    assert {(x.dtype, x.kernel) for x in records} == {("int8", "npu_quant_matmul")}
     calls.clear()
     model(x)
-    assert calls["npu_rotate_quant" if width == 128 and HAS_FUSED_FORMS else "npu_dynamic_quant"] == 4 * HAS_KERNELS
+    assert calls["npu_rotate_quant" if width == 128 and HAS_FUSED_FORMS else "npu_dynamic_quant"] == 4
+
+
+@pytest.mark.skipif(CHIP != "a5", reason="only the 950 has fp8")
+@pytest.mark.parametrize(("width", "dtype"), [(128, torch.bfloat16), (72, torch.float16)])  # an odd count of blocks
+def test_fp8_is_mxfp8(width, dtype):
+    model, original, x = stack(width, dtype, precision="fp8")
+    assert 1e-3 < error(model(x), original(x)) < 0.04
+    report = rewriter.report(model)
+    assert ({(x.dtype, x.kernel) for x in report.precision}, report.fallbacks) == ({("fp8", "npu_quant_matmul")}, [])
+    calls.clear()
+    model(x)
+    assert (calls["npu_dynamic_mx_quant"], calls["npu_quant_matmul"]) == (4, 4)
+
+
+LACKS = {
+    "duo": [("int8", torch.float16, "no int8 matmul")],
+    "a2": [("fp8", torch.bfloat16, "has no fp8"), ("int8", torch.float32, "no float32")],
+    "a3": [("fp8", torch.bfloat16, "has no fp8")],
+    "a5": [("fp8", torch.float32, "no float32")],
+}
+
+
+@pytest.mark.parametrize(("precision", "dtype", "reason"), LACKS[CHIP])
+def test_without_a_kernel_the_linears_stay_as_they_are(precision, dtype, reason):
+    model, original, x = stack(dtype=dtype, precision=precision, strict=False)
+    with pytest.warns(rewriter.RewriteWarning, match=f"stays in high precision.*{reason}"):
+        result = model(x)
+    assert all(reason in record.reason for record in rewriter.report(model).precision)
+    assert torch.equal(result, rewriter.optimize(original)(x))
+    assert launched_by(model, x) == launched_by(original, x)
+
+
+@only_a2
+def test_the_plain_form_can_be_asked_for():
+    model, original, x = stack(dtype=torch.float32, kernels={"quantized_linear": "plain"})
+    assert 1e-3 < error(model(x), original(x)) < 0.02
+    assert {(x.dtype, x.kernel) for x in rewriter.report(model).precision} == {("int8", "plain")}
+
+
+@only_a2
+def test_a_kernel_that_fails_leaves_high_precision():
+    failing.update(["aclnnQuantMatmulV5", "aclnnQuantMatmulV4", "aclnnRotateQuant", "aclnnDynamicQuant"])
+    failing.update(f"aclnnDynamicQuantV{n}" for n in (2, 3, 4))
+    model, original, x = stack(strict=False)
+    try:
+        with pytest.warns(rewriter.RewriteWarning, match="npu_quant_matmul"):
+            assert error(model(x), original(x)) < 0.01
+    finally:
+        cann.fused_form.cache_clear()
+    assert {(x.dtype, "left out" in x.reason) for x in rewriter.report(model).precision} == {("bfloat16", True)}
+    assert launched_by(model, x).total() <= launched_by(original, x).total()
+
+
+@only_a2
+@pytest.mark.skipif(not HAS_FUSED_FORMS, reason="this torch_npu lacks the fused forms")
+@pytest.mark.parametrize(
+    ("symbol", "fused"),
+    [("aclnnRotateQuant", {"npu_quant_matmul_gelu": 2}), ("aclnnFusedQuantMatmul", {"npu_rotate_quant": 4})],
+)
+def test_an_older_cann_costs_only_the_form_that_it_lacks(symbol, fused):
+    cann.fused_form.cache_clear()
+    failing.add(symbol)
+    try:
+        model, original, x = stack()
+        assert 1e-3 < error(model(x), original(x)) < 0.02
+        calls.clear()
+        model(x)
+        lacking = [x.detail for x in map(cann.fused_form, FUSED_INT8) if not x.available]
+    finally:
+        cann.fused_form.cache_clear()
+    assert {name: calls[name] for name in FUSED_INT8 if calls[name]} == fused
+    assert len(lacking) == 1 and symbol in lacking[0]
+    assert {(x.dtype, x.kernel) for x in rewriter.report(model).precision} == {("int8", "npu_quant_matmul")}
+
+
+@only_a2
+def test_the_watch_takes_few_launches_and_misses_no_row_for_good():
+    layers = torch.nn.ModuleList(torch.nn.Linear(16, 24) for _ in range(96)).npu()
+    weights = Weights()
+    for name, layer in layers.named_children():
+        weights.watch(Slot(name, weakref.ref(layer), "weight"))
+    assert launched_by(weights.forget_changed).total() <= 12
+    layers[5].weight.data[:, 7] = 1
+    layers[6].weight.data[16:] = 1  # as a merge into the last of three joined projections
+    assert weights.forget_changed() == ["5", "6"]
+    layers[50].weight.data[9] = 1
+    assert [name for _ in range(32) for name in weights.forget_changed()] == ["50"]
 
 
 @only_a2
@@ -93,7 +184,8 @@ def test_the_originals_can_be_held_on_the_host():
     assert [(x.dtype, x.host_bytes) for x in report.precision] == [("int8", 2 * 128 * 256)] * 4 and not report.fallbacks
     assert error(model(x[:, :2]), original(x[:, :2])) < 0.01  # too few rows
     load(model), load(original)
-    assert error(model(x), original(x)) < 0.03
+    with pytest.warns(rewriter.RewriteWarning, match="not calibrated"):
+        assert error(model(x), original(x)) < 0.03
     assert rewriter.find_matches(model, (x,)).counts == report.counts
     assert {p.device.type for p in rewriter.restore(copy.deepcopy(model).cpu()).parameters()} == {"cpu"}
     for each in (copy.deepcopy(model), model):

@@ -108,9 +108,9 @@ def launches_for_each_block(model, inputs):
 @pytest.mark.parametrize(
     ("variant", "mode", "disable", "eager", "most"),
     [
-        ("base", torch.inference_mode, ["norm_rope_concat"], 68, 51),
-        ("base", torch.no_grad, [], 68, 42 if HAS_NORM_ROPE_CONCAT else 51),
-        ("edit", torch.inference_mode, ["norm_rope_concat"], 80, 59),
+        ("base", torch.inference_mode, ["norm_rope_concat"], 68, 47),
+        ("base", torch.no_grad, [], 68, 37 if HAS_NORM_ROPE_CONCAT else 47),
+        ("edit", torch.inference_mode, ["norm_rope_concat"], 80, 55),
     ],
 )
 def test_launches_for_each_block(variant, mode, disable, eager, most):
