@@ -87,8 +87,21 @@ def linears_in_sum(term: Any, depth: int = 8) -> list[Node]:
     target = getattr(term, "target", None)
     if depth and (is_cast(term) or is_reshape(term) or target in (aten.add.Tensor, aten.mul.Tensor)):
         return [linear for arg in term.args[:2] for linear in linears_in_sum(arg, depth - 1)]
-    return [term] if target in _LINEARS else []
+    return [term] if target in _LINEARS or is_quantized_product(term) else []
+
+
+def is_quantized_product(term: Any) -> bool:
+    """Whether it is a library's own operator, such as NF4's, that takes a weight of 8 bits or fewer."""
+    target = getattr(term, "target", None)
+    is_packed = "pack_mm" in str(target)  # ATen's own, for weights in int4 and int8
+    if getattr(target, "namespace", "aten") in ("aten", "rewriter") and not is_packed:
+        return False
+    given = [x for x in value(term.all_input_nodes) if isinstance(x, Tensor)]
+    if not (isinstance(result := value(term), Tensor) and result.is_floating_point() and result.dim() > 1):
+        return False
+    has_rows = any(x.is_floating_point() and same_shape(x.shape[:-1], result.shape[:-1]) for x in given)
+    return has_rows and any(x.dim() > 1 and (x.element_size() == 1 or not x.is_floating_point()) for x in given)
 
 
 def feeds_linears(node: Node) -> bool:
-    return bool(users := real_users(node)) and all(user.target in _LINEARS for user in users)
+    return bool(users := real_users(node)) and all(x.target in _LINEARS or is_quantized_product(x) for x in users)

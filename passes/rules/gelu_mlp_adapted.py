@@ -10,7 +10,7 @@ from rewriter import ops
 from rewriter.extend import Exact, Found, Match, Pattern, Rule, is_conversion, value
 
 from ..patterns.activations import Elementwise
-from ..patterns.linears import feeds_linears, linears_in_sum, real_users
+from ..patterns.linears import feeds_linears, is_quantized_product, linears_in_sum, real_users
 
 
 class _BetweenAdapters(Pattern):
@@ -26,7 +26,8 @@ class _BetweenAdapters(Pattern):
 
 
 def _is_quantized(linear: Node) -> bool:
-    return any(is_conversion(arg) and value(arg.args[0]).element_size() == 1 for arg in linear.all_input_nodes)
+    is_widened = any(is_conversion(x) and value(x.args[0]).element_size() == 1 for x in linear.all_input_nodes)
+    return is_widened or is_quantized_product(linear)
 
 
 class AdaptedGeluMLP(Rule):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -15,15 +16,22 @@ import torch.fx.experimental._config as shape_config
 from torch._dynamo import pgo
 from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import Unsupported, UserError
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.variables import ListVariable, VariableTracker
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils.weak import WeakIdRef
 
 from rewriter._torch.frames import name_of
+from rewriter._torch.modules import written_class
 
 GRAPH_BREAKS = (Unsupported, UserError)
 _NO_LIMIT = 1 << 20
 _NO_PROFILER_MARKS: Any = {"record_runtime_overhead": False} if torch.__version__ >= "2.8" else {}  # on each call
+_NO_WEAK_REFERENCES: Any = {
+    x: True for x in ["invalidate_compile_context_weakrefs"] if hasattr(torch._dynamo.config, x)
+}
 GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]  # Dynamo's `x.data`
 
 
@@ -43,7 +51,9 @@ def capture_settings(
             recompile_limit=_NO_LIMIT,  # regions keep their own count, and report reaching it
             accumulated_recompile_limit=_NO_LIMIT,
             suppress_errors=False,
+            skip_tensor_guards_with_matching_dict_tags=False,  # a weight may become another in place
             **_NO_PROFILER_MARKS,
+            **_NO_WEAK_REFERENCES,
         ),
         torch.compiler.config.patch(dynamic_sources=",".join(filter(None, sources))),  # type: ignore[attr-defined]
         # Sizes that are equal by chance stay independent.
@@ -93,6 +103,25 @@ def ignore_bases(mode: FakeTensorMode) -> None:
     describer.describe_tensor = describe_alone  # type: ignore[method-assign, assignment]
 
 
+def ignore_unread_items(output: Any) -> None:
+    """Dynamo would guard on every item of a list that is written to, such as a cache that all layers share."""
+    finish = output.compile_subgraph
+
+    def finishing(*args: Any, **kwargs: Any) -> Any:
+        for x in output.side_effects.id_to_variable.values():
+            if type(x) is ListVariable:
+                x.items[:] = [_Unread(source=y.source) if not y.is_realized() and y.source else y for y in x.items]
+        del output.compile_subgraph
+        return finish(*args, **kwargs)
+
+    output.compile_subgraph = finishing
+
+
+class _Unread(VariableTracker):
+    def reconstruct(self, codegen: Any) -> None:
+        codegen(self.source)
+
+
 def drop_guards_on_bases(mode: FakeTensorMode) -> None:
     """Called in a backend. Dynamo tracks the sizes of a view's base, even of one that `ignore_bases` has hidden."""
     shapes: Any = mode.shape_env
@@ -110,6 +139,18 @@ def drop_guards_on_bases(mode: FakeTensorMode) -> None:
     shapes.tracked_fakes[:] = [x for x in shapes.tracked_fakes if id(x) not in idle]
 
 
+@contextmanager
+def leaving_no_weak_references(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Around a trace. `swap_tensors` refuses a tensor that has one, and Dynamo clears only its last try's tables."""
+    before = {id(ref): ref for x in tensors for ref in weakref.getweakrefs(x)}
+    try:
+        yield
+    finally:
+        for ref in [ref for x in tensors for ref in weakref.getweakrefs(x) if id(ref) not in before]:
+            if type(ref) is WeakIdRef and ref.__callback__:
+                ref.__callback__(ref)  # which takes it out of its table
+
+
 def has_branched_on_sizes(mode: FakeTensorMode) -> bool:
     """Whether the traced code itself has asked about a size or an integer, and not just an operator that it called."""
     guards = mode.shape_env.guards if mode.shape_env else []
@@ -120,7 +161,6 @@ def guard_callable_objects_by_class() -> None:
     """Called in a backend. torch 2.7 asks for the very same attention processor, so each block would compile."""
     if torch.__version__ >= "2.8":
         return
-    from torch._dynamo.guards import GuardBuilder
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.variables import UserDefinedObjectVariable
 
@@ -133,9 +173,44 @@ def guard_callable_objects_by_class() -> None:
             output.guards.add(guard.originating_source.make_guard(GuardBuilder.TYPE_MATCH))
 
 
+def guard_parametrized_by_kind() -> None:
+    """Called in a backend. Each parametrized module has a class of its own, so each block would be traced."""
+    guards = TracingContext.get().guards_context.dynamo_guards
+    for guard in [x for x in guards if x.create_fn is GuardBuilder.TYPE_MATCH]:
+        guards.inner.remove(guard)
+        guards.add(dataclasses.replace(guard, create_fn=_class_match, _hash=None), collect_debug_stack=False)
+
+
+def _class_match(builder: Any, guard: Any) -> None:
+    try:
+        kind = type(builder.get(guard))
+    except TypeError:  # an older one takes the name
+        kind = type(builder.get(guard.name))
+    if written_class(kind) is kind:
+        builder.TYPE_MATCH(guard)
+        return
+    members = _members(kind)
+
+    def holds(x: Any) -> bool:
+        return type(x).__bases__ == kind.__bases__ and _members(type(x)) == members
+
+    manager = builder.get_guard_manager(guard)
+    stack = [None] if "arg2" in manager.add_lambda_guard.__doc__ else []  # newer ones take the user's
+    manager.add_lambda_guard(holds, [f"___check_type_id({guard.name}, 0)"], *stack)
+
+
+def _members(kind: type) -> dict[str, Any]:
+    return {name: getattr(getattr(x, "fget", x), "__code__", x) for name, x in vars(kind).items()}
+
+
 def is_transform(target: Any) -> bool:
     """Whether a call in one of Dynamo's graphs starts one of those."""
     return getattr(target, "__name__", "").endswith(("_increment_nesting", "enter_dual_level"))
+
+
+def vmap_step(target: Any) -> int:
+    """1 for a call that starts a `vmap`, -1 for one that ends it, and 0 for any other."""
+    return {"_vmap_increment_nesting": 1, "_vmap_decrement_nesting": -1}.get(getattr(target, "__name__", ""), 0)
 
 
 def enables_gradients(node: Any) -> bool:

@@ -4,10 +4,11 @@ So a call that fits a trace pays for nothing of ours, and a trace gets our setti
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -16,8 +17,9 @@ import torch._dynamo
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import eval_frame, trace_rules
 from torch._dynamo.comptime import comptime
-from torch._dynamo.guards import _get_closure_vars
+from torch._dynamo.guards import CheckFunctionManager, DeletedGuardManagerWrapper, _get_closure_vars
 from torch._dynamo.types import ConvertFrameReturn
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 _serial = itertools.count()
 _at_the_start: ContextVar[Callable[[Any], None] | None] = ContextVar("at_the_start", default=None)
@@ -61,6 +63,22 @@ class Trace:
                 if not frame.value_at(text):
                     return text
         return failed[0] if failed else ""
+
+
+def drop(traces: Collection[Trace]) -> None:
+    """Dynamo keeps a trace's guards until one of the classes that they name dies, and its symbols for good."""
+    guards = {id(trace._guards) for trace in traces}
+    finalizers: Any = weakref.finalize
+    for finalizer, entry in finalizers._registry.copy().items() if guards else ():
+        owner = getattr(entry.func.func, "__self__", None) if type(entry.func) is partial else None
+        if type(owner) is CheckFunctionManager and id(getattr(owner, "guard_manager", None)) in guards:
+            finalizer.detach()
+    for manager in (trace._guards for trace in traces):
+        if manager.cache_entry is not None and manager.extra_state is not None:
+            manager.extra_state.invalidate(manager.cache_entry, DeletedGuardManagerWrapper("it was dropped"))
+    for method in vars(ShapeEnv).values() if guards else ():
+        if hasattr(method, "cache_clear"):
+            method.cache_clear()
 
 
 class Frame:

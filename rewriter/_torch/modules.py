@@ -16,6 +16,12 @@ def hook_counts(module: torch.nn.Module) -> tuple[int, int]:
     return len(module._forward_pre_hooks), len(module._forward_hooks)
 
 
+def written_class(kind: type) -> type:
+    """The class that a module had before a parametrization gave it one of its own."""
+    is_generated = kind.__module__ == torch.nn.utils.parametrize.__name__ and kind.__name__.startswith("Parametrized")
+    return kind.__bases__[0] if is_generated else kind
+
+
 def has_global_hooks() -> bool:
     return bool(_MODULES_GLOBALS["_global_forward_pre_hooks"] or _MODULES_GLOBALS["_global_forward_hooks"])
 

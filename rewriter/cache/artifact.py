@@ -61,8 +61,8 @@ class Artifact:
         return self.graph.rewrite is None or self.graph.rewrite.has_run
 
     def pickled(self) -> bytes:
-        if not self.key:
-            raise Unstorable(self.why_no_key)
+        if not self.key or self.key.why_local:
+            raise Unstorable(self.key.why_local if self.key else self.why_no_key)
         graph, tuned_range = self.graph, self.graph.tuned_range
         try:
             if graph.rewrite and not self.code:

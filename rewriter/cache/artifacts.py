@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("rewriter")
 OpenFloats = list[frozenset[str]]  # the sets of floats that graphs have taken as inputs, the latest last
 _GRAPHS, _FLOATS = "graph", "floats"
+_MOST_COPIES = 16  # of one artifact, under other names. A trace keeps the one that it runs.
 _everyones: WeakSet["Cache"] = WeakSet()
 
 
@@ -94,7 +95,10 @@ class Cache:
         return digest(key.digest, self._options.fingerprint(platform))
 
     def add(self, artifact: Artifact) -> Artifact:
-        self._own[artifact.key.digest if artifact.key else ""].append(artifact)
+        own = self._own[artifact.key.digest if artifact.key else ""]
+        own.append(artifact)
+        if len(copies := [x for x in own if x.name == artifact.name]) > _MOST_COPIES:
+            own.remove(copies[1])
         return artifact
 
     def put(self, artifact: Artifact) -> str:

@@ -1,7 +1,9 @@
 """The key of a graph: all that decides what is compiled from it, and no name that the model gave to anything."""
 
+import pickle
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from operator import attrgetter
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
@@ -27,6 +29,7 @@ _LITERALS = (type(None), type(...), int, float, complex, str, torch.dtype, torch
 _OPERATORS = (OpOverload, HigherOrderOperator, torch.memory_format, torch.nn.attention.SDPBackend)
 _STABLE_HOMES = ("torch", "_operator", "math", "builtins", "rewriter")
 _MOST_CONSTANTS = 1 << 20  # numbers in one tensor
+_NOT_ORDINARY = "it takes a sparse tensor, or one of a class of its own"
 
 
 class Unstorable(Exception):
@@ -36,6 +39,7 @@ class Unstorable(Exception):
 class Key(NamedTuple):
     digest: str
     traits: Mapping[str, str]  # some of what went into it, in words, to explain a miss
+    why_local: str = ""  # why it holds only in this process, if so
 
     def including(self, more: object) -> str:
         return digest(self.digest, more)
@@ -45,8 +49,7 @@ def key_of(unit: Unit, needs: Mapping[str, str], *context: object) -> Key:
     """Graphs with one key compile to the same code, and to the same Plan but for its `Names`."""
     nodes = unit.graph.find_nodes(op="placeholder")
     inputs = value(nodes)
-    if not all(is_ordinary(x) for x in inputs if isinstance(x, Tensor)):
-        raise Unstorable("it takes a sparse tensor, or one of a class of its own")
+    wrappers = [_wrapper(x) for x in inputs if isinstance(x, Tensor) and not is_ordinary(x)]
     if symbols_of([node.meta.get("val") for node in unit.graph.nodes]) - symbols_of(inputs):
         raise Unstorable("it has a size that does not follow from those of its inputs")
     if any(storages(nodes[i]) & storages(nodes[:i] + nodes[i + 1 :]) for i in written_inputs(unit.graph)):
@@ -56,7 +59,19 @@ def key_of(unit: Unit, needs: Mapping[str, str], *context: object) -> Key:
     settings = {**needs, **_settings(inputs)}
     outline = [_numbered(column) for column in zip(*names_of(unit), strict=True)]  # which nodes have the same names
     traits = {node.meta["label"]: _kind_of(value(node)) for node in nodes if node.meta.get("label")}
-    return Key(digest(text_of(unit.module), outline, settings, context), {**settings, **traits})
+    whole = digest(text_of(unit.module), outline, settings, context, *wrappers)
+    return Key(whole, {**settings, **traits}, _NOT_ORDINARY if wrappers else "")
+
+
+def _wrapper(x: Any) -> object:
+    """A quantized weight, say: its class, its settings, and the tensors inside it."""
+    if not symbols_of([x]):
+        if is_ordinary(x):
+            return list(_layouts([x]))
+        with suppress(Exception):  # it is no wrapper, or its settings cannot be told apart
+            names, settings = x.__tensor_flatten__()
+            return id(type(x)), pickle.dumps(settings), [(name, _wrapper(getattr(x, name))) for name in names]
+    raise Unstorable(_NOT_ORDINARY)
 
 
 def names_of(unit: Unit) -> Names:

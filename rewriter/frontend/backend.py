@@ -12,17 +12,21 @@ from rewriter._torch import dynamo, pytree
 from rewriter._torch.dispatch import has_function_override
 from rewriter._torch.limits import stop_counting
 from rewriter._torch.tensors import adjust_fake_results, conditions_on, fake_mode
+from rewriter._torch.thresholds import ignore_thresholds
 from rewriter.cache.artifact import Artifact
 from rewriter.cache.key import Key, Unstorable, key_of, names_of, text_of
 from rewriter.compiler import pipeline
 from rewriter.compiler.manager import PassManager
-from rewriter.errors import RewriteError, summary
+from rewriter.errors import summary
 from rewriter.frontend.call import Call, at_the_limit, current_call
+from rewriter.frontend.failures import SETS_DATA, Refused
 from rewriter.frontend.floats import fix, open_floats
+from rewriter.frontend.masks import mask_spans
 from rewriter.frontend.progress import compiling
 from rewriter.frontend.running import runner
 from rewriter.frontend.to_aten import Inputs, to_aten
 from rewriter.frontend.varying import float_name
+from rewriter.interrupts import raise_interrupt
 from rewriter.ir.effects import effects_of
 from rewriter.ir.nodes import value
 from rewriter.ir.unit import Unit
@@ -49,8 +53,10 @@ def backend(captured: GraphModule, example_inputs: Sequence[Any]) -> Callable[..
     call.tracing.branches_on_sizes |= dynamo.has_branched_on_sizes(mode)
     stop_counting(captured)
     if any(dynamo.sets_data(node.target) for node in captured.graph.nodes):
-        raise RewriteError("it assigns to a tensor's `data`, which a graph cannot do for every tensor")
+        raise Refused(SETS_DATA)
     dynamo.guard_callable_objects_by_class()
+    dynamo.guard_parametrized_by_kind()
+    ignore_thresholds(mode)
     if not call.in_pieces:
         dynamo.ignore_bases(mode)
         dynamo.drop_guards_on_bases(mode)
@@ -95,6 +101,7 @@ class _Request:
             except OpenMoreIntegers:
                 raise
             except Exception as error:
+                raise_interrupt(error)
                 obstacle = Fallback(Kind.COMPILE, f"compiling failed: {summary(error)}")
         if obstacle.kind != Kind.RECOMPILES:
             self._tracing.origins.append(COMPILED)
@@ -162,6 +169,7 @@ class _Request:
         return found[0], graph.inputs
 
     def _compiled(self, graph: _Graph, platform: Platform, plan: Plan) -> Artifact:
+        raise_interrupt()
         fix(graph.fixed)
         self._tracing.until_a_compile.close()
         unit, options, faults, names = graph.unit, self._options, self._context.faults, names_of(graph.unit)
@@ -200,7 +208,8 @@ def _as_captured(captured: GraphModule, inputs: Inputs, *given: Any) -> Any:
 def _need_for_gradients(captured: GraphModule, tensors: Sequence[torch.Tensor]) -> Fallback | None:
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         return NEEDS_GRADIENTS
-    if any(dynamo.is_transform(node.target) for node in captured.graph.nodes):
+    masks = {node for span in mask_spans(captured) for node in span.nodes if dynamo.vmap_step(node.target)}
+    if any(dynamo.is_transform(node.target) and node not in masks for node in captured.graph.nodes):
         return TRANSFORMED
     if not (torch.is_grad_enabled() or any(map(dynamo.enables_gradients, captured.graph.nodes))):
         return None

@@ -1,7 +1,7 @@
 """One call of a region, as Dynamo's backend and the compiled graphs get to know it."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field, is_dataclass
@@ -15,6 +15,7 @@ from rewriter._torch import pytree
 from rewriter.cache.artifact import Artifact
 from rewriter.cache.artifacts import Cache, OpenFloats
 from rewriter.cache.disk import digest
+from rewriter.frontend.adapters import Naming
 from rewriter.frontend.glue import Recording
 from rewriter.lossy.switches import Switches
 from rewriter.numerics.bisection import Culprit
@@ -22,8 +23,6 @@ from rewriter.numerics.check import Compiled
 from rewriter.options import Options
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import Compile
-
-_LEAST_TRACES = 16  # that a region may have, however few compiles are allowed
 
 
 @dataclass
@@ -55,6 +54,7 @@ class Tracing:
     may_compile: bool
     start: float
     cause: str  # why no earlier graph fitted
+    naming: Naming
     # For the backend, about the frame that is being traced:
     function: str = ""
     until_a_compile: ExitStack = field(default_factory=ExitStack)
@@ -75,6 +75,7 @@ class Call:
     # How this try runs:
     in_pieces: bool = False
     band: Band = Band()
+    is_ahead: bool = False  # it only makes the graph for the next call
     has_waited: bool = False  # for other threads' traces
     cause: str = ""  # of a trace, if it is known beforehand
     recording: Recording | None = None
@@ -84,7 +85,7 @@ class Call:
     to_store: tuple[Artifact, ...] = ()
     outgrown: int = 0  # the size from which a graph no longer suits
     outdated: str = ""  # why the traces are to be made again
-    traces: int = 0  # that count against the limit
+    traces: int = 0  # but for those that stored code has served
     branches_on_sizes: bool = False  # other sizes may take the code another way
     compiles: tuple[Compile, ...] = ()
     failures: tuple[tuple[Hashable, Fallback], ...] = ()  # to capture
@@ -106,10 +107,6 @@ class Call:
         return self.region.is_block
 
     @property
-    def may_trace(self) -> bool:
-        return self.region.traces < max(self.context.options.max_compiles, _LEAST_TRACES)
-
-    @property
     def title(self) -> str:
         return self.path or type(self.module).__name__
 
@@ -117,6 +114,12 @@ class Call:
     def kind(self) -> str:
         """Blocks are alike if this is. It holds no adapter's name, and is the same in every process."""
         return digest(type(self.module).__name__, [(tuple(x.shape), x.dtype) for x in self.module.parameters()])
+
+    @property
+    def plane(self) -> Sequence[int]:
+        """The height and width of its first argument, if that is a picture or a video."""
+        x = self.args[0] if self.args else None
+        return x.shape[-2:] if type(x) is Tensor and x.dim() >= 4 and not x.is_nested else ()
 
     def signature(self) -> Hashable:
         """Calls with one signature are likely to fare alike under Dynamo."""

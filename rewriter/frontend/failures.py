@@ -11,6 +11,12 @@ from rewriter.frontend.call import Call, sizes_of
 from rewriter.plan.fallback import Fallback, Kind
 
 OTHER_TOOL = Fallback(Kind.TRACED, "another tool is recording the model, and gets the original code")
+SETS_DATA = Fallback(
+    Kind.CAPTURE, "it assigns to a tensor's `data`, which a graph cannot do for every tensor; it runs as written"
+)
+SLIVER = Fallback(
+    Kind.NO_GAIN, "a tile that is one row or column wide would need graphs of its own, and runs as written"
+)
 _LIMITS = {
     Limit.STEPS: (
         f"a loop runs more than {MAX_LOOP_STEPS} steps, too many to trace, so the region runs as written; "
@@ -35,10 +41,16 @@ class Refused(Exception):
         self.why = why
 
 
+class TracedAhead(Exception):
+    """The graph is there for the next call. Nothing has run."""
+
+
 def as_fallback(error: Exception, limit: Limit | None, in_pieces: bool) -> Fallback:
     if limit:
         return Fallback(Kind.CAPTURE, _LIMITS[limit])
-    frames = getattr(error, "real_stack", None)
+    frames, error = getattr(error, "real_stack", None), getattr(error, "inner_exception", error)  # a backend's
+    if isinstance(error, Refused):
+        return error.why
     where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
     if in_pieces:
         return Fallback(

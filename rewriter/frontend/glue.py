@@ -56,6 +56,10 @@ class Recording(TorchDispatchMode):
         self._inputs: list[_Value] = []
         self._values = WeakIdKeyDictionary()
 
+    def end(self) -> None:
+        """Lets go of the tensors: `swap_tensors` refuses a weight that has even a weak reference."""
+        self._values.clear()
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         """If not, Dynamo would pass over a function of the user's that is compiled between the blocks."""

@@ -7,6 +7,7 @@ from typing import Any
 from rewriter._torch.dispatch import without_function_overrides
 from rewriter.cache.artifact import Artifact
 from rewriter.frontend.call import Call, current_call
+from rewriter.frontend.failures import TracedAhead
 from rewriter.frontend.to_aten import Inputs
 from rewriter.numerics.bisection import CompileAgain, Faulty, left_out
 from rewriter.numerics.check import Compiled
@@ -19,6 +20,7 @@ def runner(artifact: Artifact, inputs: Inputs, traced: Call, has_overrides: bool
     graph, options = artifact.graph, traced.context.options
     may_grow = graph.tuned_range is not None and graph.suits(traced.size)  # if not, no better one could be had
     is_direct = not (options.intercept or options.precision)
+    is_new = artifact in traced.to_store
 
     def run(*captured: Any) -> Any:
         call, given = current_call.get(None), inputs.of(captured)
@@ -27,6 +29,10 @@ def runner(artifact: Artifact, inputs: Inputs, traced: Call, has_overrides: bool
         ):  # under the user's `torch._dynamo.run`, Dynamo takes anyone's trace
             return graph.captured(*given)
         call.graphs += (graph,)
+        if is_new and not artifact.has_passed:  # its first call may have been interrupted
+            call.to_store += (artifact,)
+        if call.is_ahead:
+            raise TracedAhead
         if may_grow:
             _note_size(call, artifact, given)
         try:
@@ -49,7 +55,7 @@ def _note_size(call: Call, artifact: Artifact, inputs: Sequence[Any]) -> None:
     if tuned_range := artifact.graph.tuned_range:
         if tuned_range.note(call.size, inputs):
             call.to_store += (artifact,)
-        if tuned_range.limit and call.size >= tuned_range.limit and call.may_trace:
+        if tuned_range.limit and call.size >= tuned_range.limit and call.tracer.may_trace(call):
             call.outgrown = tuned_range.limit
             if not call.in_pieces:
                 raise Outgrown

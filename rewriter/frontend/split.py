@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from rewriter._torch.modules import written_class
 from rewriter.options import AUTO, RegionName
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -54,7 +55,7 @@ def _callables(module: nn.Module) -> list[nn.Module]:
 def _declared_blocks(model: nn.Module) -> set[int]:
     """diffusers' models list their own repeated blocks."""
     names = {name for module in model.modules() for name in getattr(module, "_repeated_blocks", None) or ()}
-    return {id(module) for module in model.modules() if type(module).__name__ in names}
+    return {id(module) for module in model.modules() if _class_of(module).__name__ in names}
 
 
 def _like_siblings(model: nn.Module) -> set[int]:
@@ -67,9 +68,13 @@ def _like_siblings(model: nn.Module) -> set[int]:
         if isinstance(container, _CONTAINERS):
             parts = [child for child in container.children() if not hasattr(type(child), "from_pretrained")]
             composite = [child for child in parts if any(True for _ in child.children())]
-            kinds = Counter(map(type, composite))
-            blocks |= {id(child) for child in composite if kinds[type(child)] > 1}
+            kinds = Counter(map(_class_of, composite))
+            blocks |= {id(child) for child in composite if kinds[_class_of(child)] > 1}
     return blocks
+
+
+def _class_of(module: nn.Module) -> type:
+    return written_class(type(module))
 
 
 def _is_callable(module: nn.Module) -> bool:

@@ -14,6 +14,7 @@ from rewriter._torch.tensors import inner_tensor_paths, is_fake, size_hint, symb
 from rewriter.errors import RewriteError
 from rewriter.frontend.autocast import Block, call_in
 from rewriter.frontend.floats import OpenFloat, call_with_floats, open_floats
+from rewriter.frontend.masks import mask_spans
 from rewriter.ir.aliasing import reads_by_offset
 from rewriter.ir.edit import IN_AUTOCAST, SDPA_CHOICE, trace
 from rewriter.ir.nodes import aten, is_tensor, value
@@ -130,8 +131,17 @@ class _Faithfully(Interpreter):
         super().__init__(captured)
         self._floats, self._fixed_floats, self._is_for_good = open_floats(captured), fixed_floats, is_for_good
         self._autocasts: list[Block] = []
+        spans = list(mask_spans(captured))
+        self._masks = {span.nodes[0]: (span, span.traced(captured)) for span in spans}
+        self._in_masks = {node for span in spans for node in span.nodes}
 
     def run_node(self, node: Node) -> Any:
+        if node in self._masks:
+            span, traced = self._masks[node]
+            with self._set_current_node(node):
+                self.env.update(zip(span.results, traced(*(self.env[x] for x in span.inputs)), strict=True))
+        if node in self._in_masks:
+            return None
         if not node.op.startswith("call_"):
             return super().run_node(node)
         args, kwargs = self.fetch_args_kwargs_from_env(node)

@@ -1,11 +1,13 @@
 """Calls one class of region, in one model, through torch.compile, and oversees each trace that Dynamo makes."""
 
 import gc
+import math
 import threading
 import time
-from collections import defaultdict
+import weakref
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from types import CodeType, MethodType
@@ -17,19 +19,26 @@ from torch.profiler import record_function
 
 from rewriter._torch import context_variables, pytree
 from rewriter._torch.dispatch import has_function_mode, is_profiling, keeps_its_class
-from rewriter._torch.dynamo import capture_settings, ignore_bases
-from rewriter._torch.frames import CompiledFunction, Frame, Trace
+from rewriter._torch.dynamo import capture_settings, ignore_bases, ignore_unread_items, leaving_no_weak_references
+from rewriter._torch.frames import CompiledFunction, Frame, Trace, drop
 from rewriter._torch.limits import Limit, count_steps
+from rewriter._torch.thresholds import ignore_thresholds
 from rewriter.errors import RewriteError, summary
 from rewriter.frontend import causes, patches
+from rewriter.frontend.adapters import Naming, naming_of
 from rewriter.frontend.backend import OpenMoreIntegers, backend
 from rewriter.frontend.call import Call, CompileContext, Tracing, at_the_limit, current_call
-from rewriter.frontend.failures import OTHER_TOOL, Failures, Refused, as_fallback
+from rewriter.frontend.failures import OTHER_TOOL, SLIVER, Failures, Refused, as_fallback
 from rewriter.frontend.progress import log
-from rewriter.frontend.varying import Varying, float_name, function_of
+from rewriter.frontend.varying import Strengths, Varying, float_name, function_of
+from rewriter.interrupts import passing_interrupts, raise_interrupt
 from rewriter.plan.fallback import Fallback
 from rewriter.plan.graph import COMPILED, FIRST_CALL, ORIGINS, SHARED, Compile
 from rewriter.platforms.registry import platforms
+
+_LEAST_TRACES = 16  # that a region may have, however few compiles are allowed
+_SPARE_NAMINGS, _MOST_NAMINGS = 16, 64  # that traces are kept for: beyond the adapters that are loaded, and in all
+_MANY_NAMES = "the traces for earlier adapters were dropped"
 
 
 class TracedMeanwhile(Exception):
@@ -58,7 +67,16 @@ class _Kind:
     """What is known of like blocks."""
 
     compiles: int = 0
+    area: int = 0  # of the largest picture that was traced, and was no sliver
     varying: Varying = field(default_factory=Varying)
+
+
+@dataclass
+class _Count:
+    """Of one region's traces, but for those that stored code has served."""
+
+    compiled: int = 0
+    shared: Counter[Naming] = field(default_factory=Counter)  # so that no number of adapters reaches the limit
 
 
 class Tracer:
@@ -67,6 +85,8 @@ class Tracer:
         self._functions: dict[Hashable, CompiledFunction] = {}
         self._made: list[_Made] = []
         self._kinds: defaultdict[str, _Kind] = defaultdict(_Kind)
+        self._counts: defaultdict[str, _Count] = defaultdict(_Count)  # by path
+        self._strengths = Strengths()
         self._variables: context_variables.ContextVariables = {}
         self._never_open: set[str] = set()
         self._lock, self._turns = threading.RLock(), 0
@@ -87,44 +107,57 @@ class Tracer:
             return function.run(forward, args, call.kwargs)
         finally:
             current_call.reset(token)
-            if call.tracing:
-                self._turns += 1
-                call.tracing.held.close()
             if call.tracing or call.to_store or call.outdated:
-                self._end(call)
+                with call.tracing.held if call.tracing else nullcontext():
+                    self._turns += call.tracing is not None
+                    self._end(call)
+
+    def traces(self, call: Call) -> int:
+        """How many count against the limit."""
+        count = self._counts[call.path]
+        return count.compiled + count.shared[naming_of(call.module)]
+
+    def may_trace(self, call: Call) -> bool:
+        return self.traces(call) < max(self.context.options.max_compiles, _LEAST_TRACES)
 
     def on_miss(self, call: Call, frame: Frame) -> Trace | None:
         """None lets the frame run as written."""
         if any(isinstance(x, torch.fx.Proxy) for x in pytree.tree_leaves((call.args, call.kwargs))):
             return self._refuse(call, OTHER_TOOL)
+        if 1 in call.plane and 4 * math.prod(call.plane) <= self._kinds[call.kind].area:
+            return self._refuse(call, SLIVER)
         if known := self.failures.known(call, frame):
             return self._refuse(call, known)
         if not frame.has_traces and any(x.code is frame.code for x in self._made):  # as after `torch.compiler.reset`
             self._made, call.region.traces = [x for x in self._made if x.code is not frame.code], 0
-        if not call.may_trace:
+            self._counts.pop(call.path, None)
+        if not self.may_trace(call):
             return self._refuse(call, self._at_the_limit(call, frame))
         tracing = call.tracing or self._begin(call, frame)
         with self._lock, ExitStack() as tracing.until_a_compile:
             if gc.isenabled():  # a trace makes many objects and no garbage to speak of, and would be a sixth slower
                 tracing.until_a_compile.callback(gc.enable)
                 gc.disable()
-            return self._trace_frame(call, tracing, frame)
+            with leaving_no_weak_references(_weights(call.module)):
+                return self._trace_frame(call, tracing, frame)
 
     def _at_the_limit(self, call: Call, frame: Frame) -> Fallback:
         limit, cause = self.context.options.max_compiles, self._cause(call, frame)
         is_of_compiles = 0 < limit <= self._kinds[call.kind].compiles
-        return at_the_limit(limit, cause) if is_of_compiles else at_the_limit(call.region.traces, cause, "traces")
+        return at_the_limit(limit, cause) if is_of_compiles else at_the_limit(self.traces(call), cause, "traces")
 
     def _trace_frame(self, call: Call, tracing: Tracing, frame: Frame) -> Trace | None:
         tracing.cause = tracing.cause or self._cause(call, frame)
         varying, tracing.function = self._kinds[call.kind].varying, function_of(frame)
         floats, integers = ([x for x in varying.changed(frame, of) if x not in self._never_open] for of in (float, int))
+        floats += [x for x in self._strengths.changed(frame) if x not in self._never_open]
         attempt = _Attempt(self._choose_floats(call, tracing, floats), integers)
         try:
             if trace := self._trace(call, frame, attempt):
                 self._finish(call, frame, trace)
             return trace
         except Exception as error:
+            raise_interrupt(error)
             failure = as_fallback(error, attempt.limit, call.in_pieces)
         call.failures += ((self.failures.key(call, frame, attempt.limit), failure),)
         return self._refuse(call, failure)
@@ -146,10 +179,13 @@ class Tracer:
                 held.enter_context(self._lock)
             if self._turns != turns and not call.in_pieces and not has_waited:
                 raise TracedMeanwhile
+            held.enter_context(passing_interrupts())
+            held.callback(_collect_weak_references, call.module, _weak_references(call.module))
             for platform in platforms():
                 held.enter_context(platform.while_tracing())
             may_compile = self._kinds[call.kind].compiles < self.context.options.max_compiles
-            call.tracing = Tracing(held.pop_all(), may_compile, time.perf_counter(), call.cause)
+            naming = naming_of(call.module)
+            call.tracing = Tracing(held.pop_all(), may_compile, time.perf_counter(), call.cause, naming)
         return call.tracing
 
     def _choose_floats(self, call: Call, tracing: Tracing, changed: list[str]) -> bool:
@@ -171,6 +207,7 @@ class Tracer:
                 with capture_settings(frame.code, attempt.symbolic_sizes, attempt.floats, attempt.integers):
                     trace = frame.trace(None if call.in_pieces else partial(self._prepare, attempt))
             except Exception as error:
+                raise_interrupt(error)
                 if not self._relax(call, attempt, error):
                     raise
             else:
@@ -181,6 +218,8 @@ class Tracer:
     def _prepare(self, attempt: _Attempt, record: Any) -> None:
         count_steps(record, partial(setattr, attempt, "limit"))
         ignore_bases(record.fake_mode)
+        ignore_unread_items(record)
+        ignore_thresholds(record.fake_mode)
         for source, variable in self._variables.items():
             context_variables.make_readable(record, source, variable)
 
@@ -214,7 +253,10 @@ class Tracer:
         trace.add_guard(patches.unpatched(classes, call.tracing.captured), patches.CAUSE)
         call.tracing.captured.clear()
         call.tracing.has_traced = True
-        self._kinds[call.kind].varying.note(frame, guarded)
+        alike = self._kinds[call.kind]
+        alike.area = max(alike.area, 0 if 1 in call.plane else math.prod(call.plane))
+        alike.varying.note(frame, guarded)
+        self._strengths.note(frame, guarded)
         self._made.append(_Made(trace, frame.code, call.kind))
 
     def _cause(self, call: Call, frame: Frame) -> str:
@@ -232,6 +274,7 @@ class Tracer:
             origin = min(tracing.origins, key=ORIGINS.index, default=SHARED)
             self._kinds[call.kind].compiles += origin == COMPILED
             call.traces += origin in (COMPILED, SHARED)
+            self._count(call, tracing.naming, origin)
             call.branches_on_sizes |= tracing.branches_on_sizes
             if tracing.origins or not tracing.was_refused:
                 seconds, cause = time.perf_counter() - tracing.start, tracing.cause or FIRST_CALL
@@ -240,11 +283,38 @@ class Tracer:
             self.start_afresh(call.outdated)
         call.tracing, call.to_store, call.outdated = None, (), ""
 
+    def _count(self, call: Call, naming: Naming, origin: str) -> None:
+        """Most traces under other names will never fit again, so from time to time all are dropped."""
+        count = self._counts[call.path]
+        count.compiled += origin == COMPILED
+        count.shared[naming] += origin == SHARED
+        if len(count.shared) > min(naming.adapters + _SPARE_NAMINGS, _MOST_NAMINGS):
+            call.outdated = call.outdated or _MANY_NAMES
+            for each in self._counts.values():
+                each.shared.clear()
+            for kind in self._kinds.values():
+                kind.varying.forget_constants()
+
     def start_afresh(self, why: str) -> None:
         """Its next call traces."""
+        drop([made.trace for made in self._made])
         functions, self._functions, self._made, self._dropped = self._functions, {}, [], why
         for function in functions.values():
             function.close()
+
+
+def _weights(module: torch.nn.Module) -> list[torch.Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def _weak_references(module: torch.nn.Module) -> int:
+    return sum(map(weakref.getweakrefcount, _weights(module)))
+
+
+def _collect_weak_references(module: torch.nn.Module, before: int) -> None:
+    """`swap_tensors` refuses a weight that has one, and a failed trace leaves them behind in cycles."""
+    if _weak_references(module) > before:
+        gc.collect()
 
 
 def _on_miss(frame: Frame) -> Trace | None:

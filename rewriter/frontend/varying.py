@@ -11,6 +11,7 @@ from rewriter._torch.frames import Frame
 
 # How many values must have been seen. An integer that has had two is more likely a setting than a count.
 _ENOUGH = {float: 2, int: 3}
+_ITEM = re.compile(r"(.+\.\w+)\['([^']*)'\]")  # of a dict that an attribute holds
 
 
 class Varying:
@@ -32,6 +33,34 @@ class Varying:
                     found.append(source)
         return found
 
+    def forget_constants(self) -> None:
+        """The sources that have had one value. Each adapter's name leaves some behind."""
+        for function, sources in self._seen.items():
+            self._seen[function] = {source: seen for source, seen in sources.items() if len(seen) > 1}
+
+
+class Strengths:
+    """Floats that a dict holds by name. A new adapter's strength is a change too, though it has a new source."""
+
+    def __init__(self) -> None:
+        self._latest: dict[tuple[str, str], dict[str, float]] = {}  # by function, and by the dict's source
+
+    def note(self, frame: Frame, guarded: Mapping[str, Any]) -> None:
+        read: defaultdict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+        for source, x in guarded.items():
+            if type(x) is float and (item := _ITEM.fullmatch(source)):
+                read[function_of(frame), item[1]][item[2]] = x
+        self._latest |= read
+
+    def changed(self, frame: Frame) -> list[str]:
+        found = []
+        for (function, source), then in self._latest.items():
+            with suppress(Exception):  # this call does not have it
+                now = frame.value_at(source) if function == function_of(frame) else {}
+                if all(type(x) is float for x in now.values()):
+                    found += [f"{source}['{name}']" for name in now.keys() - then if now[name] not in then.values()]
+        return found
+
 
 def _is_a_number(x: Any) -> bool:
     return type(x) is int or (type(x) is float and math.isfinite(x))
@@ -44,4 +73,4 @@ def function_of(frame: Frame) -> str:
 
 def float_name(function: str, source: str) -> str:
     """The same for the strengths of all adapters, which a dict holds by their names."""
-    return f"{function}:" + re.sub(r"(\.\w+)\['[^']*'\]$", r"\1[*]", source)
+    return f"{function}:" + (f"{item[1]}[*]" if (item := _ITEM.fullmatch(source)) else source)

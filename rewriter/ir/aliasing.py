@@ -31,7 +31,7 @@ _HIDDEN_WRITERS = {
 def _may_write(target: Any) -> bool:
     if isinstance(target, OpOverload):
         return schema(target).is_mutable or target in _HIDDEN_WRITERS
-    return isinstance(target, HigherOrderOperator)
+    return isinstance(target, HigherOrderOperator) and target.name() != "flex_attention"  # whose parts may not write
 
 
 def written_by(node: Node) -> list[Node]:

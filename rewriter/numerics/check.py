@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from rewriter._torch.tensors import is_ordinary
 from rewriter.errors import summary
+from rewriter.interrupts import raise_interrupt
 from rewriter.ir.effects import Effects
 from rewriter.ir.prologue import Program
 from rewriter.numerics.bisection import (
@@ -99,6 +100,7 @@ class Compiled:
         else:
             rewrite.has_run = True
             return result
+        raise_interrupt(failure)
         return self._recover(rewrite, failure, self.replay(inputs))
 
     def _first_call(self, rewrite: Rewrite, inputs: Sequence[Any]) -> Any:
@@ -118,6 +120,7 @@ class Compiled:
                 self._give_way_if_slower(replay)
             rewrite.has_run = True
             return outcome.settle()
+        raise_interrupt(failure)
         return self._recover(rewrite, failure, replay)
 
     def _give_way_if_slower(self, replay: Replay) -> None:
@@ -147,6 +150,7 @@ class Compiled:
         except CompileAgain:
             raise
         except Exception as error:  # out of memory, or a result of a class that cannot be compared
+            raise_interrupt(error)
             reason = f"its result could not be shown to be right ({summary(error)}), so the region runs as captured"
             self.give_up(Fallback(Kind.CHECK, reason))
             return reference.outcome

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 
 from rewriter.plan.fallback import Fallback
-from rewriter.plan.graph import Compile, Plan
+from rewriter.plan.graph import COMPILED, Compile, Plan
+
+_MOST_TRACES = 100  # on record, of those that needed no compile
 
 
 @dataclass
@@ -24,6 +26,11 @@ class History:
             self.runs, self.fallbacks, self.is_from_a_file = {}, {}, False
         self.runs.pop(run, None)
         self.runs[run], self.latest = None, run
+
+    def note_compile(self, made: Compile) -> None:
+        self.compiles.append(made)
+        if len(traces := [i for i, x in enumerate(self.compiles) if x.origin != COMPILED]) > _MOST_TRACES:
+            del self.compiles[traces[_MOST_TRACES // 2]]  # the first and the latest stay
 
     @property
     def current(self) -> list[tuple[Plan, ...]]:

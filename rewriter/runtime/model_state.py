@@ -5,6 +5,7 @@ import weakref
 
 from torch import nn
 
+from rewriter._torch.modules import written_class
 from rewriter.cache.artifacts import Cache
 from rewriter.errors import RewriteError, RewriteWarning
 from rewriter.frontend.call import CompileContext
@@ -30,7 +31,7 @@ class ModelState:
         weakref.finalize(self, _close, self.tracers).atexit = False
 
     def tracer(self, module: nn.Module) -> Tracer:
-        if (kind := type(module)) not in self.tracers:
+        if (kind := written_class(type(module))) not in self.tracers:
             self.tracers.setdefault(kind, Tracer(CompileContext(self.options, self.cache, self.switches)))
         return self.tracers[kind]
 

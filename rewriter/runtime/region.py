@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from enum import Enum, auto
 from functools import cached_property, partial
@@ -20,7 +20,7 @@ from rewriter._torch.frames import is_forced_eager
 from rewriter._torch.modules import has_global_hooks
 from rewriter.frontend.backend import NEEDS_GRADIENTS, TRANSFORMED
 from rewriter.frontend.call import Band, Call, current_call, sizes_of, tensors_of
-from rewriter.frontend.failures import OTHER_TOOL, Refused
+from rewriter.frontend.failures import OTHER_TOOL, SETS_DATA, SLIVER, Refused, TracedAhead
 from rewriter.frontend.glue import is_intercepted, unrecorded
 from rewriter.frontend.progress import log
 from rewriter.frontend.tracer import TracedMeanwhile
@@ -231,7 +231,7 @@ class Region(StandIn):
     def _note_traces(self, call: Call) -> None:
         self.traces += call.traces
         for made in call.compiles:
-            self.history.compiles.append(made)
+            self.history.note_compile(made)
             log.info("%s: %s in %.1f s%s", call.title, made.origin, made.seconds, made.cause and f"; {made.cause}")
             if made.origin == COMPILED and self.shared.cache.file is not None:
                 call.late = Fallback(Kind.LATE, f"the file does not cover a call, so that was compiled: {made.cause}")
@@ -240,15 +240,31 @@ class Region(StandIn):
     def _run_as_written(self, call: Call, why: Fallback) -> Any:
         if why.kind == Kind.RECOMPILES:  # each call may have a cause of its own
             why = next((x for x in self.history.fallbacks if x.kind == why.kind), why)
-        self.history.ran_as_written = True
-        if not call.failures and not self.matchless:
+        self.history.ran_as_written |= why != SLIVER  # which says nothing of what the other tiles run
+        is_in_doubt = bool(call.failures) or why == SETS_DATA
+        if not is_in_doubt and not self.matchless:
             self.fall_back(why)
         with unrecorded() if self.is_block else nullcontext():  # its sites are not in the code around it
             result = call.forward(*call.args, **call.kwargs)
         if call.failures:  # only now is it known that the arguments were not at fault
             self._remember_failures(call)
+        if is_in_doubt and not (why == SETS_DATA and self._trace_ahead(call)):
             self.fall_back(why)
         return result
+
+    def _trace_ahead(self, done: Call) -> bool:
+        """Returns whether the next call has a graph. A layer may have set `data` only once, to pack its weight."""
+        if len(self._failures) >= _MAX_FAILURES:
+            return False
+        call = Call(self, done.forward, done.args, done.kwargs)
+        call.is_ahead = True
+        with suppress(Refused, TracedMeanwhile):
+            try:
+                self._try(call, in_pieces=False)
+            except TracedAhead:
+                self._record(call, None)
+                return True
+        return False
 
     def _remember_failures(self, call: Call) -> None:
         for key, why in call.failures:
@@ -257,7 +273,8 @@ class Region(StandIn):
 
     def drop_outdated_runs(self) -> None:
         """Those from before the class was given another `forward`, or the module other parts, cannot happen again."""
-        build = getattr(self.original, "__code__", None), [type(part) for part in self.module.modules()]
+        parts = [(name, type(part)) for name, part in self.module.named_modules()]
+        build = getattr(self.original, "__code__", None), parts
         if build != self.history.build:
             self.history.runs, self.history.latest = {}, None
         self.history.build = build

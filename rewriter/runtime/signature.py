@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from rewriter._torch import pytree
-from rewriter._torch.modules import hook_counts
+from rewriter._torch.modules import hook_counts, written_class
 from rewriter.runtime.stand_in import COPY_HOOKS, SESSION, StandIn
 
 _BOOKKEEPING = {*vars(nn.Module()), *COPY_HOOKS, SESSION} - {"training"}
@@ -17,7 +17,7 @@ _MOST_ITEMS = 32
 
 def signature(module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     """It leaves out the sizes of tensors and the numbers among the arguments, which change from call to call."""
-    parts: list[Any] = [(type(part), hook_counts(part), _state(part)) for part in module.modules()]
+    parts: list[Any] = [(written_class(type(part)), hook_counts(part), _state(part)) for part in module.modules()]
     arguments: list[Any] = [
         type(x) if type(x) in (int, float) else _kind(x) for x in pytree.tree_leaves((args, kwargs))
     ]
