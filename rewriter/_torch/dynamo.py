@@ -151,6 +151,12 @@ def leaving_no_weak_references(tensors: Sequence[torch.Tensor]) -> Iterator[None
                 ref.__callback__(ref)  # which takes it out of its table
 
 
+def forget_fakes(mode: FakeTensorMode) -> None:
+    """Once a trace has its guards. Fakes hold their symbols through C++, where the collector cannot see the cycle."""
+    if mode.shape_env and mode.shape_env.tracked_fakes:
+        mode.shape_env.tracked_fakes.clear()
+
+
 def has_branched_on_sizes(mode: FakeTensorMode) -> bool:
     """Whether the traced code itself has asked about a size or an integer, and not just an operator that it called."""
     guards = mode.shape_env.guards if mode.shape_env else []

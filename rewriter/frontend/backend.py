@@ -50,6 +50,7 @@ def backend(captured: GraphModule, example_inputs: Sequence[Any]) -> Callable[..
     call, mode = current_call.get(), fake_mode([])
     assert call.tracing
     call.tracing.captured.append(captured)
+    call.tracing.held.callback(dynamo.forget_fakes, mode)
     call.tracing.branches_on_sizes |= dynamo.has_branched_on_sizes(mode)
     stop_counting(captured)
     if any(dynamo.sets_data(node.target) for node in captured.graph.nodes):

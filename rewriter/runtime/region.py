@@ -273,8 +273,8 @@ class Region(StandIn):
 
     def drop_outdated_runs(self) -> None:
         """Those from before the class was given another `forward`, or the module other parts, cannot happen again."""
-        parts = [(name, type(part)) for name, part in self.module.named_modules()]
-        build = getattr(self.original, "__code__", None), parts
+        weights = {name for name, _ in self.module.named_parameters()}
+        build = getattr(self.original, "__code__", None), [type(part) for part in self.module.modules()], weights
         if build != self.history.build:
             self.history.runs, self.history.latest = {}, None
         self.history.build = build
