@@ -147,7 +147,7 @@ def leaving_no_weak_references(tensors: Sequence[torch.Tensor]) -> Iterator[None
         yield
     finally:
         for ref in [ref for x in tensors for ref in weakref.getweakrefs(x) if id(ref) not in before]:
-            if type(ref) is WeakIdRef and ref.__callback__:
+            if type(ref) is WeakIdRef and ref.__callback__ is not None:
                 ref.__callback__(ref)  # which takes it out of its table
 
 

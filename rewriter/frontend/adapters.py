@@ -19,7 +19,8 @@ def naming_of(module: nn.Module) -> Naming:
     most = 0
     for part in module.modules():
         fields = [x for name, x in vars(part).items() if name not in ("_parameters", "_buffers", "_modules")]
-        if tables := list(filter(_holds_by_name, (*part.children(), *fields))):
+        tables: list[Any] = list(filter(_holds_by_name, (*part.children(), *fields)))
+        if tables:
             most = max(most, *map(len, tables))
             names += [name for table in tables for name in table]
             # The choice among them

@@ -136,3 +136,13 @@ def test_inductors_thresholds_cost_no_compile():
     for side in (8, 100, 3):
         assert_close(model(x := torch.randn(1, 4, side, side + 2)), plain(x))
     assert compiles(model) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_under_inductor():
+    def block(x):
+        return FLEX["mask"](F.rms_norm(x, [16]), None) + x
+
+    report = rewrite(block, torch.randn(1, 2, 8, 16), backend="inductor", check=True)
+    assert (report.counts, report.fallbacks, report.backend) == ({"rms_norm": 1}, [], "inductor")
