@@ -31,6 +31,8 @@ def inductor(graph: GraphModule, example_inputs: Sequence[Any], keep_roundings: 
         "fallback_random": True,  # the same random numbers as eager
         "emulate_precision_casts": keep_roundings,
     }
+    if any(getattr(node.target, "__name__", "") == "flex_attention" for node in graph.graph.nodes):
+        settings["epilogue_fusion"] = False  # the CPU's template fails with one
     built, given = BackendCode(graph), GraphModule(graph, copy.deepcopy(graph.graph))
     for node in given.graph.nodes:
         node.meta.clear()

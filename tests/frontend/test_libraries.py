@@ -142,7 +142,7 @@ def test_inductors_thresholds_cost_no_compile():
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention_under_inductor():
     def block(x):
-        return FLEX["mask"](F.rms_norm(x, [16]), None) + x
+        return FLEX["mask"](F.rms_norm(x, [16]).transpose(1, 2), None).transpose(1, 2) + x
 
-    report = rewrite(block, torch.randn(1, 2, 8, 16), backend="inductor", check=True)
+    report = rewrite(block, torch.randn(1, 8, 2, 16), backend="inductor", check=True)
     assert (report.counts, report.fallbacks, report.backend) == ({"rms_norm": 1}, [], "inductor")
