@@ -7,7 +7,9 @@ from operator import not_
 
 from rewriter.frontend.glue import Recording
 from rewriter.plan.fallback import MOST_CAUSES, Fallback
-from rewriter.plan.graph import Compile, Plan
+from rewriter.plan.graph import COMPILED, Compile, Plan
+
+_MOST_TRACES = 100  # on record, of those that needed no compile
 
 _RECENT, _LEAST_CYCLES = 32, 3
 _MOST_RECORDINGS = 16
@@ -43,6 +45,11 @@ class History:
             causes = [x.cause for x in list(self.fallbacks) if x.kind == why.kind]
             if why.cause not in causes and len(causes) < MOST_CAUSES:
                 self.fallbacks[why] = None
+
+    def note_compile(self, made: Compile) -> None:
+        self.compiles.append(made)
+        if len(traces := [i for i, x in enumerate(self.compiles) if x.origin != COMPILED]) > _MOST_TRACES:
+            del self.compiles[traces[_MOST_TRACES // 2]]  # the first and the latest stay
 
     @property
     def current(self) -> list[tuple[Plan, ...]]:
