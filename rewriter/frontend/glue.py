@@ -107,10 +107,6 @@ class Recording(TorchDispatchMode):
     def end(self) -> None:
         self._values.clear()
 
-    def end(self) -> None:
-        """Lets go of the tensors: `swap_tensors` refuses a weight that has even a weak reference."""
-        self._values.clear()
-
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         """If not, Dynamo would pass over the pieces, and over a function of the user's that is compiled."""

@@ -76,7 +76,6 @@ class ModelCall(StandIn):
                 self.uninstall()
             return result
         finally:
-            recording.end()
             self._is_recording.release()
 
     def _is_in_charge(self, controller: Controller) -> bool:

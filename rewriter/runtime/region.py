@@ -332,7 +332,7 @@ class Region(StandIn):
             return
         if fallbacks or not plans:
             self.shared.counters.count(plans, call.fallbacks)
-        else:
+        elif not call.is_ahead:
             self.shared.counters.optimized += 1
         if fallbacks or call.late or graph_break:
             for fallback in filter(None, (*fallbacks, call.late, graph_break)):
