@@ -274,6 +274,8 @@ class Options:
 
     def backend_for(self, platform: Platform, faults: Faults) -> Backend:
         backend = platform.backend() if self.backend == AUTO else self._chosen_backend()
+        if callable(self.backend):
+            backend = replace(backend, compile=platform.for_shared_graphs(self.backend))
         return EAGER if (Kind.BACKEND, backend.name) in faults else backend
 
     def _chosen_backend(self) -> Backend:

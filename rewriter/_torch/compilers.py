@@ -28,6 +28,7 @@ def inductor(graph: GraphModule, example_inputs: Sequence[Any], keep_roundings: 
 
     settings = {
         "freezing": False,  # weights stay inputs, so that LoRA and offload are seen
+        "triton.cudagraphs": False,  # a later call would overwrite a block's results
         "fallback_random": True,  # the same random numbers as eager
         "emulate_precision_casts": keep_roundings,
     }

@@ -16,6 +16,7 @@ from rewriter.api import optimize, report
 from rewriter.benchmark.cases import Case
 from rewriter.errors import summary
 from rewriter.ir.nodes import dtype_name
+from rewriter.numerics.liveness import require_live_devices
 from rewriter.numerics.tolerance import error
 from rewriter.platforms.platform import Platform
 from rewriter.reports.benchmark import OURS
@@ -75,6 +76,7 @@ def compare(
         except Exception as failure:  # a peer is not installed, or cannot take this model or this chip
             if name in ours:
                 raise
+            require_live_devices(weight, failure)
             left_out[name] = summary(failure)
     progress("Measuring")
     counter = os.environ.get(SIMULATOR)

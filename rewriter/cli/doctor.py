@@ -23,6 +23,7 @@ from rewriter.ir.nodes import arguments, dtype_name, value
 from rewriter.ir.offer import Offer
 from rewriter.ir.passes import run_passes
 from rewriter.ir.unit import Unit
+from rewriter.numerics.liveness import DeviceLost, require_live_devices
 from rewriter.numerics.tolerance import TOLERANCE
 from rewriter.ops.op import Op
 from rewriter.ops.samples import SIZES, Case, Draw
@@ -154,7 +155,13 @@ def _survey(platform: Platform) -> tuple[str, dict[str, str]] | None:
 
 
 def _rows_of(platform: Platform, name: str, op: str) -> list[Check]:
-    rows = _apart(platform, lambda: list(_check_kernels(platform, name)))
+    def checked() -> list[Check] | str:
+        try:
+            return list(_check_kernels(platform, name))
+        except DeviceLost as error:
+            return summary(error)
+
+    rows = _apart(platform, checked)
     return [Check(op, name, "", "", "FAILED", rows)] if isinstance(rows, str) else rows
 
 
@@ -193,6 +200,7 @@ def _check(unit: Unit, kernel: Kernel, kernels: Sequence[Kernel], case: Case, dt
         judgement = TOLERANCE.judge(forms[kernel.name](), forms[PLAIN](), case.exactly())
         plain, ours = race(forms, tensors[0].device, ROUNDS).best.values()
     except Exception as failure:
+        require_live_devices(tensors, failure)
         return Check(*names, "FAILED", summary(failure))
     verdict = "approximate" if kernel.approximation else "ok" if judgement.is_right else "FAILED"
     errors = judgement.error, judgement.original_error

@@ -27,6 +27,7 @@ from rewriter.ir.nodes import is_tensor
 from rewriter.ir.offer import Rank
 from rewriter.ir.prologue import split_prologue
 from rewriter.ir.unit import Unit
+from rewriter.numerics.liveness import require_live_devices
 from rewriter.numerics.reference import Reference
 from rewriter.numerics.snapshot import Outcome, Replay, private_inputs
 from rewriter.numerics.tolerance import TOLERANCE
@@ -157,6 +158,7 @@ class Trials:
         except torch.OutOfMemoryError:  # says nothing about a kernel
             raise
         except Exception as error:
+            require_live_devices(self._replay.inputs, error)
             return f"it failed to run: {summary(error)}"
         if not TOLERANCE.agree(outcome.seen, self._plain.seen):
             # In 8 bits the plain forms have an error of their own, which a kernel may have too.

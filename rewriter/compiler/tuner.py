@@ -27,6 +27,7 @@ from rewriter.ir.offer import Rank
 from rewriter.ir.passes import Stage, run_passes
 from rewriter.ir.refusal import Refusal, Unsound
 from rewriter.ir.unit import Unit
+from rewriter.numerics.liveness import require_live_devices
 from rewriter.numerics.snapshot import Replay, private_inputs
 from rewriter.ops import quantized
 from rewriter.ops.numerics import autocast_dtype
@@ -117,6 +118,7 @@ class Autotuner:
         except _NotToBeKept as fresh:
             return Ranking(fresh.args[0])
         except Exception as error:
+            require_live_devices(inputs, error.with_traceback(None))  # which frees that run's tensors
             return Ranking(why_untimed=f"timing this graph failed: {summary(error)}", has_failed=True)
 
     def _cached_or_measured(self, inputs: Sequence[Any]) -> bytes:
@@ -127,6 +129,7 @@ class Autotuner:
         return cached_file("timings", key, partial(self._measure, inputs)).read_bytes()
 
     def _measure(self, inputs: Sequence[Any]) -> bytes:
+        require_live_devices(inputs)  # or else its times would mean nothing, and be cached
         # A custom operator may keep state of its own, and its time decides nothing.
         skipped = {n.target for n in calls_in(self.graph.module) if is_foreign(n) and not self._is_offered(n)}
         fake_result = self.manager.platform.fake_result

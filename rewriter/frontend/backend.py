@@ -27,6 +27,7 @@ from rewriter.ir.effects import effects_of
 from rewriter.ir.nodes import value
 from rewriter.ir.unit import Unit
 from rewriter.numerics.check import Compiled
+from rewriter.numerics.liveness import require_live_devices
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import COMPILED, Plan
 from rewriter.platforms.platform import Platform
@@ -95,6 +96,7 @@ class _Request:
             except OpenMoreIntegers:
                 raise
             except Exception as error:
+                require_live_devices(self._tensors, error)
                 obstacle = Fallback(Kind.COMPILE, f"compiling failed: {summary(error)}")
         if obstacle.kind != Kind.RECOMPILES:
             self._tracing.origins.append(COMPILED)

@@ -27,6 +27,7 @@ from rewriter.frontend.call import Call, CompileContext, Tracing, at_the_limit, 
 from rewriter.frontend.failures import OTHER_TOOL, Failures, Refused, as_fallback
 from rewriter.frontend.progress import log
 from rewriter.frontend.varying import Varying, float_name, function_of
+from rewriter.numerics.liveness import DeviceLost, require_live_devices
 from rewriter.plan.fallback import Fallback
 from rewriter.plan.graph import COMPILED, FIRST_CALL, ORIGINS, SHARED, Compile
 from rewriter.platforms.registry import platforms
@@ -124,6 +125,8 @@ class Tracer:
             if trace := self._trace(call, frame, attempt):
                 self._finish(call, frame, trace)
             return trace
+        except DeviceLost:
+            raise
         except Exception as error:
             failure = as_fallback(error, attempt.limit, call.in_pieces)
         call.failures += ((self.failures.key(call, frame, attempt.limit), failure),)
@@ -171,6 +174,7 @@ class Tracer:
                 with capture_settings(frame.code, attempt.symbolic_sizes, attempt.floats, attempt.integers):
                     trace = frame.trace(None if call.in_pieces else partial(self._prepare, attempt))
             except Exception as error:
+                require_live_devices((call.args, call.kwargs), getattr(error, "inner_exception", error))
                 if not self._relax(call, attempt, error):
                     raise
             else:

@@ -11,6 +11,7 @@ from rewriter import ops
 from rewriter.errors import summary
 from rewriter.ir.kernel import Kernel, call_with, named, suits
 from rewriter.lossy.switched import ALWAYS_ON, Input, Layer
+from rewriter.numerics.liveness import require_live_devices
 from rewriter.numerics.tolerance import TOLERANCE
 from rewriter.ops import fused, quantized
 from rewriter.ops.op import Op
@@ -82,6 +83,7 @@ def _fault_of(functions: Sequence[Callable[..., Any]], source: Input, layer: Lay
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:
+        require_live_devices(source.x, failure)
         return f"{BROKEN}: {summary(failure)}"
     x = quantized.normed(source.x, source.norm, source.eps, source.rms).flatten(0, -2).float()
     exact = ops.linear(x, weight.float(), None if bias is None else bias.float())

@@ -13,6 +13,7 @@ from rewriter.ir.edit import KERNEL
 from rewriter.ir.kernel import Kernel
 from rewriter.ir.passes import Pass, Stage
 from rewriter.ir.rule import Fusion, Rule, name_of
+from rewriter.numerics.liveness import require_live_devices
 from rewriter.numerics.reference import Reference
 from rewriter.numerics.snapshot import Replay
 from rewriter.plan.fallback import Fallback, Kind
@@ -90,7 +91,8 @@ def is_accepted(make: Callable[[], Callable[..., Any]], replay: Replay, referenc
         return reference.accepts(replay.run(make()))
     except torch.OutOfMemoryError:
         raise
-    except Exception:
+    except Exception as error:
+        require_live_devices(replay.inputs, error)
         return False
 
 
@@ -109,6 +111,7 @@ def failing_kernel(lowered: GraphModule, replay: Replay) -> Faulty | None:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
+        require_live_devices(replay.inputs, error)
         if interpreter.kernel:
             return Faulty(Culprit(Kind.KERNEL, interpreter.kernel), f"it failed to run: {summary(error)}")
     return None

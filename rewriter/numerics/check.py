@@ -1,7 +1,6 @@
 """Runs a compiled graph: checks its first call against the original, and recovers when it fails."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -24,6 +23,7 @@ from rewriter.numerics.bisection import (
     is_accepted,
     left_out,
 )
+from rewriter.numerics.liveness import require_live_devices
 from rewriter.numerics.reference import Reference
 from rewriter.numerics.snapshot import Outcome, Replay
 from rewriter.numerics.tolerance import Tolerance
@@ -99,6 +99,7 @@ class Compiled:
         else:
             rewrite.has_run = True
             return result
+        require_live_devices(inputs, failure)
         return self._recover(rewrite, failure, self.replay(inputs))
 
     def _first_call(self, rewrite: Rewrite, inputs: Sequence[Any]) -> Any:
@@ -114,10 +115,15 @@ class Compiled:
         else:
             if reference:
                 outcome = self._passed(rewrite, replay, reference, outcome)
-            with suppress(torch.OutOfMemoryError):  # of the original, which is then no way out
+            shortage = None
+            try:
                 self._give_way_if_slower(replay)
+            except torch.OutOfMemoryError as error:  # of the original, which is then no way out
+                shortage = error.with_traceback(None)
+            require_live_devices(inputs, shortage)  # on a device that drops its work, any check could pass
             rewrite.has_run = True
             return outcome.settle()
+        require_live_devices(inputs, failure)
         return self._recover(rewrite, failure, replay)
 
     def _give_way_if_slower(self, replay: Replay) -> None:
@@ -135,7 +141,8 @@ class Compiled:
         if not any(x.is_meta for x in replay.inputs if isinstance(x, Tensor)):
             try:
                 return self.reference(replay)  # if the inputs are at fault, this raises the model's own error
-            except torch.OutOfMemoryError:
+            except torch.OutOfMemoryError as error:
+                require_live_devices(replay.inputs, error.with_traceback(None))  # which frees that run's tensors
                 reason = "the original needs more memory than there is"
         self.plan.unchecked.append(reason)
         return None
@@ -147,6 +154,7 @@ class Compiled:
         except CompileAgain:
             raise
         except Exception as error:  # out of memory, or a result of a class that cannot be compared
+            require_live_devices(replay.inputs, error)
             reason = f"its result could not be shown to be right ({summary(error)}), so the region runs as captured"
             self.give_up(Fallback(Kind.CHECK, reason))
             return reference.outcome

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from rewriter._torch import pytree
+from rewriter.numerics.liveness import require_live_devices
 from rewriter.numerics.snapshot import Generator, Snapshot, global_generators
 
 _NOT_THE_MODELS = {"torch", "rewriter", *sys.stdlib_module_names}
@@ -50,6 +51,9 @@ def leaving_no_trace(model: nn.Module, inputs: Sequence[Any] = ()) -> Iterator[N
             for owner, name, tensor in swapped:
                 setattr(owner, name, tensor.clone())
             yield
+    except Exception as error:  # a search may go on after it
+        require_live_devices([*inputs, *model.parameters()], error)
+        raise
     finally:
         for owner, name, buffer in buffers:
             setattr(owner, name, buffer)

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from rewriter.errors import summary
+from rewriter.numerics.liveness import require_live_devices
 from rewriter.numerics.snapshot import Outcome, Replay
 from rewriter.numerics.tolerance import TOLERANCE, WITH_NEAR_TIES, Judgement
 from rewriter.numerics.widening import higher_precision
@@ -29,6 +30,7 @@ class Reference:
         try:
             exact = self._replay.run(widely).seen
         except Exception as failure:
+            require_live_devices(self._replay.inputs, failure.with_traceback(None))  # which frees that run's tensors
             return f"the run in higher precision failed ({summary(failure)})"
         shapes = [[getattr(x, "shape", None) for x in results] for results in (exact, self.outcome.seen)]
         return exact if shapes[0] == shapes[1] else "its results have other shapes in higher precision"

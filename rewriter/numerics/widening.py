@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from rewriter._torch import TorchDispatchMode, pytree
 from rewriter._torch.operators import schema
+from rewriter.numerics.liveness import require_live_devices
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -45,6 +46,7 @@ class _Functions(TorchFunctionMode):
             writes = getattr(func, "__name__", "_").partition(".")[0].endswith("_") or "out" in (kwargs or {})
             if writes or isinstance(error, torch.OutOfMemoryError):
                 raise
+            require_live_devices(args, error)
         args, kwargs = pytree.tree_map(self._widen, (args, kwargs or {}))
         return func(*args, **kwargs)
 

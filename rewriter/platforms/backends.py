@@ -78,4 +78,4 @@ def find_backend(choice: str | CompileFunction, of_platforms: Sequence[Backend])
         return ours[choice]
     if choice not in torch.compiler.list_backends(exclude_tags=()):
         raise unknown("backend", choice, dict.fromkeys(["auto", *ours, *torch.compiler.list_backends()]))
-    return Backend(choice, named_backend(choice), replays=choice == "cudagraphs")
+    return Backend(choice, named_backend(choice))

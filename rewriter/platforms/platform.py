@@ -10,7 +10,7 @@ import torch
 from rewriter._torch import OpOverload
 from rewriter.ir.kernel import Kernel
 from rewriter.ir.passes import Pass
-from rewriter.platforms.backends import EAGER, Backend
+from rewriter.platforms.backends import EAGER, Backend, CompileFunction
 
 
 class Capability(NamedTuple):
@@ -102,6 +102,10 @@ class Platform:
     def backend(self) -> Backend:
         """The one that `backend="auto"` means."""
         return EAGER
+
+    def for_shared_graphs(self, users_own: CompileFunction) -> CompileFunction:
+        """A user's backend in a form that takes weights as inputs, since like blocks share a graph."""
+        return users_own
 
     def stock_compiler(self) -> Any:
         """What a user would give torch.compile as its backend here. `rewriter benchmark` compares with it."""

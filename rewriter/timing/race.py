@@ -4,7 +4,6 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -65,13 +64,17 @@ def clear_loss(old: Run, new: Run, device: torch.device, around: Around) -> str 
 
 
 def seconds_of(run: Run, device: torch.device) -> float:
-    module = torch.get_device_module(device)
-    synchronize = partial(module.synchronize, device) if device.index else module.synchronize
-    synchronize()
+    wait_for(device)
     start = time.perf_counter()
     run()
-    synchronize()
+    wait_for(device)
     return time.perf_counter() - start
+
+
+def wait_for(device: torch.device) -> None:
+    """It need not be the current device. There is only one of Apple's, whose wait takes no argument."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize() if device.type == "mps" else synchronize(device)
 
 
 def device_of(values: Iterable[Any]) -> torch.device:

@@ -10,7 +10,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from rewriter._torch import OpOverload
-from rewriter.timing.race import race
+from rewriter.timing.race import race, wait_for
 
 _MATMULS = re.compile(r"mm\b|matmul|linear|einsum|attention|conv")
 _LONG_CALL = 0.02  # seconds; around a shorter one, taking the CPU's pace would cost too much
@@ -47,7 +47,7 @@ def step_through(module: GraphModule, device: torch.device, paces: list[float], 
         return result
 
     result = Watched(module, between_events).run(*inputs)
-    _event(device).synchronize()
+    wait_for(device)  # and not for an event, which an NPU whose queue has ended would never reach
     seconds.update({node: start.elapsed_time(end) / 1e3 for node, (start, end) in events.items()})
     return result
 

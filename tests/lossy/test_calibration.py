@@ -13,8 +13,8 @@ import numpy
 import pytest
 import torch
 from helpers import error
-from toys import Stack
 from torch import nn
+from toys import Stack
 from typer.testing import CliRunner
 
 import rewriter

@@ -33,7 +33,7 @@ from rewriter.platforms.ascend import (
 )
 from rewriter.platforms.ascend.chip import Chip
 from rewriter.platforms.ascend.limits import ALIASES, CHIPS
-from rewriter.platforms.backends import EAGER, Backend
+from rewriter.platforms.backends import EAGER, Backend, CompileFunction
 from rewriter.platforms.platform import Capability, Machine, Platform, Target
 from rewriter.platforms.plugins import versions
 
@@ -108,6 +108,9 @@ class Ascend(Platform):
 
     def backend(self) -> Backend:
         return backends.MINDIE if vendor.mindie_compile().available else EAGER
+
+    def for_shared_graphs(self, users_own: CompileFunction) -> CompileFunction:
+        return backends.for_shared_graphs(users_own)
 
     def stock_compiler(self) -> Any:
         return import_module("mindiesd.compilation").MindieSDBackend()

@@ -8,10 +8,13 @@ import torch
 from rewriter.ir.kernel import Kernel
 from rewriter.platforms.backends import EAGER, INDUCTOR, Backend, inductors_requirements
 from rewriter.platforms.gpu import attention, eight_bit, libraries, mlp, rope
-from rewriter.platforms.gpu.replay import CUDA_GRAPHS
 from rewriter.platforms.platform import Capability, Machine, Platform, Target
 from rewriter.platforms.plugins import versions
+from rewriter.platforms.replay import recording
 from rewriter.timing.hardware import processor_name
+
+# torch's own "cudagraphs" would copy every weight on each call, and overwrite the results of earlier calls.
+_CUDA_GRAPHS = [recording("inductor_cudagraphs", INDUCTOR, "cuda"), recording("cudagraphs", EAGER, "cuda")]
 
 
 class _TritonPlatform(Platform):
@@ -57,7 +60,7 @@ class _TritonPlatform(Platform):
         return torch.backends.cudnn.version(), libraries.installed(), libraries.switches()
 
     def kernels(self, target: Target) -> Sequence[Kernel]:
-        may_wait = target.backend not in (CUDA_GRAPHS.name, "cudagraphs")
+        may_wait = all(target.backend != backend.name for backend in _CUDA_GRAPHS)
         may_compile = target.preview or (target.backend in ("auto", INDUCTOR.name) and self._inductor().available)
         return [*attention.kernels(may_wait=may_wait), *mlp.KERNELS, *rope.KERNELS, *eight_bit.kernels(may_compile)]
 
@@ -65,7 +68,7 @@ class _TritonPlatform(Platform):
         return INDUCTOR if self._inductor().available else EAGER
 
     def named_backends(self) -> Sequence[Backend]:
-        return [CUDA_GRAPHS]
+        return _CUDA_GRAPHS
 
 
 class CUDA(_TritonPlatform):

@@ -21,7 +21,8 @@ from rewriter.ir.passes import run_passes
 from rewriter.ir.unit import Unit
 from rewriter.options import Options
 from rewriter.plan.graph import Plan
-from rewriter.platforms.gpu import libraries, mlp, operands, replay
+from rewriter.platforms import replay
+from rewriter.platforms.gpu import libraries, mlp, operands
 from rewriter.platforms.registry import find_platform
 from rewriter.timing.race import Race
 

@@ -1,5 +1,6 @@
 import pytest
-from simulator import calls, failing, launches, waits
+from simulator import calls, failing, failing_late, launches, waits
+from simulator.runtime import queue
 
 from rewriter.platforms.ascend import vendor
 
@@ -12,3 +13,5 @@ def clean_device():
         record.clear()
     yield
     failing.clear()
+    failing_late.clear()
+    queue.restart()

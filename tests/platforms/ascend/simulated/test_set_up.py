@@ -120,7 +120,7 @@ def test_torchair_gets_no_mindiesd_operator(monkeypatch):
 @pytest.mark.parametrize("name", backends.ACL_GRAPHS)
 def test_acl_graphs_get_the_graph_form_of_attention(monkeypatch, name):
     assert name in torch.compiler.list_backends()
-    monkeypatch.setattr(backends, "named_backend", {name: Spy()}.get)
+    monkeypatch.setattr(backends, "named_backend", lambda name: lambda *args, options: Spy()(*args))
     assert run(backend=name) == (name, {"adaln", "npu_fusion_attention_v3"})
 
 

@@ -22,5 +22,8 @@ waits: Counter[str] = Counter()
 failing: set[str] = set()
 """Launches that fail, as an operator does that an older CANN lacks. A script may add names."""
 
+failing_late: set[str] = set()
+"""Launches that fail in the task queue, and so end it. `runtime.queue` tells how that goes on."""
+
 calls: Counter[str] = Counter()
 """Completed calls of the fused operators of torch_npu and mindiesd, by bare name, on the device or on CPU tensors."""

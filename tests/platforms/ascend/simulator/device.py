@@ -15,7 +15,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from .runtime import thread
+from .runtime import queue, thread
 
 _DEVICE = "PrivateUse1"
 _LIBRARIES: list[torch.library.Library] = []  # registrations last only as long as their library object
@@ -105,6 +105,8 @@ class _Kernel:
             values = self._arithmetic(*positional, **{name: on_host[name] for name in kwargs})
 
         results = self._launch(keys, _with_positions(args) if "index_put" in self._operator.name() else args, kwargs)
+        if queue.has_ended:  # the results stay unwritten
+            return results
         for name in written:
             for target, value in zip(tree_leaves(given.get(name)), tree_leaves(on_host[name]), strict=True):
                 self._fill(target, value, is_needed=True)

@@ -63,12 +63,12 @@ class Environment:
         stamp.write_text(fingerprint)  # Last, so that an interrupted step is redone.
 
     def _install_packages(self) -> None:
-        tools = [*stubs.TOOLS, *["micromamba"] * self._stack.from_conda]
+        tools = [*stubs.TOOLS, *["micromamba"] * bool(self._stack.conda_build)]
         if missing := [tool for tool in tools if not shutil.which(tool)]:
             raise SetupError(f"setting up the simulator needs {' and '.join(missing)}")
         # Resolved, since this interpreter may be a link inside the folder that is about to be emptied.
         self._run(Path(sys.executable).resolve(), "-m", "venv", "--clear", self._root)
-        if self._stack.from_conda:
+        if self._stack.conda_build:
             self._base_on_conda()
         # Most modules are never imported, so compiling them all would only slow the first use.
         self._pip_install("--no-compile", f"torch=={self._stack.torch}", "--requirement", REQUIREMENTS)
@@ -79,7 +79,7 @@ class Environment:
 
     def _base_on_conda(self) -> None:
         base = self._root / "conda"
-        wanted = "python=3.11", f"pytorch={self._stack.torch}=cpu_generic*"
+        wanted = "python=3.11", f"pytorch={self._stack.torch}=cpu_{self._stack.conda_build}*"
         self._run("micromamba", "create", "--quiet", "--yes", "--prefix", base, "--channel", "conda-forge", *wanted)
         for folder in ("bin", "lib"):
             shutil.rmtree(self._root / folder)

@@ -4,7 +4,7 @@ import atexit
 import ctypes
 import threading
 
-from . import failing, launches, waits
+from . import failing, failing_late, launches, waits
 
 _COMPUTE, _COPY, _WAIT = range(3)
 
@@ -17,7 +17,28 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
+class _Queue:
+    """As torch_npu's task queue: after a failure the next launch or wait raises, once, and later work is dropped."""
+
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self.has_ended, self.error = False, None
+        self.has_hung = False  # something has waited for an event, which on a real device would never come
+
+
+queue = _Queue()
+
+
 def _refusal(event: int, name: str) -> str | None:
+    if queue.has_ended:
+        error, queue.error = queue.error, None
+        queue.has_hung |= name == "aclrtSynchronizeEvent" and not error
+        return error
+    if name in failing_late:
+        queue.has_ended, queue.error = True, f"The Inner error is reported as above: {name} failed (simulated)"
+        return None
     if name in failing:
         return f"{name} is not in this CANN (simulated)"
     if event == _COMPUTE and not thread.has_arithmetic:

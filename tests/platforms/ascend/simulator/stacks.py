@@ -6,12 +6,13 @@ from typing import NamedTuple
 class Stack(NamedTuple):
     torch: str
     vendor: tuple[str, ...]
-    from_conda: bool = False  # for x86-64, PyPI has this torch only with gigabytes of CUDA libraries
+    conda_build: str = ""  # for x86-64, PyPI has this torch only with gigabytes of CUDA libraries
     mindiesd_python: str = ""  # a release that exists for aarch64 only, whose Python is put over the x86-64 plugin
 
 
 STACKS = {
     "2.13": Stack("2.13.0", ("torch_npu==2.13.0", "mindiesd==3.1.0")),
-    "2.10": Stack("2.10.0", ("torch_npu==2.10.0.post4", "mindiesd==3.1.0"), from_conda=True, mindiesd_python="3.0.0"),
+    "2.12": Stack("2.12.1", ("torch_npu==2.12.0", "mindiesd==3.1.0"), "mkl"),  # the nearest to 2.12.0 that was there
+    "2.10": Stack("2.10.0", ("torch_npu==2.10.0.post4", "mindiesd==3.1.0"), "generic", mindiesd_python="3.0.0"),
 }
 DEFAULT_STACK = "2.13"

@@ -6,13 +6,14 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
-from . import device, runtime
+from . import device, graphs, runtime
 from .operators import registry
 
 
 def load() -> None:
     import_module("torch_npu")
     runtime.listen()
+    graphs.install()
     _simulate("npu")
     device.give_arithmetic("aten")
     sys.meta_path.insert(0, _WhenMindieIsImported())

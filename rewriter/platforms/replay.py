@@ -1,4 +1,4 @@
-"""CUDA graphs for compiled regions.
+"""CUDA graphs and ACL graphs for compiled regions.
 
 Like blocks share one compiled graph, whose weights are inputs. So each block gets a recording of its own, filed under
 its weights' addresses: it reads whatever is there now, and cannot be stale. The other inputs and the outputs are
@@ -8,6 +8,7 @@ more than the launches that a recording saves. So the first recording at each sh
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,8 +23,9 @@ from rewriter._torch.tensors import is_ordinary
 from rewriter.errors import RewriteError, summary
 from rewriter.ir.aliasing import Memory
 from rewriter.ir.nodes import is_tensor, value
+from rewriter.numerics.liveness import require_live_devices
 from rewriter.plan.fallback import Fallback, Kind, Reporting
-from rewriter.platforms.backends import INDUCTOR, Backend
+from rewriter.platforms.backends import Backend
 from rewriter.timing.race import race
 
 _MOST_SHAPES = 4  # the latest are kept; true guidance alternates between two
@@ -32,24 +34,26 @@ _MOST_WEIGHTS = 1024  # for each shape; offloading may bring new addresses witho
 
 
 class Recorder:
-    """All that touches CUDA."""
+    """All that touches the device."""
 
     def __init__(self, device: torch.device) -> None:
         # Recordings reuse each other's memory only if they have one pool and one stream.
-        self._device, self._pool, self._stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        module = torch.get_device_module(device)
+        self._device, self._pool, self._stream = device, module.graph_pool_handle(), module.Stream(device)
 
     @staticmethod
     def stream(device: torch.device) -> Hashable:
-        return torch.cuda.current_stream(device)
+        return torch.get_device_module(device).current_stream(device)
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         """Not through `torch.cuda.graph`, which leaves its stream current when a capture fails."""
-        graph, usual = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
-        self._stream.wait_stream(usual)
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+        module, is_cuda = torch.get_device_module(self._device), self._device.type == "cuda"
+        graph = module.CUDAGraph() if is_cuda else module.NPUGraph()
+        self._stream.wait_stream(module.current_stream(self._device))
+        with module.device(self._device), module.stream(self._stream):
             work()  # libraries make their handles and workspaces for each stream, which cannot be recorded
-            torch.cuda.synchronize(self._device)
-            with without_kept_workspaces():
+            module.synchronize(self._device)
+            with without_kept_workspaces() if is_cuda else nullcontext():
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
                     work()
@@ -115,8 +119,9 @@ class Replayer(Reporting):
         try:
             shape.replays[addresses] = shape.recorder.record(work)
         except RuntimeError as error:
+            require_live_devices(inputs, error)
             self._has_failed, self._shapes = True, {}
-            self.tell(Fallback(Kind.REPLAY, f"recording a CUDA graph failed, so none is used: {summary(error)}"))
+            self.tell(Fallback(Kind.REPLAY, f"recording the graph failed, so it runs without that: {summary(error)}"))
             return False
         if shape.is_timed:
             return True
@@ -128,7 +133,7 @@ class Replayer(Reporting):
         replayed, direct = (seconds / _CALLS_IN_A_ROW for seconds in race(candidates, device, 3).best.values())
         if replayed >= direct:
             times = f"{replayed * 1e3:.2f} ms a call with its copies, against {direct * 1e3:.2f} ms"
-            self.tell(Fallback(Kind.SLOWER_REPLAY, f"at one shape a CUDA graph took {times}, so none is used there"))
+            self.tell(Fallback(Kind.SLOWER_REPLAY, f"at one shape a recording took {times}, so none is used there"))
         return replayed < direct
 
     def _replay(self, shape: _Shape, addresses: Hashable, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -161,20 +166,23 @@ def _copy(x: Tensor) -> Tensor:
     return _span(x).clone().as_strided(x.shape, x.stride())
 
 
-def _compile(module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+def recording(name: str, inner: Backend, device_type: str) -> Backend:
+    """The backend that records what `inner` has compiled."""
+    return Backend(name, partial(_compile, inner, device_type), replays=True)
+
+
+def _compile(inner: Backend, device_type: str, module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
     graph, memory = module.graph, Memory(module.graph)
     inputs = graph.find_nodes(op="placeholder")
     tensors = [value(node) for node in graph.nodes if is_tensor(node)]
+    processor = "GPU" if device_type == "cuda" else "NPU"
     obstacles = {
         "it writes to an input": memory.writes_to(inputs),
         "it returns an input": Memory.INPUTS in memory.of(graph.output_node().all_input_nodes),
         "it holds sparse tensors or tensor subclasses": not all(map(is_ordinary, tensors)),
-        "its tensors are not all on one GPU": len({x.device for x in tensors}) != 1 or not tensors[0].is_cuda,
+        f"its tensors are not all on one {processor}": [x.type for x in {x.device for x in tensors}] != [device_type],
     }
     for reason in filter(obstacles.get, obstacles):
-        raise RewriteError(f'a CUDA graph cannot replay the region, as {reason}; use backend="auto"')
+        raise RewriteError(f'a recording cannot replay the region, as {reason}; use backend="auto"')
     weights = [i for i, node in enumerate(inputs) if node.meta.get("is_weight")]
-    return Replayer(INDUCTOR.compile(module, example_inputs), weights)
-
-
-CUDA_GRAPHS = Backend("inductor_cudagraphs", _compile, replays=True)
+    return Replayer(inner.compile(module, example_inputs), weights)
