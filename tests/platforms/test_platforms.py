@@ -134,11 +134,40 @@ def test_a_preview_names_its_chip_and_what_it_assumed(given, chip):
 
 
 @without_vendor
-@pytest.mark.parametrize(("release", "named"), [("2.8.0", "2.8.0"), ("2.12.1", "2.10.0")])
-def test_the_install_hint_names_a_pair_that_exists(monkeypatch, release, named):
+@pytest.mark.parametrize(
+    ("release", "hint"),
+    [
+        ("2.8.0", "CANN 9.0.0.*torch_npu==2.8.0.post4 torch==2.8.0`.*add mindiesd 3.0.0"),
+        ("2.10.0", "CANN 9.1.0.*torch_npu==2.10.0.post4 torch==2.10.0`.*mindiesd 3.1.0.*mindiesd 3.0.0"),
+        ("2.16.0", "CANN 9.1.0.*torch_npu==2.12.0 torch==2.12.0`.*add mindiesd 3.1.0"),
+    ],
+)
+def test_the_install_hint_names_a_set_that_exists(monkeypatch, release, hint):
     monkeypatch.setattr(torch, "__version__", f"{release}+cpu")
-    with pytest.raises(rewriter.RewriteError, match=f"pip install torch_npu=={named} torch=={named}`.*mindiesd 3.0.0"):
+    with pytest.raises(rewriter.RewriteError, match=hint):
         rewriter.optimize(Stack(), "ascend")
+
+
+@pytest.mark.parametrize(
+    ("cann", "driver", "release", "mindie", "fault"),
+    [
+        ("9.1.0", "2.12.0", "2.12.0", "3.1.0", None),
+        ("9.1.1", "2.10.0.post6", "2.10.0", "3.0.0", None),
+        ("9.1.0", "2.9.0", "2.9.0", "3.0.0", "goes with CANN 8.5.0"),
+        ("9.1.0", "2.12.0", "2.11.0", "3.1.0", "goes with torch 2.12.0"),
+        ("9.1.0", "2.12.0", "2.12.0", "3.0.0", "no plugin for torch 2.12"),
+        ("9.0.0", "2.10.0", "2.10.0", "3.1.0", "built with CANN 9.1"),
+        ("9.1.0", "2.14.0", "2.14.0", "4.0.0", "in no set"),
+    ],
+)
+def test_the_doctor_says_whether_the_releases_belong_together(monkeypatch, cann, driver, release, mindie, fault):
+    from rewriter.platforms.ascend import releases
+
+    monkeypatch.setattr(torch, "__version__", f"{release}+cpu")
+    monkeypatch.setattr(releases, "versions", lambda *names: {"torch_npu": driver, "mindiesd": mindie})
+    monkeypatch.setattr(releases.vendor, "cann", lambda: releases.Capability("CANN", True, cann))
+    found = releases.matching()
+    assert found.available == (fault is None) and (fault or f"CANN {cann}, torch_npu {driver}") in found.detail
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")

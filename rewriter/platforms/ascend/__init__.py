@@ -26,6 +26,7 @@ from rewriter.platforms.ascend import (
     launches,
     modulated_norm,
     norm_rope_concat,
+    releases,
     rms_norm,
     rope,
     tracing,
@@ -50,6 +51,8 @@ class Ascend(Platform):
     def capabilities(self) -> Sequence[Capability]:
         probes = [
             vendor.driver,
+            vendor.cann,
+            releases.matching,
             vendor.device,
             vendor.chip,
             vendor.mindie,
@@ -62,7 +65,7 @@ class Ascend(Platform):
     def set_up(self, target: Target) -> None:
         if not vendor.driver().available:
             raise RewriteError(
-                f"the ascend platform needs torch_npu, but {vendor.driver().detail}. {vendor.install_hint()} "
+                f"the ascend platform needs torch_npu, but {vendor.driver().detail}. {releases.install_hint()} "
                 "`find_matches` needs none of them."
             )
         vendor.mindie()  # CANN may look for mindiesd's operators only until its first launch

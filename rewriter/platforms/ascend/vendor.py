@@ -16,24 +16,7 @@ from rewriter.platforms.ascend.limits import CHIPS
 from rewriter.platforms.platform import Capability
 from rewriter.platforms.plugins import versions
 
-# For each release of torch, what PyPI has to go with it on aarch64: torch_npu, and mindiesd with its Python.
-_OLDER_MINDIE, _NEWER_MINDIE = "mindiesd 3.0.0 on Python 3.11", "mindiesd 3.1.0 on Python 3.12"
-_RELEASES = {
-    "2.7.1": (_OLDER_MINDIE, _NEWER_MINDIE),
-    "2.8.0": (_OLDER_MINDIE,),
-    **dict.fromkeys(["2.9.0", "2.9.1", "2.10.0"], (_OLDER_MINDIE, _NEWER_MINDIE)),
-    **dict.fromkeys(["2.11.0", "2.12.0", "2.13.0"], (_NEWER_MINDIE,)),
-    "2.14.0": (),
-}
-_USUAL_RELEASE = "2.10.0"
 _CHIP_LOOKUP = "mindiesd.utils.get_platform"
-
-
-def install_hint() -> str:
-    release = torch.__version__.partition("+")[0]
-    release = release if release in _RELEASES else _USUAL_RELEASE
-    hint = f"Install CANN, then `pip install torch_npu=={release} torch=={release}`."
-    return f"{hint} For more kernels, add {' or '.join(_RELEASES[release])}." if _RELEASES[release] else hint
 
 
 def _probe(name: str, package: str, *needs: str) -> Capability:
@@ -69,6 +52,17 @@ def torch_npu() -> Any:
 @cache
 def driver() -> Capability:
     return _probe("torch_npu", "torch_npu")
+
+
+@cache
+def cann() -> Capability:
+    if not driver().available:
+        return driver()._replace(name="CANN")
+    try:
+        version = import_module("torch_npu.utils").get_cann_version()
+    except Exception as error:
+        return Capability("CANN", False, f"torch_npu cannot name CANN's release: {summary(error)}")
+    return Capability("CANN", bool(version), version or "torch_npu cannot name CANN's release")
 
 
 @cache

@@ -44,7 +44,7 @@ def test_with_less_of_mindiesd(machine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("machine", ["--torch 2.10", "--torch 2.10 --without-mindiesd"])
+@pytest.mark.parametrize("machine", ["--torch 2.12", "--torch 2.10", "--torch 2.10 --without-mindiesd"])
 def test_on_the_releases_that_most_users_have(machine):
     run_tests(machine)
 

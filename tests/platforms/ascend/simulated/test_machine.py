@@ -33,7 +33,8 @@ def test_the_doctor_finds_every_kernel_right(monkeypatch):
     assert ("npu_fusion_attention" in right, ADALN in right) == (CHIP != "duo", CHIP != "duo" and bool(MINDIESD))
     assert ("attention_forward" in right, "norm_rope_concat" in right) == (HAS_MINDIE_ATTENTION, HAS_NORM_ROPE_CONCAT)
     available = {capability.name for capability in diagnosis.platforms["ascend"] if capability.available}
-    assert available >= {"torch_npu", "device", "chip"}
+    assert available >= {"torch_npu", "CANN", "device", "chip"}
+    assert ("matching releases" in available) == torch.__version__.startswith("2.12.")
     assert ("MindIE attention" in available, "Triton-Ascend" in available) == (HAS_MINDIE_ATTENTION, False)
 
 

@@ -42,7 +42,7 @@ int aclrtGetDevice(int32_t *device) { *device = current; return current < 0 ? NO
 const char *aclrtGetSocName(void) { return getenv("SIMULATED_ASCEND_SOC"); }
 int aclGetDeviceCapability(uint32_t device, int what, int64_t *value) { *value = VECTOR_CORES; return OK; }
 int aclrtGetSysParamOpt(int option, int64_t *value) { *value = 0; return OK; }
-int aclsysGetCANNVersion(int package, char *version) { strcpy(version, "9.0.0"); return OK; }
+int aclsysGetCANNVersion(int package, char *version) { strcpy(version, getenv("SIMULATED_CANN") ?: "9.0.0"); return OK; }
 int aclsysGetVersionStr(const char *package, char *version) { return aclsysGetCANNVersion(0, version); }
 size_t aclGetCompileoptSize(int option) { return sizeof "disable"; }
 int aclGetCompileopt(int option, char *value, size_t room) { snprintf(value, room, "disable"); return OK; }

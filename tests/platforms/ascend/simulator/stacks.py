@@ -12,7 +12,8 @@ class Stack(NamedTuple):
 
 STACKS = {
     "2.13": Stack("2.13.0", ("torch_npu==2.13.0", "mindiesd==3.1.0")),
-    "2.12": Stack("2.12.1", ("torch_npu==2.12.0", "mindiesd==3.1.0"), "mkl"),  # the nearest to 2.12.0 that was there
+    "2.12": Stack("2.12.1", ("torch_npu==2.12.0", "mindiesd==3.1.0"), "mkl"),  # conda-forge's nearest to 2.12.0
     "2.10": Stack("2.10.0", ("torch_npu==2.10.0.post4", "mindiesd==3.1.0"), "generic", mindiesd_python="3.0.0"),
 }
+CANN = {"2.13": "9.0.0", "2.12": "9.1.0", "2.10": "9.0.0"}  # the release that runtime.c gives as its own
 DEFAULT_STACK = "2.13"
