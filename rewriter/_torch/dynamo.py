@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch._dynamo
+import torch._inductor.config
 import torch.compiler.config
 import torch.fx.experimental._config as shape_config
 from torch._dynamo import pgo
@@ -46,6 +47,7 @@ def capture_settings(
             **_NO_PROFILER_MARKS,
         ),
         torch.compiler.config.patch(dynamic_sources=",".join(filter(None, sources))),  # type: ignore[attr-defined]
+        torch._inductor.config.patch(freezing=False),  # Dynamo would make the weights constants
         # Sizes that are equal by chance stay independent.
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         _all_have_changed(code) if open_floats and torch.__version__ < "2.10" else nullcontext(),

@@ -81,6 +81,6 @@ def int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return torch._int_mm(a, b)
 
 
-def scaled_mm(*operands: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
-    """Two fp8 matrices, and then their scales."""
-    return torch._scaled_mm(*operands, bias=bias, out_dtype=dtype)  # type: ignore[arg-type, misc]
+def scaled_mm(*operands: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype, fast: bool) -> torch.Tensor:
+    """Two fp8 matrices, and then their scales. `fast` keeps the sums in the tensor cores' own precision."""
+    return torch._scaled_mm(*operands, bias=bias, out_dtype=dtype, use_fast_accum=fast)  # type: ignore[arg-type, misc]

@@ -1,7 +1,7 @@
 """How much harm 8 bits do in one linear: to its own result, and to its block's."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,15 +12,26 @@ from rewriter.numerics.snapshot import Replay
 
 _MOST_BLOCK_RUNS = 16  # in a block with more linears, each one's own error stands for its effect
 _SAMPLED_ROWS = 256
+_PARTS = 16
 
 
 def row_error(actual: Tensor, exact: Tensor) -> float:
     """The root mean square of the rows' relative errors, since a few huge tokens must not hide the others."""
-    actual, exact = (x.float().reshape(-1, x.size(-1)) for x in (actual, exact))
-    is_known = exact.isfinite().all(1, keepdim=True)
-    sizes, errors = (torch.where(is_known, x, 0).norm(dim=1) for x in (exact, actual - exact))
+    sizes, errors = torch.cat(list(map(_row_norms, in_parts(actual), in_parts(exact))), dim=1)
     usual = sizes.sum() / (sizes > 0).sum().clamp(min=1) / 10
     return float((errors / sizes.clamp(min=usual).clamp(min=1e-30)).square().mean().sqrt().nan_to_num(1e9, 1e9))
+
+
+def _row_norms(actual: Tensor, exact: Tensor) -> Tensor:
+    actual, exact = actual.float(), exact.float()
+    is_known = exact.isfinite().all(1, keepdim=True)
+    return torch.stack([torch.where(is_known, x, 0).norm(dim=1) for x in (exact, actual - exact)])
+
+
+def in_parts(values: Tensor) -> Sequence[Tensor]:
+    """Its rows, so that work in fp32 on one part takes less memory than the whole does."""
+    rows = values.reshape(-1, values.size(-1))
+    return rows.split(max(_SAMPLED_ROWS, -(-len(rows) // _PARTS)))
 
 
 def effects_on_block(replay: Replay, exact: Any, runs: Mapping[str, Callable[..., Any]]) -> dict[str, float]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from rewriter import ops
 from rewriter.errors import summary
 from rewriter.ir.kernel import Kernel, call_with, named, suits
+from rewriter.lossy.estimates import in_parts
 from rewriter.lossy.switched import ALWAYS_ON, Input, Layer
 from rewriter.numerics.liveness import require_live_devices
 from rewriter.numerics.tolerance import TOLERANCE
@@ -77,17 +78,20 @@ def _fault_of(functions: Sequence[Callable[..., Any]], source: Input, layer: Lay
     """A graph's first call is checked in high precision. So these are compared with their own plain forms, here."""
     weight = layer.weight[:_CHECKED_COLUMNS].to(source.x)
     bias = None if layer.bias is None else layer.bias[:_CHECKED_COLUMNS]
-    part, fresh = Layer(weight, bias, layer.gelu), partial(Input, source.x, source.precision, source.norm, source.eps)
+    part = Layer(weight, bias, layer.gelu)
     try:
-        ours = fresh(source.rms).times(part, source.group(), functions)
+        ours = Input(source.x, source.precision, source.norm, source.eps, source.rms).times(
+            part, source.group(), functions
+        )
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:
         require_live_devices(source.x, failure)
         return f"{BROKEN}: {summary(failure)}"
-    x = quantized.normed(source.x, source.norm, source.eps, source.rms).flatten(0, -2).float()
-    exact = ops.linear(x, weight.float(), None if bias is None else bias.float())
+    parts = in_parts(quantized.normed(source.x, source.norm, source.eps, source.rms))
+    plain = torch.cat([ALWAYS_ON.linear(Input(rows, source.precision), part) for rows in parts])
+    exact = torch.cat([ops.linear(x.float(), weight.float(), None if bias is None else bias.float()) for x in parts])
     exact = ops.gelu_mlp.plain(exact, None, None, None, None) if layer.gelu else exact
-    judgement = TOLERANCE.judge(ours, ALWAYS_ON.linear(fresh(source.rms), part), exact)
+    judgement = TOLERANCE.judge(ours, plain, exact)
     errors = f"{judgement.error:.1e}, where the {PLAIN} form's is {judgement.original_error:.1e}"
     return "" if judgement.is_right else f"{BROKEN}: its error is {errors}"

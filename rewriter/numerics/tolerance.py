@@ -1,7 +1,7 @@
 """When a result is close enough: the one rule that the check, the tuner, `verify`, `doctor` and the exports share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,11 @@ from torch import Tensor
 
 from rewriter._torch import pytree
 from rewriter.plan.precision import ALLOWED_RATIO, FLOOR
+
+_ON_THE_HOST = 1 << 18  # numbers in a slice
+_PARTS_ON_A_DEVICE = 16  # the work on one then takes about as much memory as the tensor
+_NARROW = (torch.float16, torch.bfloat16, torch.float32)
+_LEAST_IN_FP32 = 1e-8  # a norm; below it, the squares of small differences would vanish
 
 
 class Judgement(NamedTuple):
@@ -103,17 +108,27 @@ def error(actual: Any, exact: Any, original: Any = None) -> float:
 def _error(actual: Tensor, exact: Tensor, original: Tensor) -> float:
     if actual.shape != exact.shape:
         return math.inf
-    difference = size = 0.0
-    # In slices and on the CPU: fp64 copies are large, and some devices have no fp64.
-    for a, b, c in zip(*map(_slices, (actual, exact, original)), strict=True):
-        a, b, c = (x.cpu().to(torch.complex128 if x.is_complex() else torch.float64) for x in (a, b, c))
-        if (b.isinf() & (b == c) & (a != b)).any():  # an infinity that is meant, as in masked scores
-            return math.inf
-        known = b.isfinite() & c.isfinite()
-        known &= ~(_is_fill(torch.where(known, c, 0)) & ((a - b).abs() <= 0.01 * b.abs()))
-        difference += float(torch.where(known, a - b, 0).norm()) ** 2
-        size += float(torch.where(known, b, 0).norm()) ** 2
-    return math.inf if math.isnan(difference) else math.sqrt(difference / (size or 1))
+    tensors, difference, size = (actual, exact, original), 0.0, 0.0
+    stays = actual.numel() > _ON_THE_HOST and not actual.is_cpu
+    stays = stays and all(x.device == actual.device and x.dtype in _NARROW for x in tensors)
+    dense = (x.detach() if x.layout == torch.strided else x.detach().to_dense() for x in tensors)
+    most = actual.numel() // _PARTS_ON_A_DEVICE if stays else _ON_THE_HOST
+    for parts in zip(*(_slices(x, most) for x in dense), strict=True):
+        # Some devices have no fp64, so a slice that fp32 cannot settle goes to the host.
+        norms = _norms(*(x.float() for x in parts)) if stays else None
+        if not (norms and math.isfinite(sum(norms)) and norms[1] > _LEAST_IN_FP32):
+            norms = _norms(*(x.cpu().to(torch.complex128 if x.is_complex() else torch.float64) for x in parts))
+        difference, size = math.hypot(difference, norms[0]), math.hypot(size, norms[1])
+    return math.inf if math.isnan(difference) else difference / (size or 1)
+
+
+def _norms(actual: Tensor, exact: Tensor, original: Tensor) -> tuple[float, float]:
+    """Those of the difference and of `exact`."""
+    if (exact.isinf() & (exact == original) & (actual != exact)).any():  # one that is meant, as in masked scores
+        return math.inf, 1.0
+    known, difference = exact.isfinite() & original.isfinite(), actual - exact
+    known &= ~(_is_fill(torch.where(known, original, 0)) & (difference.abs() <= 0.01 * exact.abs()))
+    return float(torch.where(known, difference, 0).norm()), float(torch.where(known, exact, 0).norm())
 
 
 def _is_fill(x: Tensor) -> Tensor:
@@ -123,5 +138,10 @@ def _is_fill(x: Tensor) -> Tensor:
     return is_largest & (is_largest.sum() > 1)
 
 
-def _slices(x: Tensor) -> Sequence[Tensor]:
-    return (x if x.layout == torch.strided else x.to_dense()).detach().flatten().split(1 << 18)
+def _slices(x: Tensor, most: int) -> Iterator[Tensor]:
+    """Flat ones. Flattening first would copy the whole of a tensor that is not contiguous."""
+    if x.numel() <= most:
+        yield x.flatten()
+        return
+    for part in x.split(rows) if (rows := most // (x.numel() // len(x))) else x:
+        yield from _slices(part, most)

@@ -4,7 +4,7 @@ A linear's operands are rotated by one block-diagonal Hadamard matrix, which spr
 product. Then each token and each output channel gets a symmetric scale. No data set is needed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from rewriter.ops.samples import Draw, Sample
 DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 _GROUPS = (256, 128, 64, 32)  # the sizes of the rotation's blocks
 _LEAST_SIZE = 1e-30  # for a row of zeros
+_MOST_AT_ONCE = 1 << 26  # numbers in 32 bits; at 75,600 tokens, each step of an MLP's would take 4 GB
 
 
 @Op
@@ -27,7 +28,8 @@ def quantize(
     x: Tensor, norm: Sequence[Tensor | None], eps: float, rms: bool, group: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """The rows of `normed(x, ...)`, padded, rotated in blocks of `group` and in `dtype`, and their scales in fp32."""
-    return scaled(rotated(padded(normed(x, norm, eps, rms).flatten(0, -2)).float(), group), dtype)
+    rows = normed(x, norm, eps, rms).flatten(0, -2)
+    return by_rows(lambda rows: scaled(rotated(padded(rows).float(), group), dtype), rows.size(1), rows)
 
 
 @Op
@@ -42,8 +44,13 @@ def quantized_linear(
     dtype: torch.dtype,
 ) -> Tensor:
     """A linear of the results of `quantize`, in `dtype`. A weight with no scales is quantized as it is read."""
-    weight, weight_scales = quantized_weight(weight, weight_scales, group, values.dtype)
-    return rescaled(values.float() @ weight.float().T, scales, weight_scales, bias, gelu, dtype)
+    weight, columns = quantized_weight(weight, weight_scales, group, values.dtype)
+    wide = weight.float().T
+
+    def multiplied(values: Tensor, scales: Tensor) -> Tensor:
+        return rescaled(values.float() @ wide, scales, columns, bias, gelu, dtype)
+
+    return by_rows(multiplied, max(weight.shape), values, scales)
 
 
 @Op
@@ -86,6 +93,15 @@ def quantized_weight(weight: Tensor, scales: Tensor | None, group: int, dtype: t
         return weight, scales
     values, scales = quantize.plain(weight, [], 0.0, False, group, dtype)
     return values, scales * group
+
+
+def by_rows(function: Callable[..., Any], width: int, *tensors: Tensor) -> Any:
+    """`function(*tensors)`, a slice of the rows at a time if they are many. `width` is that of its widest step."""
+    numbers = tensors[0].size(0) * width
+    if not isinstance(numbers, int) or numbers <= _MOST_AT_ONCE:  # slices would fix a symbolic size
+        return function(*tensors)
+    results = list(map(function, *(x.tensor_split(-(-numbers // _MOST_AT_ONCE)) for x in tensors)))
+    return torch.cat(results) if isinstance(results[0], Tensor) else tuple(map(torch.cat, zip(*results, strict=True)))
 
 
 def padded_width(width: int) -> int:

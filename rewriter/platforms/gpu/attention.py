@@ -12,14 +12,13 @@ from rewriter.ir.nodes import dtype_name, same_shape, same_size
 from rewriter.ir.prologue import hoisted
 from rewriter.ir.refusal import require
 from rewriter.platforms.attention_call import AttentionCall
-from rewriter.platforms.gpu import libraries
-from rewriter.platforms.gpu.operands import require_on_gpu
+from rewriter.platforms.gpu import libraries, operands
 
 
 def _check(name: str, may_wait: bool, **args: Any) -> None:
     call = AttentionCall(**args)
     query, key, value = call.operands
-    require_on_gpu(query, key, value)
+    operands.require_on_gpu(query, key, value)
     libraries.require_usable(name, query.device)
     require(all(x.dim() == 4 for x in call.operands), "it takes tensors of rank 4")
     takes_fp32 = query.dtype == torch.float32 and name == libraries.EFFICIENT
@@ -34,7 +33,7 @@ def _check(name: str, may_wait: bool, **args: Any) -> None:
         "it aligns a causal mask with the last key, where SDPA aligns it with the first",
     )
     size = int(query.size(-1))
-    most = 128 if name == libraries.FLASH_4 else 256
+    most = 128 if name == libraries.FLASH_4 and operands.capability(query.device)[0] != 9 else 256
     require(size % 8 == 0 and size <= most, f"a head size of {size} is no multiple of 8 up to {most}")
 
 

@@ -16,6 +16,7 @@ from rewriter.errors import summary
 from rewriter.ir.edit import same_strides
 from rewriter.ir.refusal import Missing, require
 from rewriter.platforms.gpu import operands
+from rewriter.platforms.plugins import versions
 
 CUDNN, EFFICIENT, FLASH_4 = "cudnn", "efficient", "flash_attn_4"
 IN_PYTORCH = {
@@ -24,9 +25,10 @@ IN_PYTORCH = {
     EFFICIENT: torch.backends.cuda.can_use_efficient_attention,
 }
 _PACKAGES = {FLASH_4: "flash_attn.cute.interface", "flash_attn_3": "flash_attn_interface", "flash_attn_2": "flash_attn"}
+_DISTRIBUTIONS = {FLASH_4: "flash-attn-4", "flash_attn_3": "flash-attn-3", "flash_attn_2": "flash-attn"}
 NAMES = (*IN_PYTORCH, *_PACKAGES)
-# Major compute capabilities, as PyTorch has them for these packages. On another, FlashAttention 3 ends the process.
-_ONLY_FOR = {FLASH_4: (9, 10), "flash_attn_3": (9,)}
+# Major compute capabilities, as these packages have them. On another, FlashAttention 3 ends the process.
+_ONLY_FOR = {FLASH_4: (8, 9, 10, 11, 12), "flash_attn_3": (9,)}
 _LEAST_CUDNN = 91501  # it mends lengths that are no multiple of 128
 
 
@@ -54,10 +56,13 @@ def require_usable(name: str, device: torch.device) -> None:
         raise Missing(reason)
 
 
-def installed() -> dict[str, str]:
-    """The libraries that can be imported, each with its package's version."""
-    packages = {name: _package(name) for name in _PACKAGES if not isinstance(_package(name), str)}
-    return {name: getattr(packages.get(name), "__version__", "") for name in (*IN_PYTORCH, *packages)}
+def installed() -> dict[str, list[str]]:
+    """The libraries that can be imported, each with its versions. Only FlashAttention 2's module knows its own."""
+    return {
+        name: [getattr(_package(name), "__version__", ""), *versions(distribution).values()]
+        for name, distribution in _DISTRIBUTIONS.items()
+        if not isinstance(_package(name), str)
+    }
 
 
 def switches() -> tuple[bool, ...]:

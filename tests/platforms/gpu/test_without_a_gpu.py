@@ -24,7 +24,7 @@ from rewriter.plan.graph import Plan
 from rewriter.platforms import replay
 from rewriter.platforms.gpu import libraries, mlp, operands
 from rewriter.platforms.registry import find_platform
-from rewriter.timing.race import Race
+from rewriter.timing.race import Race, seconds_of
 
 ON_THE_CPU = pytest.mark.filterwarnings("ignore:.*the platform cuda was asked for")
 RANKING = Ranking()
@@ -244,9 +244,10 @@ def test_replays_follow_inputs_and_weights_and_keep_earlier_results(monkeypatch)
     ("function", "reason"),
     [(lambda x: F.rms_norm(x.add_(1), [8]), "writes to an input"), (lambda x: F.rms_norm(x, [8]), "one GPU")],
 )
-def test_a_region_that_cannot_be_replayed_is_reported(function, reason):
+@pytest.mark.parametrize("backend", ["inductor_cudagraphs", "cudagraphs"])
+def test_a_region_that_cannot_be_replayed_is_reported(function, reason, backend):
     with pytest.warns(rewriter.RewriteWarning, match=reason):
-        report = rewrite(function, torch.randn(2, 8), backend="inductor_cudagraphs", strict=False)
+        report = rewrite(function, torch.randn(2, 8), backend=backend, strict=False)
     assert [note.kind for note in report.fallbacks] == ["compile"]
 
 
@@ -254,10 +255,10 @@ def test_a_region_that_cannot_be_replayed_is_reported(function, reason):
     ("capability", "cudnn", "usable"),
     [
         ((7, 5), 91900, {"efficient"}),
-        ((8, 0), 91002, {"efficient", "flash", "flash_attn_2"}),
+        ((8, 0), 91002, {"efficient", "flash", "flash_attn_2", "flash_attn_4"}),
         ((9, 0), 91501, set(libraries.NAMES)),
         ((10, 0), 91501, set(libraries.NAMES) - {"flash_attn_3"}),
-        ((12, 0), 91500, {"efficient", "flash", "flash_attn_2"}),
+        ((12, 0), 91500, {"efficient", "flash", "flash_attn_2", "flash_attn_4"}),
     ],
 )
 def test_the_architecture_and_the_versions_rule_kernels_out(timings, monkeypatch, capability, cudnn, usable):
@@ -272,6 +273,33 @@ def test_the_architecture_and_the_versions_rule_kernels_out(timings, monkeypatch
     assert taking == usable
     site, _ = attention_site(kernels={"attention": "efficient"})
     assert ("for bfloat16" in site.declined.get("efficient", "")) == (capability < (8, 0))
+
+
+@pytest.mark.parametrize(("major", "kernel"), [(9, "flash_attn_4"), (10, "plain")])
+def test_flash_attention_4_takes_wide_heads_on_a_hopper(timings, monkeypatch, major, kernel):
+    monkeypatch.setattr(operands, "capability", lambda device: (major, 0))
+    monkeypatch.setattr(libraries, "_package", lambda name: SimpleNamespace())
+    timings.seconds = {"plain": 1, "flash_attn_4": 0.5}
+    assert attention_site(size=192)[0].kernel == kernel
+
+
+def test_an_upgrade_of_a_module_with_no_version_ends_its_timings(monkeypatch, tmp_path):
+    def fingerprint(version):
+        (tmp_path / "flash_attn_4-4.dist-info" / "METADATA").write_text(f"Name: flash-attn-4\nVersion: {version}\n")
+        return libraries.installed()
+
+    (tmp_path / "flash_attn_4-4.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(libraries, "_package", lambda name: SimpleNamespace())
+    assert fingerprint("4.0.0") == fingerprint("4.0.0") != fingerprint("4.0.1")
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_timing_waits_for_its_own_device(monkeypatch, index):
+    waits, device = [], torch.device("cuda", index)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device=None: waits.append(device))
+    seconds_of(list, device)
+    assert waits == [device] * 2
 
 
 def test_a_kernel_that_is_disabled_or_ruled_out_is_never_launched(on_a_hopper, monkeypatch):

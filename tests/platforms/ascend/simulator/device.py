@@ -7,7 +7,7 @@ the CPU, calls the vendor's kernel for its checks, its results' layout and its l
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -49,6 +49,16 @@ _ARITHMETIC: dict[str, Callable[..., Tensor]] = {
     "_npu_format_cast": lambda x, *_, **__: x.clone(),
 }
 
+_MATMULS = {"addmm", "bmm", "linear", "matmul", "mm"}
+
+
+def _summed_in_fp32(operator: OpOverload, *args: Any, **kwargs: Any) -> Tensor:
+    """As the device sums. Most CPUs are also far faster so."""
+    dtypes = {x.dtype for x in args if isinstance(x, Tensor)}
+    if dtypes not in ({torch.float16}, {torch.bfloat16}) or kwargs.get("out") is not None:
+        return operator(*args, **kwargs)
+    return operator(*tree_map_only(Tensor, Tensor.float, args), **kwargs).to(dtypes.pop())
+
 
 def give_arithmetic(namespace: str) -> None:
     """Wrap each of the namespace's device kernels that has a counterpart on the CPU."""
@@ -60,8 +70,9 @@ def give_arithmetic(namespace: str) -> None:
             on_cpu = torch._C._dispatch_has_computed_kernel_for_dispatch_key(operator.name(), "CPU")
             is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
             if (on_cpu or name in _ARITHMETIC) and not is_view and name not in _NEED_NO_ARITHMETIC:
+                arithmetic = partial(_summed_in_fp32, operator) if name in _MATMULS else _ARITHMETIC.get(name, operator)
                 for key in [_DEVICE, *[f"Autograd{_DEVICE}"] * (name in _LAUNCH_FROM_AUTOGRAD)]:
-                    kernel = _Kernel(operator, key, _ARITHMETIC.get(name, operator))
+                    kernel = _Kernel(operator, key, arithmetic)
                     library.impl(operator, kernel.run, key, with_keyset=True, allow_override=True)
 
 
