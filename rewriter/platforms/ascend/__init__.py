@@ -1,7 +1,7 @@
 """Huawei Ascend NPUs: torch_npu's and MindIE-SD's fused calls, handed to MindieSDBackend."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any
@@ -49,7 +49,7 @@ class Ascend(Platform):
         return torch.device("npu") if vendor.device().available else None
 
     def capabilities(self) -> Sequence[Capability]:
-        probes = [
+        probes: list[Callable[[], Capability]] = [
             vendor.driver,
             vendor.cann,
             releases.matching,
