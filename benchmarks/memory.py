@@ -1,6 +1,6 @@
 """The memory that the tuner, the check and the trial of 8 bits add to a device at their peaks. It times nothing.
 
-tests/platforms/ascend/simulate benchmarks/memory.py --device npu --backend mindiesd --heads 2 --tokens 2025
+tests/platforms/ascend/simulate benchmarks/memory.py --device npu --backend mindiesd --heads 2 --tokens 1089
 """
 
 import argparse
