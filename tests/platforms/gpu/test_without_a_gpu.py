@@ -310,7 +310,7 @@ def test_a_kernel_that_is_disabled_or_ruled_out_is_never_launched(on_a_hopper, m
     monkeypatch.setattr("rewriter.compiler.trials.LEAST_ELEMENTS", 0)
     model = Function(lambda *args: ops.attention(*args, None, None, False, True))
     rewriter.find_matches(model, tuple(args), platform="cuda", disable=["cudnn", "flash_attn_2"])
-    assert launched == {"flash", "efficient"}
+    assert launched == {"flash", "efficient", "flash_attn_4"}
 
 
 @pytest.mark.parametrize("fault", ["failure", "loss"])
