@@ -31,6 +31,7 @@ from rewriter.ir.effects import effects_of
 from rewriter.ir.nodes import value
 from rewriter.ir.unit import Unit
 from rewriter.numerics.check import Compiled
+from rewriter.numerics.liveness import require_live_devices
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import COMPILED, FIRST_CALL, Plan
 from rewriter.platforms.platform import Platform
@@ -104,6 +105,7 @@ class _Request:
                 raise
             except Exception as error:
                 raise_interrupt(error)
+                require_live_devices(self._tensors, error)
                 obstacle = Fallback(Kind.COMPILE, f"compiling failed: {summary(error)}")
         if obstacle.kind != Kind.RECOMPILES:
             self._tracing.origins.append(COMPILED)

@@ -32,6 +32,7 @@ from rewriter.frontend.failures import OTHER_TOOL, SLIVER, Failures, Refused, as
 from rewriter.frontend.progress import log
 from rewriter.frontend.varying import Strengths, Varying, float_name, function_of
 from rewriter.interrupts import passing_interrupts, raise_interrupt
+from rewriter.numerics.liveness import DeviceLost, require_live_devices
 from rewriter.plan.fallback import Fallback
 from rewriter.plan.graph import COMPILED, FIRST_CALL, ORIGINS, SHARED, Compile
 from rewriter.platforms.registry import platforms
@@ -156,6 +157,8 @@ class Tracer:
             if trace := self._trace(call, frame, attempt):
                 self._finish(call, frame, trace)
             return trace
+        except DeviceLost:
+            raise
         except Exception as error:
             raise_interrupt(error)
             failure = as_fallback(error, attempt.limit, call.in_pieces)
@@ -208,6 +211,7 @@ class Tracer:
                     trace = frame.trace(None if call.in_pieces else partial(self._prepare, attempt))
             except Exception as error:
                 raise_interrupt(error)
+                require_live_devices((call.args, call.kwargs), getattr(error, "inner_exception", error))
                 if not self._relax(call, attempt, error):
                     raise
             else:

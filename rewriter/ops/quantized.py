@@ -5,7 +5,7 @@ product. Then each token and each output channel gets a symmetric scale, or in M
 power of two. No data set is needed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -24,6 +24,7 @@ FORMATS = {"int8": ["int8"], "fp8": ["fp8", "mxfp8"]}  # of each precision; a li
 MX_BLOCK = 32
 _GROUPS = (256, 128, 64, 32)  # the sizes of the rotation's blocks
 _LEAST_SIZE = 1e-30  # for a row of zeros
+_MOST_AT_ONCE = 1 << 26  # numbers in 32 bits; at 75,600 tokens, each step of an MLP's would take 4 GB
 
 
 @Op
@@ -31,8 +32,11 @@ def quantize(
     x: Tensor, norm: Sequence[Tensor | None], eps: float, rms: bool, group: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """The rows of `normed(x, ...)`, padded, rotated in blocks of `group` and in `dtype`, and their scales."""
-    rows = rotated(padded(normed(x, norm, eps, rms).flatten(0, -2)).float(), group)
-    return _scaled_by_block(rows) if dtype == MXFP8 else scaled(rows, dtype)
+    rows, scale = (
+        normed(x, norm, eps, rms).flatten(0, -2),
+        _scaled_by_block if dtype == MXFP8 else partial(scaled, dtype=dtype),
+    )
+    return by_rows(lambda rows: scale(rotated(padded(rows).float(), group)), rows.size(1), rows)
 
 
 @Op
@@ -47,10 +51,15 @@ def quantized_linear(
     dtype: torch.dtype,
 ) -> Tensor:
     """A linear of the results of `quantize`, in `dtype`. A weight with no scales is quantized as it is read."""
-    weight, weight_scales = quantized_weight(weight, weight_scales, group, format_of(values, scales))
-    if format_of(values, scales) == MXFP8:
-        return _finished(_from_blocks(values, scales) @ _from_blocks(weight, weight_scales).T, bias, gelu, dtype)
-    return rescaled(values.float() @ weight.float().T, scales, weight_scales, bias, gelu, dtype)
+    weight, columns = quantized_weight(weight, weight_scales, group, own := format_of(values, scales))
+    wide = (_from_blocks(weight, columns) if own == MXFP8 else weight.float()).T
+
+    def multiplied(values: Tensor, scales: Tensor) -> Tensor:
+        if own == MXFP8:
+            return _finished(_from_blocks(values, scales) @ wide, bias, gelu, dtype)
+        return rescaled(values.float() @ wide, scales, columns, bias, gelu, dtype)
+
+    return by_rows(multiplied, max(weight.shape), values, scales)
 
 
 @Op
@@ -98,6 +107,15 @@ def quantized_weight(weight: Tensor, scales: Tensor | None, group: int, dtype: t
 def format_of(values: Tensor, scales: Tensor | None) -> torch.dtype:
     """The `dtype` that `quantize` was given."""
     return MXFP8 if scales is not None and scales.dtype == torch.uint8 else values.dtype
+
+
+def by_rows(function: Callable[..., Any], width: int, *tensors: Tensor) -> Any:
+    """`function(*tensors)`, a slice of the rows at a time if they are many. `width` is that of its widest step."""
+    numbers = tensors[0].size(0) * width
+    if not isinstance(numbers, int) or numbers <= _MOST_AT_ONCE:  # slices would fix a symbolic size
+        return function(*tensors)
+    results = list(map(function, *(x.tensor_split(-(-numbers // _MOST_AT_ONCE)) for x in tensors)))
+    return torch.cat(results) if isinstance(results[0], Tensor) else tuple(map(torch.cat, zip(*results, strict=True)))
 
 
 def padded_width(width: int) -> int:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import dis
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
 from itertools import pairwise
@@ -31,6 +31,7 @@ from rewriter.platforms.ascend import (
     launches,
     modulated_norm,
     norm_rope_concat,
+    releases,
     rms_norm,
     rope,
     tables,
@@ -39,7 +40,7 @@ from rewriter.platforms.ascend import (
 )
 from rewriter.platforms.ascend.chip import Chip
 from rewriter.platforms.ascend.limits import ALIASES, CHIPS
-from rewriter.platforms.backends import EAGER, Backend
+from rewriter.platforms.backends import EAGER, Backend, CompileFunction
 from rewriter.platforms.platform import Capability, Machine, Platform, Target
 from rewriter.platforms.plugins import versions
 
@@ -54,8 +55,10 @@ class Ascend(Platform):
         return torch.device("npu") if vendor.device().available else None
 
     def capabilities(self) -> Sequence[Capability]:
-        probes = [
+        probes: list[Callable[[], Capability]] = [
             vendor.driver,
+            vendor.cann,
+            releases.matching,
             vendor.device,
             vendor.chip,
             vendor.mindie,
@@ -70,7 +73,7 @@ class Ascend(Platform):
     def set_up(self, target: Target) -> None:
         if not vendor.driver().available:
             raise RewriteError(
-                f"the ascend platform needs torch_npu, but {vendor.driver().detail}. {vendor.install_hint()} "
+                f"the ascend platform needs torch_npu, but {vendor.driver().detail}. {releases.install_hint()} "
                 "`find_matches` needs none of them."
             )
         vendor.mindie()  # CANN may look for mindiesd's operators only until its first launch
@@ -117,6 +120,9 @@ class Ascend(Platform):
 
     def backend(self) -> Backend:
         return backends.MINDIE if vendor.mindie_compile().available else EAGER
+
+    def for_shared_graphs(self, users_own: CompileFunction) -> CompileFunction:
+        return backends.for_shared_graphs(users_own)
 
     def stock_compiler(self) -> Any:
         return import_module("mindiesd.compilation").MindieSDBackend()

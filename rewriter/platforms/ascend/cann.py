@@ -7,6 +7,7 @@ import torch
 
 from rewriter._torch.dispatch import on_fakes_alone, outside_tracing
 from rewriter.errors import summary
+from rewriter.numerics.liveness import require_live_devices
 from rewriter.platforms.ascend import vendor
 from rewriter.platforms.ascend.limits import Limits
 from rewriter.platforms.platform import Capability
@@ -39,6 +40,7 @@ def fused_forms(limits: Limits) -> Iterator[Capability]:
         try:
             yield fused_form(name)
         except RuntimeError as error:
+            require_live_devices(torch.empty(0, device="npu"), error)
             yield Capability(name, False, f"it fails: {summary(error)}")
 
 

@@ -7,7 +7,7 @@ the CPU, calls the vendor's kernel for its checks, its results' layout and its l
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from .joins import JOINS, count_inner_launches
-from .runtime import thread
+from .runtime import queue, thread
 
 _DEVICE = "PrivateUse1"
 _LIBRARIES: list[torch.library.Library] = []  # registrations last only as long as their library object
@@ -50,6 +50,16 @@ _ARITHMETIC: dict[str, Callable[..., Tensor]] = {
     "_npu_format_cast": lambda x, *_, **__: x.clone(),
 }
 
+_MATMULS = {"addmm", "bmm", "linear", "matmul", "mm"}
+
+
+def _summed_in_fp32(operator: OpOverload, *args: Any, **kwargs: Any) -> Tensor:
+    """As the device sums. Most CPUs are also far faster so."""
+    dtypes = {x.dtype for x in args if isinstance(x, Tensor)}
+    if dtypes not in ({torch.float16}, {torch.bfloat16}) or kwargs.get("out") is not None:
+        return operator(*args, **kwargs)
+    return operator(*tree_map_only(Tensor, Tensor.float, args), **kwargs).to(dtypes.pop())
+
 
 def give_arithmetic(namespace: str) -> None:
     """Wrap each of the namespace's device kernels that has a counterpart on the CPU."""
@@ -61,8 +71,9 @@ def give_arithmetic(namespace: str) -> None:
             on_cpu = torch._C._dispatch_has_computed_kernel_for_dispatch_key(operator.name(), "CPU")
             is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
             if (on_cpu or name in _ARITHMETIC) and not is_view and name not in _NEED_NO_ARITHMETIC:
+                arithmetic = partial(_summed_in_fp32, operator) if name in _MATMULS else _ARITHMETIC.get(name, operator)
                 for key in [_DEVICE, *[f"Autograd{_DEVICE}"] * (name in _LAUNCH_FROM_AUTOGRAD)]:
-                    kernel = _Kernel(operator, key, _ARITHMETIC.get(name, operator))
+                    kernel = _Kernel(operator, key, arithmetic)
                     library.impl(operator, kernel.run, key, with_keyset=True, allow_override=True)
 
 
@@ -108,6 +119,8 @@ class _Kernel:
         results = self._launch(keys, _with_positions(args) if "index_put" in self._operator.name() else args, kwargs)
         if self._operator._schema.name in JOINS:
             count_inner_launches(args[0])
+        if queue.has_ended:  # the results stay unwritten
+            return results
         for name in written:
             for target, value in zip(tree_leaves(given.get(name)), tree_leaves(on_host[name]), strict=True):
                 self._fill(target, value, is_needed=True)
