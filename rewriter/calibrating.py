@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from rewriter.api import report, require_regions, restore, start, with_weights
+from rewriter.errors import RewriteError
 from rewriter.frontend.components import chosen, is_denoiser
 from rewriter.frontend.progress import counting
 from rewriter.lossy.controller import Controller
@@ -53,6 +55,8 @@ def calibrate(
     require_regions(settings, modules.values())
     if sheet is not None:
         check_destination(Path(sheet), [".html"])
+        if not find_spec("PIL"):
+            raise RewriteError("the sheet of pictures needs Pillow; pip install pillow")
     for module in modules.values():
         settings.platform_for(with_weights(module, "calibrate").parameters()).set_up(settings.target)
     denoisers = {name: x for name, x in modules.items() if skip_steps and is_denoiser(name)}
@@ -63,11 +67,11 @@ def calibrate(
                 runs.run_as_written()
             controllers = {name: _awaiting_calibration(x, replace(settings)) for name, x in modules.items()}
             outputs = Calibrator(runs, controllers, most, precision).calibrate(skip_steps)
-    found = report(pipe)
-    if sheet is not None and found.calibration:
-        pictures = [(exact.pictures(), ours.pictures()) for exact, ours in zip(runs.exact, outputs, strict=True)]
-        with drafting(Path(sheet)) as draft:
-            draft.write_text(as_sheet(type(pipe).__name__, found.calibration, requests, pictures), encoding="utf-8")
+        found = report(pipe)
+        if sheet is not None and found.calibration:
+            pictures = [(exact.pictures(), ours.pictures()) for exact, ours in zip(runs.exact, outputs, strict=True)]
+            with drafting(Path(sheet)) as draft:
+                draft.write_text(as_sheet(type(pipe).__name__, found.calibration, requests, pictures), encoding="utf-8")
     return found
 
 

@@ -54,3 +54,8 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
         if child is not None:
             module._modules[name] = uncompiled(child)
     return module
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By `module.compile()`."""
+    return module._compiled_call_impl is not None

@@ -17,11 +17,14 @@ import rewriter
 from rewriter._torch import pytree
 from rewriter.cache.disk import digest, get_all, put
 from rewriter.errors import RewriteError, summary
+from rewriter.interrupts import raise_interrupt
 from rewriter.lossy import budget
 from rewriter.lossy.budget import Knobs, Setting
-from rewriter.lossy.identity import contents, edits, fingerprint
+from rewriter.lossy.identity import adapter_weights, contents, edits, fingerprint
 from rewriter.lossy.other_caches import other_cache
 from rewriter.lossy.steps import Script, Skipper
+from rewriter.lossy.weights import Weights
+from rewriter.numerics.liveness import require_live_devices
 from rewriter.numerics.tolerance import error
 from rewriter.plan.calibration import Calibration
 from rewriter.plan.fallback import Fallback, Kind
@@ -33,7 +36,7 @@ if TYPE_CHECKING:
 _CHOICES = "precision"  # their name in the cache
 _CALIBRATION_VERSION = 1
 _MOST_FALLBACKS = 8
-_OTHER_WEIGHTS = "its weights or adapters are new and not calibrated, so nothing lossy runs"
+_OTHER_WEIGHTS = "its weights or adapters are new and not calibrated, so nothing lossy runs in it"
 _WARM_UP_ON_RANKS = (
     "its first call was a warm-up on constants, and several ranks cannot decide later, so all stay in high precision"
 )
@@ -76,6 +79,7 @@ class Controller:
         self._fallbacks: dict[Fallback, None] = {}
         self._fits = False  # the weights are those of the frozen choice
         self._edits: object = None
+        self._adapters = Weights()
         self._weights = self._contents = ""
         self._cache_key: str | None = None
         self._idle: set[object] = set()  # the kinds of call that meet no knob
@@ -97,9 +101,8 @@ class Controller:
 
     @property
     def _other_weights(self) -> Fallback:
-        return Fallback(
-            Kind.UNCALIBRATED, f"{_OTHER_WEIGHTS}; call `{'calibrate' if self.calibration else 'optimize'}` again"
-        )
+        advice = f"Call `{'calibrate' if self.calibration else 'optimize'}` again."
+        return Fallback(Kind.UNCALIBRATED, _OTHER_WEIGHTS, advice=advice)
 
     def state(self) -> Mapping[str, Any] | None:
         return self._choice if self.is_frozen or not self._weights else self._measurements()
@@ -112,6 +115,7 @@ class Controller:
 
     def freeze(self, calibrated: Calibrated | None = None) -> None:
         """The knobs stay as they are now."""
+        self._watch_adapters()
         self._edits, self._weights = edits(self.model), fingerprint(self.model.named_parameters())
         self._contents, self.is_frozen, self._fits = contents(self.model), True, True
         choice = {**self._measurements(), "contents": self._contents, "output": self.budget and asdict(self.budget)}
@@ -162,10 +166,11 @@ class Controller:
 
     def look_at_weights(self, tensors: Sequence[Tensor] | None = None, has_changed: bool = False) -> None:
         """`tensors` are those of a call that is about to run."""
-        has_changed |= bool(self.knobs and self.knobs.forget_changed())
+        has_changed |= bool(self.knobs and self.knobs.forget_changed()) | bool(self._adapters.forget_changed())
         earlier, self._edits = self._edits, edits(self.model) if self.budget or self.is_frozen else ()
         if not has_changed and earlier == self._edits:
             return
+        self._watch_adapters()
         self._weights, choice = fingerprint(self.model.named_parameters()), self._choice or {}
         self._contents = contents(self.model) if "contents" in choice else ""
         self._fits = (choice.get("for"), choice.get("contents", "")) == (self._identity(), self._contents)
@@ -182,6 +187,12 @@ class Controller:
             self._edits = None  # the first call looks in the cache
         elif self._options.caches:
             self._recall(self.knobs, tensors)
+
+    def _watch_adapters(self) -> None:
+        """A hot swap writes through `.data`, and no knob watches a low-rank weight."""
+        self._adapters = Weights()
+        for slot in adapter_weights(self.model) if self.budget or self.is_frozen or self.awaits_calibration else ():
+            self._adapters.watch(slot)
 
     def _recall(self, knobs: Knobs, tensors: Sequence[Tensor]) -> None:
         """The cache spares the search. Its choice is still checked, since the code may have been edited."""
@@ -238,12 +249,14 @@ class Controller:
         except RewriteError:
             raise
         except Exception as failure:
+            raise_interrupt(failure)
+            require_live_devices([exact, list(self.model.parameters())], failure)
             reason = f"the output's error could not be measured ({summary(failure)}), so all stay in high precision"
         while has_ranks() and passes < budget.MOST_PASSES:
             error_with([Setting(None)])
         if reason:
             knobs.turn_all_off(reason)
-            self.tell(Fallback(Kind.PRECISION, reason))
+            self.tell(Fallback(Kind.PRECISION, reason, advice="" if is_real else "Warm up on real inputs."))
         measured = found.error if found and found.chosen else None
         self.budget = Budget(most, measured, earlier.checks + 1, earlier.extra_passes + passes + 1)
         log.info("the output's error is %s, after %d extra passes", measured, passes + 1)

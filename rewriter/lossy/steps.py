@@ -4,12 +4,13 @@ A request is one run of the sampling loop, and its state lives in that loop's fr
 however that ends, and no thread or later request can reach it.
 """
 
+import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -115,10 +116,9 @@ class Skipper:
 
     def _scripts_for(self, frame: FrameType) -> list[Script]:
         alike = [script for script in self._scripts if script.loop == place(frame)]
-        found = [settings_of(frame, script.settings) for script in alike]
-        if fitting := [script for script, settings in zip(alike, found, strict=True) if script.settings == settings]:
+        then, now = alike[0].settings, settings_of(frame)
+        if fitting := [script for script in alike if script.settings == now]:
             return fitting
-        then, now = alike[0].settings, found[0]
         name = next(name for name in (*then, *now) if then.get(name) != now.get(name))
         raise _Departure(f"its {name} is {now.get(name)}, not {then.get(name)}")
 
@@ -155,8 +155,10 @@ class Skipper:
             request.kept[index] = _Kept(conditions, pytree.tree_map_only(Tensor, torch.clone, leaves), structure)
 
     def _depart(self, request: _Request, why: str) -> None:
-        request.scripts, request.kept = (), {}
-        self._tell(Fallback(Kind.UNCALIBRATED, f"a kind of request is not calibrated, so it runs every step: {why}"))
+        request.scripts, request.kept, rest = (), {}, " that is left" if request.calls > 2 else ""
+        self._tell(
+            Fallback(Kind.UNCALIBRATED, f"a kind of request is not calibrated, so it runs every step{rest}: {why}")
+        )
 
 
 def _require_the_same(then: Inputs, conditions: Inputs) -> None:
@@ -193,23 +195,38 @@ def frames() -> Iterator[FrameType]:
 
 def place(frame: FrameType) -> str:
     """Without its folder, which differs between machines."""
-    return f"{frame.f_code.co_name} in {PurePath(frame.f_code.co_filename).name}"
+    return f"{getattr(code := frame.f_code, 'co_qualname', code.co_name)} in {PurePath(code.co_filename).name}"
 
 
-def settings_of(frame: FrameType, also: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def settings_of(frame: FrameType) -> dict[str, Any]:
     """What changes a forecast's harm and does not show in the calls: the scheduler, and floats such as the guidance.
 
-    Integers are left out, since they count samples or are seeds.
+    An integer counts only where a float is declared, since the others count samples or are seeds.
     """
     code, values = frame.f_code, frame.f_locals
-    arguments = {name: values.get(name) for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]}
-    found: dict[str, Any] = {
-        name: x for name, x in arguments.items() if type(x) is float or (type(x) is int and name in (also or ()))
-    }
-    if (scheduler := getattr(values.get("self"), "scheduler", None)) is not None:
-        steps = getattr(scheduler, "timesteps", None)
+    owner, found = values.get("self"), dict[str, Any]()
+    declared = _declared_floats(frame.f_globals if owner is None else type(owner).__mro__, code)
+    for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+        kinds, x = (int, float) if name in declared else float, values.get(name)
+        if isinstance(x, kinds):
+            found[name] = float(x)
+        elif isinstance(x, list | tuple) and x and all(isinstance(item, kinds) for item in x):
+            found[name] = list(map(float, x))
+    if (scheduler := getattr(owner, "scheduler", None)) is not None:
+        steps, config = getattr(scheduler, "timesteps", None), getattr(scheduler, "config", None)
         found |= {"scheduler": type(scheduler).__name__, "count of steps": None if steps is None else len(steps)}
+        entries = config.items() if isinstance(config, Mapping) else ()
+        found |= {f"scheduler's {key}": x for key, x in entries if isinstance(x, _PLAIN) and not key.startswith("_")}
     return found
+
+
+def _declared_floats(homes: Any, code: CodeType) -> set[str]:
+    """By their annotations or their defaults. `homes` are the function's globals, or the classes of its owner."""
+    spaces = [homes] if isinstance(homes, dict) else map(vars, homes)
+    functions = (inspect.unwrap(space[code.co_name]) for space in spaces if callable(space.get(code.co_name)))
+    function = next((x for x in functions if getattr(x, "__code__", None) is code), None)
+    parameters = inspect.signature(function).parameters.values() if function else ()
+    return {x.name for x in parameters if isinstance(x.default, float) or "float" in str(x.annotation)}
 
 
 def inputs_of(args: Any, kwargs: Any) -> Inputs:

@@ -36,8 +36,8 @@ _FEW_QUERIES = f"it has fewer than {_LEAST_QUERIES} queries, too few to gain"
 _UNCONFIRMED = "it is not calibrated: no call of the whole model has shown that it fits `max_error`"
 _UNSUPERVISED = Fallback(
     Kind.UNCALIBRATED,
-    "its linears stay in high precision, since the call did not come through the `forward` that measures `max_error`; "
-    "if an add-on has replaced that, optimize after it",
+    "its linears stay in high precision, since the call did not come through the `forward` that measures `max_error`",
+    advice="If an add-on has replaced that, optimize after it.",
 )
 _LOSSLESS = Setting(None)
 

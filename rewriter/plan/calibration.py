@@ -9,7 +9,7 @@ from typing import Any
 class RequestResult:
     error: float  # of its final output, against the pipeline as written
     psnr: float | None  # in dB; None unless it returns pictures, and they differ
-    calls: int  # of the denoisers, if steps were to be skipped
+    calls: int  # of the denoisers, if any steps are skipped
     forecast: int  # of those
 
 

@@ -1,6 +1,7 @@
 """Finds the fastest lossy setting with which whole requests stay within a budget, and freezes it."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -66,9 +67,9 @@ class Calibrator:
             choices |= self._with_knobs(skipping)
         speed_ups = self._race(choices)
         chosen = choices[name := self._fastest(choices, speed_ups)]
-        outputs = [self._requests.run(index, self._variant(chosen)) for index in range(len(self._requests))]
+        outputs, results = zip(*(self._result(index, chosen) for index in range(len(self._requests))), strict=True)
         techniques = [
-            Point(x, choices[x].error, speed_ups[x], "chosen" if x == name else "another setting is as fast")
+            Point(x, choices[x].error, speed_ups[x], "chosen" if x == name else "it is no faster than the choice")
             if x in choices
             else Point(x, None, None, self._remarks.get(x, _NO_FIT))
             for x in filter(None, [self._precision, STEPS if skips else "", BOTH if BOTH in choices else ""])
@@ -78,7 +79,7 @@ class Calibrator:
         result = Calibration(
             max_error=self._max_error,
             target=self._target,
-            requests=[self._result(index, output, chosen) for index, output in enumerate(outputs)],
+            requests=results,
             speed_up=speed_ups[name],
             speed_up_over_original=speed_ups[name] / speed_ups[AS_WRITTEN],
             techniques=techniques,
@@ -95,12 +96,12 @@ class Calibrator:
         if name == LOSSLESS:
             causes = "; ".join(f"for {x.name}, {x.remark}" for x in techniques)
             next(iter(self._names)).tell(Fallback(Kind.PRECISION, f"nothing lossy runs: {causes}"))
-        return outputs
+        return list(outputs)
 
-    def _result(self, index: int, output: Output, chosen: _Choice) -> RequestResult:
-        exact, schedule = self._requests.exact[index], self._schedules.get(index)
-        lines = schedule.planned(chosen.share, self._shape).lines if schedule else []
-        return RequestResult(output.error(exact), output.psnr(exact), len(lines), sum(x.is_forecast for x in lines))
+    def _result(self, index: int, chosen: _Choice) -> tuple[Output, RequestResult]:
+        exact, output = self._requests.exact[index], self._requests.run(index, variant := self._variant(chosen))
+        calls = sum((skipper.calls for skipper in variant.skippers.values()), Counter())
+        return output, RequestResult(output.error(exact), output.psnr(exact), calls.total(), calls["forecast"])
 
     def _relative(self, seconds: Mapping[int, float]) -> float:
         return sum(self._seconds[index] for index in seconds) / sum(seconds.values())

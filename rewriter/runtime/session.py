@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from rewriter._torch.modules import is_compiled
 from rewriter.frontend.glue import Recording
 from rewriter.frontend.split import BLOCK, CALLER, OTHER, split
 from rewriter.lossy.controller import Controller
@@ -21,7 +22,7 @@ from rewriter.runtime.survey import survey
 from rewriter.stored.pickles import saved_as, session_state
 
 _REGIONS = (BLOCK, OTHER)
-_REPLACED = Fallback(Kind.REPLACED, "its `forward` was replaced after `calibrate`, so no step is skipped")
+_REPLACED = Fallback(Kind.REPLACED, "its `forward` was replaced or compiled after `calibrate`, so no step is skipped")
 
 
 class Session:
@@ -77,7 +78,7 @@ class Session:
             return plan
         fallbacks, forward = controller.fallbacks, vars(self.model).get("forward")
         is_reached = self._calls[-1] in stand_ins(self.model) or (forward is not None and forward is controller.caller)
-        if controller.skipper and self._calls[-1].installed and not is_reached:
+        if controller.skipper and self._calls[-1].installed and (not is_reached or is_compiled(self.model)):
             fallbacks.append(_REPLACED)
         parts = [*plan.parts, *([Part("", fallbacks=fallbacks)] if fallbacks else [])]
         return replace(plan, parts=parts, budget=controller.budget, calibration=controller.result)

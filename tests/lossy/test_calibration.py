@@ -51,7 +51,9 @@ class Pipe:
             model = self.transformer_2 if self.transformer_2 and t < 550 else self.transformer
             both = torch.cat([x, picture], -1)
             extra = [self.controlnet(both, t / 1000, texts[0])["sample"].repeat(1, 1, 2)] if self.controlnet else []
-            *others, main = (model(both, t, text, *extra)["sample"] for text in texts[-1 if index >= until else 0 :])
+            *others, main = (
+                model(both, t.expand(1), text, *extra)["sample"] for text in texts[-1 if index >= until else 0 :]
+            )
             x = x - main.add_(sum(scale * (main - other) for other in others)) / steps
             if then:
                 then(index, texts)
@@ -99,7 +101,7 @@ def test_steps_are_skipped_within_the_budget(parts, kind):
 @pytest.fixture(scope="module")
 def stored():
     with torch.no_grad():
-        return pickle.dumps(calibrated(kinds=[{"branches": 2}, {"steps": 12}])[0])
+        return pickle.dumps(calibrated(kinds=[{"branches": 2, "scale": 2}, {"steps": 12}])[0])
 
 
 @pytest.fixture
@@ -114,7 +116,7 @@ def pipe(stored):
         ({"branches": 2, "start": 3}, "steps"),
         ({"branches": 3}, "guidance"),
         ({"branches": 2, "tokens": 21}, "size"),
-        ({"branches": 2, "scale": 7.0}, "scale is 7.0, not 2.0"),
+        ({"branches": 2, "scale": 7}, "scale is 7.0, not 2.0"),
     ],
 )
 def test_another_kind_of_request_runs_every_step(pipe, kind, reason):
@@ -123,6 +125,19 @@ def test_another_kind_of_request_runs_every_step(pipe, kind, reason):
     assert pipe.runs == original.runs and [x.kind for x in rewriter.report(pipe).fallbacks] == ["not calibrated"]
     pipe(seed=3, steps=12)
     assert pipe.runs < 12
+
+
+def test_another_config_of_the_scheduler_is_another_kind():
+    class Scheduled(Pipe):
+        scheduler = types.SimpleNamespace(config={"algorithm": "ode", "_version": 1})
+
+    pipe, _ = calibrated(Scheduled(), [{"steps": 12}])
+    pipe.scheduler.config["_version"] = 2
+    assert pipe(seed=3, steps=12).isfinite().all() and pipe.runs < 12
+    pipe.scheduler.config["algorithm"] = "sde"
+    with pytest.warns(rewriter.RewriteWarning, match="algorithm is sde, not ode"):
+        pipe(seed=3, steps=12)
+    assert pipe.runs == 12
 
 
 def test_a_prompt_that_changes_part_way_is_not_forecast(pipe):
@@ -167,9 +182,14 @@ def test_new_weights_are_not_calibrated_and_the_old_ones_are(pipe, write):
     assert torch.equal(pipe(seed=3, steps=12), expected)
 
 
-def test_a_replaced_forward_is_reported(pipe):
-    pipe.transformer.forward = types.MethodType(Denoiser.forward, pipe.transformer)
-    assert "no step is skipped" in str(rewriter.report(pipe))
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_replaced_forward_is_reported(pipe, compiles):
+    assert "no step is skipped" not in " ".join(str(rewriter.report(pipe)).split())
+    if compiles:
+        pipe.transformer.compile(backend="eager")
+    else:
+        pipe.transformer.forward = types.MethodType(Denoiser.forward, pipe.transformer)
+    assert "no step is skipped" in " ".join(str(rewriter.report(pipe)).split())
 
 
 @pytest.mark.filterwarnings("ignore:.*they still run in int8")

@@ -160,9 +160,14 @@ def test_adapters_are_not_calibrated_until_the_model_is_optimized_again():
     rewriter.optimize(model, backend="eager", precision="int8", max_error=0.012)
     assert 1e-4 < error(model(X), original(X)) < 0.012
     assert len(dtypes(model)) == 20 and all(("lora_" in name) == (name in kept(model)) for name in dtypes(model))
-    model.blocks[2].mlp[0].enable_adapters(False)
+    (layer := model.blocks[2].mlp[0]).lora_B.default.weight.data.neg_()  # as a hot swap writes
     with pytest.warns(rewriter.RewriteWarning, match="not calibrated"):
         model(X)
+    layer.lora_B.default.weight.data.neg_()
+    assert error(model(X), original(X)) > 1e-4 and not rewriter.report(model).fallbacks
+    layer.enable_adapters(False)
+    model(X)
+    assert len(kept(model)) == 20
 
 
 def test_calls_with_nothing_to_show_leave_the_choice_to_later_ones():
