@@ -1,6 +1,8 @@
 """An exception from outside the running code, such as a time limit, is the caller's and no fault of a graph."""
 
+import ctypes
 import dis
+import os
 import signal
 import sys
 import threading
@@ -38,15 +40,23 @@ def passing_interrupts() -> Iterator[None]:
     _pending.set(pending)
     try:
         for number, relay in relays.items():
-            signal.signal(number, relay)
+            _set_handler(number, relay)
         yield
     finally:
         _pending.set(None)
         for number, relay in relays.items():
             if signal.getsignal(number) is relay:
-                signal.signal(number, handlers[number])
+                _set_handler(number, handlers[number])
         if pending:
             raise pending[0] from None
+
+
+def _set_handler(number: int, handler: Any) -> None:
+    """Python's alone. `signal.signal` also resets the system's flags, and a native handler such as faulthandler's."""
+    sigaction = ctypes.CDLL(None).sigaction if os.name == "posix" else lambda *_: 0
+    sigaction(int(number), None, native := ctypes.create_string_buffer(256))  # more than any system's struct takes
+    signal.signal(number, handler)
+    sigaction(int(number), native, None)
 
 
 def _relay(

@@ -77,7 +77,6 @@ def compare(
             if name in ours:
                 raise
             require_live_devices(weight, failure)
-            require_live_devices(weight, failure)
             left_out[name] = summary(failure)
     progress("Measuring")
     counter = os.environ.get(SIMULATOR)

@@ -101,6 +101,10 @@ def read(path: Path) -> dict[str, Saved]:
         return found
 
 
+def is_one(path: Path) -> bool:
+    return zipfile.is_zipfile(path) and zipfile.Path(path, _MANIFEST).exists()
+
+
 @contextmanager
 def _as_a_bundle(path: Path) -> Iterator[None]:
     try:

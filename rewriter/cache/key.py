@@ -49,7 +49,7 @@ def key_of(unit: Unit, needs: Mapping[str, str], *context: object) -> Key:
     """Graphs with one key compile to the same code, and to the same Plan but for its `Names`."""
     nodes = unit.graph.find_nodes(op="placeholder")
     inputs = value(nodes)
-    wrappers = [_wrapper(x) for x in inputs if isinstance(x, Tensor) and not is_ordinary(x)]
+    wrappers = [(i, _wrapper(x)) for i, x in enumerate(inputs) if isinstance(x, Tensor) and not is_ordinary(x)]
     if symbols_of([node.meta.get("val") for node in unit.graph.nodes]) - symbols_of(inputs):
         raise Unstorable("it has a size that does not follow from those of its inputs")
     if any(storages(nodes[i]) & storages(nodes[:i] + nodes[i + 1 :]) for i in written_inputs(unit.graph)):

@@ -76,6 +76,10 @@ def build(job: Job, output: Path, proves: bool, progress: Callable[[str], None])
     """If it raises or finds a fault, any file at `output` stays as it was."""
     path, environment = list(sys.path), dict(os.environ)  # as they are before the script changes them
     _spare([Path(split_name(job.source)[0])], output)
+    if output.exists() and output.stat().st_size and not bundle.is_one(output):  # the script may read it
+        raise RewriteError(
+            f"{output} is not a file of rewriter's, so it is not overwritten; delete it, or name another"
+        )
     try:
         with drafting(output) as draft:
             progress("Making the calls, and compiling")

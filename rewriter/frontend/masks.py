@@ -8,6 +8,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rewriter._torch.dynamo import vmap_step
+from rewriter._torch.operators import ENTER_AUTOCAST, EXIT_AUTOCAST
 from rewriter._torch.tensors import symbolically
 
 _FAKE = "example_value"
@@ -40,8 +41,9 @@ def _alike(x: Any) -> Any:
 
 
 def mask_spans(captured: GraphModule) -> Iterator[Span]:
-    depth, nodes = 0, list[Node]()
+    depth, autocasts, nodes = 0, 0, list[Node]()
     for node in captured.graph.nodes:
+        autocasts += (node.target is ENTER_AUTOCAST) - (node.target is EXIT_AUTOCAST)
         if depth or vmap_step(node.target):
             nodes.append(node)
         depth += vmap_step(node.target)
@@ -49,7 +51,7 @@ def mask_spans(captured: GraphModule) -> Iterator[Span]:
             inside = set(nodes)
             inputs = list(dict.fromkeys(x for each in nodes for x in each.all_input_nodes if x not in inside))
             results = [x for x in nodes if not inside.issuperset(x.users)]
-            if all(_FAKE in x.meta for x in inputs) and all(map(_is_discrete, results)):
+            if not autocasts and all(_FAKE in x.meta for x in inputs) and all(map(_is_discrete, results)):
                 yield Span(nodes, inputs, results)
             nodes = []
 

@@ -1,7 +1,6 @@
 """Calls one class of region, in one model, through torch.compile, and oversees each trace that Dynamo makes."""
 
 import gc
-import math
 import threading
 import time
 import weakref
@@ -68,7 +67,7 @@ class _Kind:
     """What is known of like blocks."""
 
     compiles: int = 0
-    area: int = 0  # of the largest picture that was traced, and was no sliver
+    largest: int = 0  # the elements of the largest picture that was traced, and was no sliver
     varying: Varying = field(default_factory=Varying)
 
 
@@ -125,7 +124,7 @@ class Tracer:
         """None lets the frame run as written."""
         if any(isinstance(x, torch.fx.Proxy) for x in pytree.tree_leaves((call.args, call.kwargs))):
             return self._refuse(call, OTHER_TOOL)
-        if 1 in call.plane and 4 * math.prod(call.plane) <= self._kinds[call.kind].area:
+        if 1 in call.plane and 4 * call.args[0].numel() <= self._kinds[call.kind].largest:
             return self._refuse(call, SLIVER)
         if known := self.failures.known(call, frame):
             return self._refuse(call, known)
@@ -139,7 +138,7 @@ class Tracer:
             if gc.isenabled():  # a trace makes many objects and no garbage to speak of, and would be a sixth slower
                 tracing.until_a_compile.callback(gc.enable)
                 gc.disable()
-            with leaving_no_weak_references(_weights(call.module)):
+            with passing_interrupts(), leaving_no_weak_references(_weights(call.module)):
                 return self._trace_frame(call, tracing, frame)
 
     def _at_the_limit(self, call: Call, frame: Frame) -> Fallback:
@@ -182,7 +181,8 @@ class Tracer:
                 held.enter_context(self._lock)
             if self._turns != turns and not call.in_pieces and not has_waited:
                 raise TracedMeanwhile
-            held.enter_context(passing_interrupts())
+            if not call.in_pieces:  # between pieces, the model's own code may catch what a handler raises
+                held.enter_context(passing_interrupts())
             held.callback(_collect_weak_references, call.module, _weak_references(call.module))
             for platform in platforms():
                 held.enter_context(platform.while_tracing())
@@ -258,7 +258,7 @@ class Tracer:
         call.tracing.captured.clear()
         call.tracing.has_traced = True
         alike = self._kinds[call.kind]
-        alike.area = max(alike.area, 0 if 1 in call.plane else math.prod(call.plane))
+        alike.largest = max(alike.largest, call.args[0].numel() if call.plane and 1 not in call.plane else 0)
         alike.varying.note(frame, guarded)
         self._strengths.note(frame, guarded)
         self._made.append(_Made(trace, frame.code, call.kind))

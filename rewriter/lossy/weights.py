@@ -1,8 +1,7 @@
 """Copies of weights that are never stale, and a watch on the weights themselves.
 
 A write through `.data`, as in a LoRA merge, moves no counter. So some numbers of each weight are compared on each step:
-at least one from every row and every column. An NPU spends a launch on each such strided sample. There each step
-compares every weight's first and last row, which are joined as they lie, and the weights take turns for the rest.
+at least one from every row and every column.
 """
 
 import math
@@ -20,7 +19,6 @@ from rewriter.plan.graph import dotted
 
 # A weight that has other memory and other values on this many calls in a row is a placeholder between the calls.
 _OFFLOADED = 2
-_TURNS = 32  # calls, in which each weight's strided sample is compared once
 
 
 class Slot(NamedTuple):
@@ -80,7 +78,7 @@ class _Copy(NamedTuple):
 
 class _Watched(NamedTuple):
     slot: Slot
-    samples: Sequence[Tensor]
+    sample: Tensor
     memory: Callable[[], Any]
 
 
@@ -90,7 +88,6 @@ class Weights:
         self._copies: WeakKeyDictionary[Any, dict[str, _Copy]] = WeakKeyDictionary()
         self._watched: dict[str, _Watched] = {}
         self._moves: Counter[str] = Counter()
-        self._turns: Counter[str] = Counter()  # by the part of the model that is looked at
 
     def copy(self, slot: Slot, kind: Hashable, work: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
         """Each weight has one copy, of the kind that was asked for last."""
@@ -114,8 +111,7 @@ class Weights:
 
     def watch(self, slot: Slot) -> None:
         if (weight := slot.weight) is not None:
-            samples = [x.to(_home(weight), copy=True) for x in _samples(weight)]
-            self._watched[slot.name] = _Watched(slot, samples, ref(weight.untyped_storage()))
+            self._watched[slot.name] = _Watched(slot, _sample(weight).clone(), ref(weight.untyped_storage()))
 
     def forget(self, name: str) -> None:
         self.drop(name)
@@ -123,17 +119,16 @@ class Weights:
 
     def forget_changed(self, within: str = "") -> list[str]:
         """The names of the weights whose values have changed. It waits once for each device."""
-        batches: dict[Hashable, list[tuple[_Watched, Tensor]]] = defaultdict(list)
+        batches: dict[Hashable, list[tuple[_Watched, Tensor, Tensor]]] = defaultdict(list)
         for name, watched in list(self._watched.items()):
             if (
                 name.startswith(within)
                 and self._moves[name] < _OFFLOADED
                 and (weight := watched.slot.weight) is not None
             ):
-                batches[weight.device, watched.samples[0].dtype].append((watched, weight))
-        self._turns[within] += 1
-        suspects = [x for batch in batches.values() if _differ(batch, self._turns[within]) for x in batch]
-        changed = [x[0] for x in suspects if _differ([x])]
+                then = watched.sample.to(weight.device)
+                batches[weight.device, then.dtype].append((watched, _sample(weight).to(then.dtype), then))
+        changed = [x[0] for batch in batches.values() if _differ(batch) for x in batch if _differ([x])]
         moved = {x.slot.name for x in changed if x.memory() is None}
         for name in (x[0].slot.name for batch in batches.values() for x in batch) if moved or self._moves else ():
             self._moves[name] = self._moves[name] + 1 if name in moved else 0
@@ -143,32 +138,15 @@ class Weights:
         return [watched.slot.name for watched in changed]
 
 
-def _differ(batch: Sequence[tuple[_Watched, Tensor]], turn: int = 0) -> bool:
-    """The weights are on one device. A lone one always has its turn."""
-    device, turns, pairs = batch[0][1].device, min(len(batch), _TURNS), list[tuple[Tensor, Tensor]]()
-    for index, (watched, weight) in enumerate(batch):
-        has_turn = (index - turn) % turns == 0
-        which = slice(2, None) if _joins_strided(device) else slice(None if has_turn else 2)
-        pairs += zip(_samples(weight)[which], watched.samples[which], strict=True)
-    home = _home(batch[0][1])
-    now = torch.cat([x.to(then.dtype) for x, then in pairs]).to(home).view(torch.uint8)  # as bytes, NaN equals NaN
-    return not torch.equal(now, torch.cat([then.to(home) for _, then in pairs]).view(torch.uint8))
+def _differ(batch: Sequence[Any]) -> bool:
+    now, then = (torch.cat([entry[side] for entry in batch]).view(torch.uint8) for side in (1, 2))  # NaN equals NaN
+    return now.shape != then.shape or not torch.equal(now, then)
 
 
-def _joins_strided(device: torch.device) -> bool:
-    return device.type != "npu"
-
-
-def _home(weight: Tensor) -> torch.device:
-    """Where its samples are kept and compared."""
-    return weight.device if _joins_strided(weight.device) else torch.device("cpu")
-
-
-def _samples(weight: Tensor) -> list[Tensor]:
-    """Its first and last row in memory, and a strided sample."""
+def _sample(weight: Tensor) -> Tensor:
     matrix = weight.detach() if weight.is_contiguous() else weight.detach().t().contiguous()
     step = _step(*matrix.shape)
-    return [matrix[0], matrix[-1], matrix.as_strided([matrix.numel() // step], [step])]
+    return matrix.as_strided([matrix.numel() // step], [step])
 
 
 @cache

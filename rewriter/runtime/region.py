@@ -27,6 +27,7 @@ from rewriter.frontend.progress import log
 from rewriter.frontend.tracer import TracedMeanwhile
 from rewriter.lossy.host import FetchingWeights
 from rewriter.numerics.bisection import CompileAgain
+from rewriter.numerics.dry_run import dry_run
 from rewriter.options import HOST
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import COMPILED, Plan
@@ -279,9 +280,9 @@ class Region(StandIn):
         """Returns whether the next call has a graph. A layer may have set `data` only once, to pack its weight."""
         if len(self._failures) >= _MAX_FAILURES:
             return False
-        call = Call(self, done.forward, done.args, done.kwargs)
-        call.is_ahead = True
-        with suppress(Refused, TracedMeanwhile):
+        with suppress(Refused, TracedMeanwhile), dry_run(self.module, done.args, done.kwargs) as (args, kwargs):
+            call = Call(self, done.forward, args, kwargs)
+            call.is_ahead = True
             try:
                 self._try(call, in_pieces=False)
             except TracedAhead:

@@ -63,10 +63,16 @@ def test_a_script_runs_to_its_end_and_a_new_process_proves_every_component():
 
 @pytest.mark.slow
 def test_a_file_that_does_not_serve_the_new_process_is_not_written():
-    Path("file").write_text("old")
+    Path("file").write_bytes(old := (Path(__file__).parents[1] / "stored/4c9bf2d/int8.rw").read_bytes())
     output = build(PIPE + "import os\npipe(2 if os.path.exists('ran') else 1)\nopen('ran', 'w').close()", status=1)
     assert "transformer.blocks.0: " in output and "axis 0 of x was 1, and is 2 or more now" in output
-    assert Path("file").read_text() == "old" and not list(Path().glob(".rewriter*"))
+    assert Path("file").read_bytes() == old and not list(Path().glob(".rewriter*"))
+
+
+def test_another_kind_of_file_is_not_overwritten():
+    torch.save({"weight": torch.ones(2)}, "file")
+    assert "is not overwritten" in build(PIPE + "pipe(1)", status=2)
+    assert torch.load("file").keys() == {"weight"}
 
 
 @pytest.mark.slow

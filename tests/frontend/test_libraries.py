@@ -146,3 +146,16 @@ def test_flex_attention_under_inductor():
 
     report = rewrite(block, torch.randn(1, 8, 2, 16), backend="inductor", check=True)
     assert (report.counts, report.fallbacks, report.backend) == ({"rms_norm": 1}, [], "inductor")
+
+
+@pytest.mark.filterwarnings("ignore::rewriter.RewriteWarning")
+def test_a_mask_that_is_made_under_autocast_keeps_its_roundings():
+    def block(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            keep = torch.vmap(lambda rows: (rows @ rows.t())[0] > 1)(x)
+        return F.rms_norm(x, [16]) * keep[..., None]
+
+    model = rewriter.optimize(Function(block), backend="eager")
+    for first in (5, 1.002):
+        x = F.pad(torch.full((2, 3, 1), float(first)), [0, 15])
+        assert_close(model(x), block(x))

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import faulthandler
 import signal
 import sys
 import threading
@@ -118,3 +119,16 @@ def test_a_backends_own_error_is_no_interrupt_even_while_one_is_handled():
     except TimeIsUp:
         with pytest.warns(RewriteWarning, match="compiling failed: TimeoutError"):
             assert_close(model(X), plain(X))
+
+
+def test_a_native_handler_outlives_a_trace(tmp_path):
+    earlier = signal.signal(signal.SIGUSR2, lambda *_: None)
+    with (dump := tmp_path / "dump").open("w") as file:
+        faulthandler.register(signal.SIGUSR2, file, chain=True)
+        try:
+            rewriter.optimize(Block(), backend="eager")(X)
+            signal.raise_signal(signal.SIGUSR2)
+        finally:
+            faulthandler.unregister(signal.SIGUSR2)
+            signal.signal(signal.SIGUSR2, earlier)
+    assert "test_a_native_handler" in dump.read_text()

@@ -210,6 +210,22 @@ def test_a_weight_that_is_packed_on_the_first_call():
         assert (report.counts, report.as_written, origins(model)) == (COUNTS, [], ["compiled"])
 
 
+class PackingAndCounting(Packing):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x if self.calls % 2 == 0 else super().forward(x)
+
+
+@pytest.mark.filterwarnings("ignore::rewriter.RewriteWarning")
+def test_looking_ahead_after_packing_leaves_no_trace():
+    model = rewriter.optimize(copy.deepcopy(plain := Stack(2, PackingAndCounting)), backend="eager")
+    for _ in range(3):
+        assert_close(model(X), plain(X))
+    assert model.blocks[0].calls == 3
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_quantized_weights_move_and_share_a_graph_only_with_their_like():
     ao = pytest.importorskip("torchao.quantization")

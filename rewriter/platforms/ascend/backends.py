@@ -1,5 +1,6 @@
 """The hand-off to MindIE-SD, and the other backends of an Ascend machine."""
 
+import copy
 import sys
 import threading
 from collections.abc import Callable
@@ -46,22 +47,27 @@ def _mindie(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]
     if not vendor.mindie_compile().available:
         raise RewriteError(vendor.mindie_compile().detail)
 
-    class WithoutPatterns(import_module("mindiesd.compilation").MindieSDBackend):  # type: ignore[misc]
+    class WithoutPatterns(_keeping_copies(import_module("mindiesd.compilation").MindieSDBackend)):  # type: ignore[misc]
         """Skips mindiesd's patterns, which would take what the rules refused, unchecked. Some change the maths."""
 
         @classmethod
         def apply_pattern_match_passes(cls, graph: GraphModule, inputs: Any) -> None:
             built.note(graph, graph)  # the passes after this one change it in place
 
+    built = BackendCode(graph)
+    use_autocasts_cache(graph)
+    built.run = _compile_with(WithoutPatterns(), graph, example_inputs)
+    return _noting_the_switches(built)
+
+
+def _keeping_copies(backend: type) -> type:
+    class KeepingCopies(backend):  # type: ignore[misc]
         @classmethod
         def apply_redundant_node_elimination_pass(cls, graph: GraphModule, inputs: Any) -> None:
             _keep_returned_copies(graph)
             super().apply_redundant_node_elimination_pass(graph, inputs)
 
-    built = BackendCode(graph)
-    use_autocasts_cache(graph)
-    built.run = _compile_with(WithoutPatterns(), graph, example_inputs)
-    return _noting_the_switches(built)
+    return KeepingCopies
 
 
 def _keep_returned_copies(module: GraphModule) -> None:
@@ -105,14 +111,26 @@ class _Unrecorded(Reporting):
 def for_shared_graphs(users_own: CompileFunction) -> CompileFunction:
     """The vendor's backends, as a user has set them up, may tie a graph to its first block's weights."""
     if isinstance(users_own, getattr(sys.modules.get("mindiesd.compilation"), "MindieSDBackend", ())):
-        return lambda graph, inputs: _noting_the_switches(_compile_with(users_own, graph, inputs))
+        (safe := copy.copy(users_own)).__class__ = _keeping_copies(type(users_own))
+        return lambda graph, inputs: _noting_the_switches(_compile_with(safe, graph, inputs))
     config = users_own.keywords.get("compiler_config") if isinstance(users_own, partial) else None
-    is_frozen = getattr(getattr(config, "experimental_config", config), "frozen_parameter", False)
-    return _refuse_frozen_weights if is_frozen else users_own
+    return partial(_refuse, hazard) if (hazard := _hazard_in(config)) else users_own
 
 
-def _refuse_frozen_weights(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-    raise RewriteError("under the backend's `frozen_parameter`, every block would run with the first one's weights")
+def _hazard_in(config: Any) -> str | None:
+    """TorchAir's config keeps in groups what npugraph_ex's has at its top."""
+    if getattr(getattr(config, "experimental_config", config), "frozen_parameter", False):
+        return "under the backend's `frozen_parameter`, every block would run with the first one's weights"
+    if getattr(getattr(config, "mode", None), "value", None) in ("reduce-overhead", "npugraph_ex"):
+        options = getattr(getattr(config, "debug", None), "aclgraph", config)
+        for name in ("clone_input", "clone_output", "enable_output_clone"):
+            if not getattr(options, name, True):
+                return f"without the backend's `{name}`, a later call would overwrite an earlier one's tensors"
+    return None
+
+
+def _refuse(reason: str, graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    raise RewriteError(reason)
 
 
 def _torchair(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:

@@ -38,8 +38,8 @@ class Chip:
 
     @property
     def replays(self) -> bool:
-        """Whether the backend records a graph once, so that no kernel may read a tensor on the host."""
-        return self.backend in (*TORCHAIR, *ACL_GRAPHS)
+        """Whether the backend may record a graph once, so that no kernel may read a tensor on the host."""
+        return self.backend in (*TORCHAIR, *ACL_GRAPHS, "custom")
 
     def __str__(self) -> str:
         return f"the {self.limits.title}"

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from functools import partial
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -87,15 +88,17 @@ def test_freezing_bakes_no_weight(mindie):
 
 
 @needs_mindiesd
-def test_a_copy_that_is_returned_stays_a_copy():
+@pytest.mark.parametrize("is_the_users", [False, True])
+def test_a_copy_that_is_returned_stays_a_copy(mindie, is_the_users):
     def block(x, weight):
         return torch.rms_norm(x, [8], weight), weight.clone(), x.clone()[0]
 
     inputs = on_npu((torch.randn(2, 8), torch.randn(8)))
-    model, before = rewriter.optimize(Function(block), strict=True), copy.deepcopy(inputs)
+    backend = import_module("mindiesd.compilation").MindieSDBackend() if is_the_users else "auto"
+    model, before = rewriter.optimize(Function(block), backend=backend, strict=True), copy.deepcopy(inputs)
     for result in model(*inputs):
         result.zero_()
-    assert rewriter.report(model).backend == "mindiesd"
+    assert rewriter.report(model).backend == ("MindieSDBackend" if is_the_users else "mindiesd")
     assert_close(inputs, before)
 
 
@@ -146,3 +149,16 @@ def test_a_users_backend_with_frozen_weights_is_refused(is_frozen, is_torchair):
     else:
         assert_serves(backend=backend)
     assert bool(spy.graphs) != is_frozen
+
+
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
+def test_a_users_acl_graph_must_clone_its_results(mode):
+    debug, spy = SimpleNamespace(aclgraph=SimpleNamespace(clone_input=True, enable_output_clone=False)), Spy()
+    config = SimpleNamespace(mode=SimpleNamespace(value=mode), debug=debug)
+    backend = partial(lambda *args, compiler_config: spy(*args), compiler_config=config)
+    if mode == "reduce-overhead":
+        with pytest.raises(rewriter.RewriteError, match="enable_output_clone"):
+            assert_serves(backend=backend)
+    else:
+        assert_serves(backend=backend)
+    assert bool(spy.graphs) == (mode == "max-autotune")

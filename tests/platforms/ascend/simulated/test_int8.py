@@ -113,17 +113,16 @@ def test_an_older_cann_costs_only_the_form_that_it_lacks(symbol, fused):
 
 
 @only_a2
-def test_the_watch_takes_few_launches_and_misses_no_row_for_good():
-    layers = torch.nn.ModuleList(torch.nn.Linear(16, 24) for _ in range(96)).npu()
+def test_the_watch_misses_no_row_and_no_column():
+    layers = torch.nn.ModuleList(torch.nn.Linear(16, 24) for _ in range(8)).npu()
     weights = Weights()
     for name, layer in layers.named_children():
         weights.watch(Slot(name, weakref.ref(layer), "weight"))
-    assert launched_by(weights.forget_changed).total() <= 12
+    assert not weights.forget_changed()
     layers[5].weight.data[:, 7] = 1
-    layers[6].weight.data[16:] = 1  # as a merge into the last of three joined projections
-    assert weights.forget_changed() == ["5", "6"]
-    layers[50].weight.data[9] = 1
-    assert [name for _ in range(32) for name in weights.forget_changed()] == ["50"]
+    layers[6].weight.data[8:16] = 1  # as a merge into the second of three joined projections
+    layers[7].weight.data[9] = 1
+    assert weights.forget_changed() == ["5", "6", "7"]
 
 
 @only_a2
@@ -138,8 +137,8 @@ def test_qwen_image_quantizes_each_input_once():
     assert [calls[name] for name in ("npu_rotate_quant", "npu_quant_matmul", "npu_quant_matmul_gelu")] == [16, 20, 4]
     rewriter.optimize(original)(**inputs)
     lossless = launched_by(original, **inputs)
-    # For each block, eight quantizations come and two GELUs go. For the step, the weights are compared.
-    assert launches.total() - lossless.total() <= 2 * 6 + 5, (launches - lossless, lossless - launches)
+    # For each block, eight quantizations come and two GELUs go. For the step, the 24 weights are sampled and compared.
+    assert launches.total() - lossless.total() <= 2 * 6 + 24 + 5, (launches - lossless, lossless - launches)
 
 
 def merge_through_data(model):
