@@ -100,7 +100,8 @@ def _is_an_interrupt(error: BaseException) -> bool:
         step = step.tb_next
     if not steps or not isinstance(error, Exception):
         return False
-    if any(map(_is_a_handlers, (x.tb_frame for x in steps))):
+    # Not the catcher's frame: reading its locals would keep the error there, with weak references to the weights.
+    if any(_is_a_handlers(x.tb_frame) for x in steps[1:]):
         return True
     # Native code raises only Python's own errors and those of its package, and no statement has raised this one.
     kind, last = type(error), steps[-1]

@@ -70,7 +70,7 @@ class CompileFlags:
         str,
         Option(
             help="What compiles the graphs: auto, eager (nothing), inductor, inductor_cudagraphs, mindiesd, torchair, "
-            "npu, npugraph_ex, npugraphs, or another of torch.compile's."
+            "npu, npugraph_ex, npugraphs, cudagraphs, or another of torch.compile's."
         ),
     ] = "auto"
     disable: Annotated[list[str] | None, Option(help="An op, kernel, rule or pass to leave out. May be repeated.")] = (

@@ -167,7 +167,7 @@ def test_adapters_are_not_calibrated_until_the_model_is_optimized_again():
     assert error(model(X), original(X)) > 1e-4 and not rewriter.report(model).fallbacks
     layer.enable_adapters(False)
     model(X)
-    assert len(kept(model)) == 20
+    assert not any(x.is_eight_bit for x in rewriter.report(model).precision)
 
 
 def test_calls_with_nothing_to_show_leave_the_choice_to_later_ones():

@@ -90,7 +90,7 @@ def test_after_load_each_new_kind_of_call_warns_once_with_what_to_do(tmp_path, m
 
 
 def test_at_the_limit_on_traces_a_second_cause_is_told_too(monkeypatch):
-    monkeypatch.setattr("rewriter.frontend.call._LEAST_TRACES", 1)
+    monkeypatch.setattr("rewriter.frontend.tracer._LEAST_TRACES", 1)
     (model := rewriter.optimize(Masked(), backend="eager", max_compiles=1))(X[:1], {})
     with warned() as messages:
         for batch in (2, 3, 4):
