@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
@@ -27,6 +27,7 @@ from rewriter.numerics.tolerance import error, tensors_in
 from rewriter.numerics.verify import Checker
 from rewriter.numerics.widening import higher_precision
 from rewriter.options import AUTO, Options, RegionName
+from rewriter.parallel.calls import refuse_other_splits
 from rewriter.plan.model import ModelPlan
 from rewriter.platforms.backends import CompileFunction
 from rewriter.reports.files import as_text, check_destination, check_export, drafting
@@ -44,6 +45,9 @@ from rewriter.runtime.survey import survey
 from rewriter.runtime.variants import PEERS, Variants
 from rewriter.timing.hardware import hardware, matmul_rate
 from rewriter.timing.race import device_of, race
+
+if TYPE_CHECKING:
+    from torch.distributed import DeviceMesh, ProcessGroup
 
 _Model = TypeVar("_Model")
 
@@ -66,6 +70,7 @@ def optimize(
     max_error: float | None = None,
     originals: str = "device",
     passes: Sequence[Pass] = (),
+    parallel: "bool | ProcessGroup | DeviceMesh" = False,
 ) -> _Model:
     """Rewrites a module, or a pipeline's denoisers, in place. Compiling happens at the first call.
 
@@ -86,13 +91,16 @@ def optimize(
         max_error: with a precision, the most that the output may differ from the original's, as a relative L2 error.
         originals: "host" moves the weights that have 8-bit copies off the accelerator, until `restore`.
         passes: your own passes, each of which runs after the others of its stage.
+        parallel: split each block's tokens among all ranks, or among those of a group. Each makes the same calls.
     """
     modules = chosen(model, components).values()
     lossless = platform, backend, disable, kernels or {}, rules, chip, strict, check, max_compiles, regions
-    options = Options(*lossless, precision, max_error, originals, passes)
+    options = Options(*lossless, precision, max_error, originals, passes, parallel)
     require_regions(options, modules)
     for module in modules:
         options.platform_for(module.parameters()).set_up(options.target)
+    for module in modules if options.parallel else ():
+        refuse_other_splits(module)
     for module in modules:  # compiled pieces know their model by its Options object, so each gets its own
         start(Session(module, replace(options) if len(modules) > 1 else options))
     return model
@@ -192,7 +200,8 @@ def find_matches(
 ) -> Report:
     """What `optimize` would do with these options. Calls the model once, and leaves it and its inputs as they were.
 
-    The model may be on the meta device, and the platform's packages need not be installed.
+    The model may be on the meta device, and the platform's packages need not be installed. `ranks=4` previews
+    `parallel=True` on four ranks.
     """
     module = _module_for_a_call(model, options)
     return build_report(preview(module, args, kwargs, Options(platform, preview=True, **options)))
@@ -231,11 +240,14 @@ def export(
         if ending == ".onnx":
             if settings.precision:
                 raise ValueError("an ONNX file cannot hold a precision; quantize it with your runtime's own tools")
+            if settings.rank_count > 1:
+                raise ValueError("an ONNX file is for one device, so leave the ranks out")
             from rewriter.onnx.export import write_onnx
 
             return write_onnx(module, args, kwargs or {}, settings, stage, draft)
         plan, own = preview(module, args, kwargs, settings), _plan_of(module)
-        found = verify(module, args, kwargs, platform=platform, **options) if measure else None
+        alone = {**options, "ranks": None, "parallel": False}
+        found = verify(module, args, kwargs, platform=platform, **alone) if measure else None
         if found and found.precision:
             plan = replace(plan, precision=list(found.precision))
         elif own and not settings.precision:  # the model is optimized, and its calls may have measured one

@@ -22,6 +22,8 @@ from rewriter.ir.rule import Rule, name_of
 from rewriter.numerics.bisection import Culprit, Faults
 from rewriter.ops import quantized
 from rewriter.ops.op import Op, target_of
+from rewriter.parallel import splitting
+from rewriter.parallel.team import Team, team_of
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import PLAIN, Plan
 from rewriter.plan.precision import PRECISIONS
@@ -37,7 +39,7 @@ _, HOST = _PLACES = ("device", "host")
 _BUILT_IN = "rewriter.passes"
 _LOWERING = ("fusions", "kernels", "sdpa_choices", "int8_attention", *PRECISIONS)  # passes that cannot be disabled
 # Any option that is not named here is saved with the code, and is a part of every key.
-_OF_ONE_PROCESS = ("strict", "check", "max_compiles", "preview", "keep_graphs", "intercept")
+_OF_ONE_PROCESS = ("strict", "check", "max_compiles", "ranks", "preview", "keep_graphs", "intercept")
 _NOT_IN_A_GRAPH = ("platform", "regions", "max_error")
 RegionName = str | type[torch.nn.Module]
 
@@ -64,6 +66,8 @@ class Options:
     max_error: float | None = None
     originals: str = "device"
     passes: Sequence[Pass] = ()
+    parallel: Any = False  # the user's choice of ranks, which becomes their Team
+    ranks: int | None = None  # that a preview assumes
     preview: bool = False  # plan what would be done, and run the original code
     keep_graphs: bool = False  # keep a copy of each graph at each stage
     intercept: Callable[..., Any] | None = None  # runs each compiled graph: (region, graph, inputs)
@@ -87,6 +91,7 @@ class Options:
             if str(self.chip).lower() not in chips:
                 raise unknown("chip", self.chip, chips.values() or ["(none on this platform)"])
             vars(self).update(chip=chips[str(self.chip).lower()])
+        self._check_ranks()
         self._check_precision()
         self._check_rules()
         self._check_passes(possible)
@@ -95,6 +100,25 @@ class Options:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return saved_as("options", vars(self))
+
+    def _check_ranks(self) -> None:
+        if self.ranks is not None and (type(self.ranks) is not int or self.ranks < 1):
+            raise ValueError(f"ranks must be a whole number, 1 or more, not {self.ranks!r}")
+        if self.ranks is not None and not self.preview:
+            raise ValueError("`ranks` is for previews; to run on several ranks, pass parallel=True under torchrun")
+        vars(self).update(parallel=team_of(self.parallel) or False)
+        if self.parallel and self.intercept:
+            raise ValueError("this looks at one process, so leave `parallel` out")
+        if self.rank_count > 1 and self.backend_replays:
+            raise ValueError(f"the backend {self.backend} replays a recording, and so cannot wait for other ranks")
+
+    @property
+    def team(self) -> Team | None:
+        return None if self.preview else self.parallel or None
+
+    @property
+    def rank_count(self) -> int:
+        return self.ranks or (self.parallel.size if self.parallel else 1)
 
     def _check_precision(self) -> None:
         if self.precision not in (None, *PRECISIONS):
@@ -166,6 +190,7 @@ class Options:
             *(kernel.name for kernel in self._kernels_on_paper(possible)),
             *(type(rule).__name__ for rule in self.all_rules),
             *(step.name for step in passes),
+            splitting.NAME,
         ]
 
     def _kernels_on_paper(self, possible: Sequence[Platform]) -> list[Kernel]:
@@ -190,13 +215,15 @@ class Options:
     @property
     def lasting(self) -> dict[str, Any]:
         """The options that a saved file holds."""
-        return {x.name: getattr(self, x.name) for x in fields(self) if x.name not in _OF_ONE_PROCESS}
+        lasting = {x.name: getattr(self, x.name) for x in fields(self) if x.name not in _OF_ONE_PROCESS}
+        return lasting | {"parallel": bool(self.parallel)}
 
     def key(self, platform: Platform) -> Requirements:
         """All that compiled code and its timings depend on, besides their graph."""
         described = {
             **self.lasting,
             "backend": self.target.backend,
+            "parallel": self.rank_count > 1 and f"{self.rank_count} ranks",
             "disable": sorted(self.disable),
             "kernels": dict(sorted(self.chosen.items())),
             "rules": list(map(name_of, self.rules)),
@@ -228,7 +255,7 @@ class Options:
     @property
     def may_give_way(self) -> bool:
         """Whether the original may run where it is the faster. What the user has chosen always runs."""
-        return self.backend == AUTO and not (self.kernels or self.passes or self.precision)
+        return self.backend == AUTO and not (self.kernels or self.passes or self.precision or self.parallel)
 
     @property
     def caches(self) -> bool:
@@ -258,7 +285,8 @@ class Options:
         return detect_platform(x.device for x in tensors) if self.platform == AUTO else find_platform(self.platform)
 
     def enabled_passes(self, platform: Platform) -> list[Pass]:
-        passes = [*import_module(_BUILT_IN).PASSES, *platform.passes(), *self.passes]
+        split = [splitting.among(self.rank_count)] if self.rank_count > 1 else []
+        passes = [*import_module(_BUILT_IN).PASSES, *platform.passes(), *split, *self.passes]
         return [step for step in passes if step.name not in self.disable]
 
     def kernels_for(self, platform: Platform, faults: Faults = MappingProxyType({})) -> list[Kernel]:

@@ -1,6 +1,6 @@
 """Optimizes a tiny configuration of every transformer class that diffusers exports, and prints a markdown table.
 
-python tests/census.py [NAME...] [--jobs N] [--verbose]
+python tests/census.py [NAME...] [--jobs N | --ranks N] [--verbose]
 """
 
 import argparse
@@ -14,10 +14,12 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from census_models import ENTRIES, build, exported_classes
 from helpers import error
+from ranks import on_ranks
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -43,6 +45,9 @@ class Row:
     second_compiles: list = field(default_factory=list)
     unexplained: list = field(default_factory=list)
     error: float = 0.0
+    split: int = 0  # blocks
+    whole: list = field(default_factory=list)
+    gathers: int = 0  # between the blocks
 
     @property
     def is_smooth(self):
@@ -126,13 +131,13 @@ def compiles_that_count(report):
     return [x for x in report.compiles if x.module not in idle]
 
 
-def measure(name):
+def measure(name, parallel=False):
     model, (first, second) = build(name)
     eager = EagerCalls(model)
     expected = [*eager.run(first), *outputs(model, second)]
     if not expected or not all(x.isfinite().all() and x.any() for x in expected):
         raise ValueError("eager's outputs are missing, zero or not finite")
-    rewriter.optimize(model, backend="eager", check=False)
+    rewriter.optimize(model, backend="eager", check=False, parallel=parallel)
     actual = outputs(model, first)
     at_first = rewriter.report(model)
     actual += outputs(model, second)
@@ -151,16 +156,19 @@ def measure(name):
         second_compiles=later,
         unexplained=unexplained(eager, at_first),
         error=float(errors.max()),  # unlike Python's max, it keeps a NaN
+        split=len(report.split),
+        whole=[f"{x.op} in {x.module or 'the root'} at {Path(x.source).name}" for x in report.mixers],
+        gathers=sum("result" in x.reason for x in report.collectives),
     )
 
 
-def row_of(name):
+def row_of(name, parallel=False):
     if name not in ENTRIES:
         return Row(name, crash="it has no entry in census_models.py")
     try:
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the row has what rewriter warns of
-            return measure(name)
+            return measure(name, parallel)
     except Exception as crash:
         return Row(name, crash=summary(crash))
     finally:
@@ -186,6 +194,16 @@ def table(rows, verbose):
                 yield from (f"    {title} ({count}x): {detail}" for detail, count in alike.items())
 
 
+def table_of_splits(rows, verbose):
+    yield line(titles := ["Class", "Split blocks", "Gathers", "Compiles for a second size", "Error"])
+    yield line(["---"] * len(titles))
+    for row in rows:
+        yield line([row.name, row.split, row.gathers, len(row.second_compiles), row.crash or f"{row.error:.0e}"])
+        for detail in (*row.breaks, *row.whole, *row.second_compiles) if verbose else ():
+            yield f"    {detail}"
+    yield f"\n{sum(row.split > 0 for row in rows)} of {len(rows)} are split."
+
+
 def line(cells):
     return f"| {' | '.join(map(str, cells))} |"
 
@@ -195,16 +213,22 @@ def prepare_process():
     gc.set_threshold(200_000, 50, 1000)  # tracing makes millions of objects that stay alive
 
 
-def announced_row_of(name):
+def rows_on_a_rank(names):
+    prepare_process()
+    return [announced_row_of(name, parallel=True) for name in names]
+
+
+def announced_row_of(name, parallel=False):
     """The table's columns are known only at the end."""
     print(name, file=sys.stderr, flush=True)
-    return row_of(name)
+    return row_of(name, parallel)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help="a class, or a part of the names of several")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
+    parser.add_argument("--ranks", type=int, help="split the tokens among so many gloo ranks")
     parser.add_argument("--verbose", action="store_true", help="print the reasons under each row")
     arguments = parser.parse_args()
     every, names = list(exported_classes()), []
@@ -212,6 +236,11 @@ def main():
         found = [wanted] if wanted in every else [name for name in every if wanted.lower() in name.lower()]
         names += found or parser.error(f"diffusers exports no transformer class named like {wanted!r}")
     names = list(dict.fromkeys(names or every))
+    if arguments.ranks:
+        each = on_ranks(arguments.ranks, rows_on_a_rank, names, timeout=4 * 3600)
+        rows = [max(alike, key=lambda row: (not row.is_sound, row.error)) for alike in zip(*each, strict=True)]
+        print(*table_of_splits(rows, arguments.verbose), sep="\n")
+        return 0 if all(row.is_sound for row in rows) else 1
     if arguments.jobs > 1:
         with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn"), prepare_process) as pool:
             rows = list(pool.map(announced_row_of, names))

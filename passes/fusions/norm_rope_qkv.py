@@ -21,6 +21,7 @@ from rewriter.extend import (
     same_value,
     source_of,
 )
+from rewriter.ops.collectives import is_collective
 from rewriter.ops.fused import norm_rope_qkv
 
 from .norm_rope import NormRope
@@ -36,7 +37,10 @@ class _AttentionOperands(Pattern):
 
     def match(self, term: Any, found: Found) -> Iterator[Found]:
         attention = next(iter(term.users))
-        operands: Any = attention.args[:3] if Op.of(attention) is ops.attention else ()
+        if is_collective(attention):  # which take the operands to the other ranks, once they are made
+            attention = next(filter(Op.of, attention.users), attention)
+        given: Any = attention.args[:3] if Op.of(attention) is ops.attention else ()
+        operands = [source_of(x) if is_collective(x) else x for x in given]
         if len(set(operands)) < 3 or term is not max(operands) or any(len(x.users) > 1 for x in operands):
             return
         query, key, val = operands

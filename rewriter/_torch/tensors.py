@@ -1,6 +1,6 @@
 """Fake tensors, symbolic sizes and storages."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,10 @@ from torch._guards import detect_fake_mode, tracing
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 Conditions = tuple[list[int], str]  # which of some inputs' sizes and strides are meant, and an expression in them
@@ -99,6 +102,17 @@ def inner_tensor_paths(x: Any) -> list[str]:
     return [".".join([name, *rest.split()]) for name in names for rest in inner_tensor_paths(getattr(x, name)) or [""]]
 
 
+def wrapper_like(kind: Any, x: torch.Tensor) -> torch.Tensor:
+    """A tensor of a class with a `__torch_dispatch__`, which has no memory."""
+    return torch.Tensor._make_wrapper_subclass(kind, x.shape, x.stride(), dtype=x.dtype, device=x.device)
+
+
+def become(a: torch.Tensor, b: torch.Tensor) -> None:
+    """Each takes the other's class and contents. Unlike `swap_tensors`, it keeps attributes and weak references."""
+    torch._C._swap_tensor_impl(a, b)
+    a.__class__, b.__class__ = type(b), type(a)
+
+
 def version(tensor: torch.Tensor) -> int:
     """Counts the writes to a tensor."""
     return tensor._version
@@ -142,6 +156,30 @@ class SizeFunction:
     def __call__(self, *values: int) -> int:
         symbols = sorted(self._expression.free_symbols, key=str)
         return int(self._expression.subs(dict(zip(symbols, values, strict=True))))
+
+
+def evaluate(size: Any, values: Mapping[str, Any]) -> Any:
+    """A symbolic size, or its expression, at these values of its symbols. They may be symbolic themselves."""
+    expression = size.node.expr if isinstance(size, torch.SymInt) else size
+    return sympy_interp(PythonReferenceAnalysis, {x: values[str(x)] for x in expression.free_symbols}, expression)
+
+
+class Sizes:
+    """Nested tuples of symbolic sizes, as a function of a graph's inputs."""
+
+    def __init__(self, inputs: Sequence[Any], sizes: Any) -> None:
+        self._positions = {formula(x): i for i, x in enumerate(inputs) if isinstance(x, torch.SymInt)}
+        self._sizes = pytree.tree_map_only(torch.SymInt, lambda size: size.node.expr, sizes)
+        self._latest: tuple[object, Any] = None, None
+
+    def __call__(self, inputs: Sequence[Any]) -> Any:
+        values = {name: inputs[position] for name, position in self._positions.items()}
+        are_known = all(type(x) is int for x in values.values())
+        if are_known and (latest := self._latest)[0] == values:
+            return latest[1]
+        sizes = pytree.tree_map(lambda x: x if isinstance(x, int) else evaluate(x, values), self._sizes)
+        self._latest = (values, sizes) if are_known else self._latest
+        return sizes
 
 
 def numbers_of(inputs: Sequence[Any]) -> Iterator[Any]:

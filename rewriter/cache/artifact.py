@@ -48,7 +48,7 @@ class Artifact:
     left_out: frozenset[Culprit] = frozenset()  # of its compile
     why_no_key: str = ""
     name: str = field(default_factory=lambda: uuid4().hex[:20])  # the same in its copies, and in every process
-    code: tuple[bytes, bytes] | None = field(default=None, repr=False)  # the prologue and the rest, once pickled
+    code: tuple[bytes, bytes] | None = field(default=None, repr=False)  # around the graph, and the graph, pickled
 
     @property
     def size(self) -> int:
@@ -66,7 +66,7 @@ class Artifact:
         graph, tuned_range = self.graph, self.graph.tuned_range
         try:
             if graph.rewrite and not self.code:
-                self.code = dumps(graph.rewrite.run.prologue), dumps(graph.rewrite.run.main)
+                self.code = dumps(((run := graph.rewrite.run).boundary, run.prologue)), dumps(run.main)
         except Unstorable:
             raise
         except Exception as error:
@@ -99,8 +99,13 @@ class Artifact:
             return self.graph.rewrite.run
         if not self.code or self.graph.plan.has_given_up:
             return None
-        prologue = loads(self.code[0], list)
-        return Program(prologue, loads(self.code[1], lambda: prologue.fake_inputs(fakes) if prologue else fakes))
+        boundary, prologue = loads(self.code[0], list)
+
+        def example_inputs() -> Sequence[Any]:
+            given = boundary.fake_inputs(fakes) if boundary else fakes
+            return prologue.fake_inputs(given) if prologue else given
+
+        return Program(prologue, loads(self.code[1], example_inputs), boundary)
 
 
 def _always(*args: Any) -> bool:

@@ -94,6 +94,13 @@ class CompileFlags:
         return options
 
 
+@dataclass
+class PreviewFlags(CompileFlags):
+    ranks: Annotated[int | None, Option(min=1, help="Split the tokens among so many ranks, as parallel=True does.")] = (
+        None
+    )
+
+
 def given(group: Source | CompileFlags) -> dict[str, Any]:
     """The fields that have a value. The others are left to the API's defaults."""
     return {name: value for name, value in vars(group).items() if value not in (None, [])}

@@ -20,6 +20,7 @@ from rewriter.cli.arguments import (
     CompileFlags,
     Debug,
     OptionalSource,
+    PreviewFlags,
     SizedSource,
     Source,
     Verbose,
@@ -60,7 +61,7 @@ def main(
 @with_groups
 def show_matches(
     source: SizedSource,
-    flags: CompileFlags,
+    flags: PreviewFlags,
     expect: Annotated[Path | None, typer.Option(help="An earlier --json output. Exit with 1 on a loss.")] = None,
     verbose: Verbose = False,
     as_json: AsJson = False,
@@ -82,7 +83,7 @@ def show_matches(
 
 @app.command()
 @with_groups
-def passes(source: OptionalSource, flags: CompileFlags, as_json: AsJson = False, debug: Debug = False) -> None:
+def passes(source: OptionalSource, flags: PreviewFlags, as_json: AsJson = False, debug: Debug = False) -> None:
     """List the passes that will run on each graph, in order, by stage."""
     with working(debug) as progress:
         from rewriter.api import list_passes
@@ -113,7 +114,7 @@ def export(
         bool, typer.Option("--measure", help="Add the errors that verify finds; needs weights.")
     ] = False,
     source: SizedSource,
-    flags: CompileFlags,
+    flags: PreviewFlags,
     debug: Debug = False,
 ) -> None:
     """Write the rewritten graphs as a page, a picture, code, data or an ONNX model."""

@@ -4,7 +4,6 @@ captured ─ normalize ─ recognize ─ fuse ─ tune ─ lower ─ backend ─
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from rewriter import ops
 from rewriter._torch.tensors import fake_mode, hiding_floats, retracing
 from rewriter.compiler.manager import PassManager
 from rewriter.compiler.tuner import Autotuner, Ranking
+from rewriter.ir.boundary import split_boundary
 from rewriter.ir.edit import copy_of
 from rewriter.ir.effects import effects_of
 from rewriter.ir.nodes import value
@@ -38,7 +38,7 @@ def compile_graph(
     effects = effects_of(captured.module).including(effects_of(unit.module))
     compiled = Compiled(plan, original, effects, unit.snapshots)
 
-    tuner = Autotuner(unit.copy(), captured, manager)
+    tuner = Autotuner(unit.copy(), unit.copy() if plan.split else captured, manager)
     ranking = tuner.tune(example_inputs) if tuner.is_worth_timing() else Ranking()
     run_passes(unit, manager.passes(ranking.rank), since=Stage.LOWER)
     if manager.edits_kernels:
@@ -80,10 +80,11 @@ def _is_as_written(plan: Plan) -> bool:
 
 
 def _hand_over(module: GraphModule, example_inputs: Sequence[Any], backend: Backend) -> Program:
-    prologue = split_prologue(module)
-    inputs = prologue.example_inputs(example_inputs) if prologue else list(example_inputs)
+    given = dict(zip(module.graph.find_nodes(op="placeholder"), example_inputs, strict=True))
+    boundary, prologue = split_boundary(module), split_prologue(module)
+    inputs = [given.get(node, value(node)) for node in module.graph.find_nodes(op="placeholder")]
     with hiding_floats(fake_mode([])):
-        return Program(prologue and replace(prologue, examples=()), backend.compile(module, inputs))
+        return Program(prologue, backend.compile(module, inputs), boundary)
 
 
 def _bisection(captured: Unit, plan: Plan, manager: PassManager, ranking: Ranking) -> Bisection:

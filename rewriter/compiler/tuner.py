@@ -30,6 +30,7 @@ from rewriter.ir.unit import Unit
 from rewriter.numerics.liveness import require_live_devices
 from rewriter.numerics.snapshot import Replay, private_inputs
 from rewriter.ops import quantized
+from rewriter.ops.links import Loopback
 from rewriter.ops.numerics import autocast_dtype
 from rewriter.ops.op import Op
 from rewriter.plan.graph import PLAIN, Plan, Site
@@ -107,7 +108,14 @@ class Autotuner:
         return bool(Op.of(node)) or any(kernel.concerns(node) for kernel in self.manager.kernels)
 
     def tune(self, inputs: Sequence[Any]) -> Ranking:
-        """One process measures. Others on the machine, such as the ranks of a job, wait for it and read its times."""
+        """Ranks that tune together all go by the first one's times."""
+        with Loopback().in_use():
+            own = self._tune(inputs)
+        team = self.manager.options.team
+        return ((team and team.offer("the choice of kernels", own)) or [own])[0]
+
+    def _tune(self, inputs: Sequence[Any]) -> Ranking:
+        """One process measures. Others on the machine wait for it, and read its times."""
         inputs = list(map(size_hint, inputs))
         if any(isinstance(x, Tensor) and x.is_meta for x in inputs):
             return Ranking(why_untimed="a model on the meta device cannot be timed")

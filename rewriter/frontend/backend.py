@@ -146,6 +146,7 @@ class _Request:
             call, options = self._call, self._options
             module, inputs = to_aten(self._captured, self._example_inputs, names := call.names(), fixed)
             unit = Unit(module, Plan(), names, call.source(), {} if options.keep_graphs else None, call.is_block)
+            unit.is_a_piece = call.in_pieces and options.rank_count > 1
             graph = self._graphs[fixed] = _Graph(unit, inputs, fixed)
             graph.fakes = value(unit.graph.find_nodes(op="placeholder"))
             try:
@@ -158,9 +159,9 @@ class _Request:
         """Code that is not ours counts by what it makes of this graph, which no edit or setting can hide from."""
         options = self._options
         if not options.is_for_real:  # nothing is stored, and a listing holds the names
-            return key_of(unit, {}, platform.name, unit.is_block, names_of(unit))
+            return key_of(unit, {}, platform.name, unit.is_block, unit.is_a_piece, names_of(unit))
         own_backend = id(options.backend) if callable(options.backend) else None
-        key = key_of(unit, options.key(platform), unit.is_block, own_backend)
+        key = key_of(unit, options.key(platform), unit.is_block, unit.is_a_piece, own_backend)
         if key.digest not in (known := self._context.keys):
             copies = pipeline.with_extensions(unit, PassManager(options, platform))
             made = [(text_of(x.module), x.plan.outline(), effects_of(x.module)) for x in copies]

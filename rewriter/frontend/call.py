@@ -22,6 +22,7 @@ from rewriter.lossy.switches import Switches
 from rewriter.numerics.bisection import Culprit
 from rewriter.numerics.check import Compiled
 from rewriter.options import Options
+from rewriter.parallel.calls import Turn
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import Compile, Plan
 
@@ -82,6 +83,7 @@ class Call:
     cause: str = ""  # of a trace, if it is known beforehand
     around: Recording | None = None  # of the code that has called the region
     recording: Recording | None = None  # the one that is told of its graphs
+    turn: Turn | None = None  # of a block on several ranks
     # What has come of it:
     graphs: tuple[Compiled, ...] = ()  # those that ran, in order
     tracing: Tracing | None = None

@@ -32,6 +32,8 @@ from rewriter.frontend.progress import log
 from rewriter.frontend.varying import Strengths, Varying, float_name, function_of
 from rewriter.interrupts import passing_interrupts, raise_interrupt
 from rewriter.numerics.liveness import DeviceLost, require_live_devices
+from rewriter.parallel.lazy import gather_all
+from rewriter.parallel.team import current_team
 from rewriter.plan.fallback import Fallback
 from rewriter.plan.graph import COMPILED, FIRST_CALL, ORIGINS, SHARED, Compile
 from rewriter.platforms.registry import platforms
@@ -99,13 +101,20 @@ class Tracer:
         forward, args = call.forward, call.args
         if type(forward) is MethodType:  # with the module among the arguments, one trace serves every like block
             args, forward = (forward.__self__, *args), forward.__func__
+        if (team := current_team.get()) and call.in_pieces:
+            gather_all((call.args, call.kwargs), call.source())
+            team.gather_all()
         token = current_call.set(call)
         try:
+            if team:
+                team.set_hollow(True)
             if is_profiling() or has_function_mode():
                 with _observers(call):
                     return function.run(forward, args, call.kwargs)
             return function.run(forward, args, call.kwargs)
         finally:
+            if team:
+                team.set_hollow(False)
             current_call.reset(token)
             if call.tracing or call.to_store or call.outdated:
                 with call.tracing.held if call.tracing else nullcontext():
@@ -133,6 +142,9 @@ class Tracer:
             self._counts.pop(call.path, None)
         if not self.may_trace(call):
             return self._refuse(call, self._at_the_limit(call, frame))
+        gather_all((call.args, call.kwargs), None if call.is_block else call.source())
+        if team := current_team.get():  # a trace and a first call read whole tensors, wherever they find them
+            team.gather_all()
         tracing = call.tracing or self._begin(call, frame)
         with self._lock, ExitStack() as tracing.until_a_compile:
             if gc.isenabled():  # a trace makes many objects and no garbage to speak of, and would be a sixth slower
@@ -323,6 +335,8 @@ def _collect_weak_references(module: torch.nn.Module, before: int) -> None:
 
 def _on_miss(frame: Frame) -> Trace | None:
     call = current_call.get()
+    if team := current_team.get():
+        team.set_hollow(False)
     return call.tracer.on_miss(call, frame)
 
 

@@ -14,8 +14,10 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from rewriter._torch.tensors import SizeFunction, fake_mode, size_symbols, symbolically
 from rewriter.ir.aliasing import Memory, is_pure, storages
+from rewriter.ir.boundary import Boundary
 from rewriter.ir.edit import IN_AUTOCAST, erase_unused
 from rewriter.ir.nodes import aten, is_tensor, value
+from rewriter.ops.collectives import is_collective
 from rewriter.ops.op import Op
 
 HOIST = "hoist"  # a pass sets this key in a node's `meta` to ask for the move
@@ -53,19 +55,14 @@ class Prologue:
 
     kept: Sequence[int]
     parts: Sequence[_Part]
-    examples: Sequence[Tensor]
 
     def inputs(self, captured: Sequence[Any]) -> list[Any]:
         return [*(captured[i] for i in self.kept), *(x for part in self.parts for x in part(captured))]
 
     def fake_inputs(self, fakes: Sequence[Any]) -> list[Any]:
-        """The graph's inputs as fakes, computed anew since a stored prologue has no examples."""
         with symbolically(*fakes):
             made = [x for part in self.parts for x in part.work(*[fakes[i] for i in part.reads])]
         return [*(fakes[i] for i in self.kept), *map(_fresh, made)]
-
-    def example_inputs(self, captured: Sequence[Any]) -> list[Any]:
-        return [*(captured[i] for i in self.kept), *self.examples]
 
 
 @dataclass
@@ -74,8 +71,12 @@ class Program:
 
     prologue: Prologue | None
     main: Callable[..., Any]
+    boundary: Boundary | None = None  # if its tokens are split
 
     def __call__(self, *inputs: Any) -> Any:
+        return self.boundary.emulate(self.on_shards, inputs) if self.boundary else self.on_shards(*inputs)
+
+    def on_shards(self, *inputs: Any) -> Any:
         return self.main(*(self.prologue.inputs(inputs) if self.prologue else inputs))
 
 
@@ -107,7 +108,7 @@ def split_prologue(module: GraphModule) -> Prologue | None:
     for node in dropped:
         graph.erase_node(node)
     module.recompile()
-    return Prologue(kept, parts, value(list(prepared.values())))
+    return Prologue(kept, parts)
 
 
 def _movable(graph: Graph) -> list[list[Node]]:
@@ -181,6 +182,8 @@ class _Copier:
 def is_movable(node: Node) -> bool:
     if node.op == "placeholder":
         return not node.meta["is_weight"]
+    if is_collective(node):
+        return False
     return is_pure(node) and not node.meta.get(IN_AUTOCAST) and not has_free_unbacked_symbols(value(node))
 
 

@@ -32,6 +32,7 @@ class Unit:
     default_source: str
     snapshots: dict[str, GraphModule] | None = None  # the graph after each stage, if those are kept
     is_block: bool = False
+    is_a_piece: bool = False  # of a region with a graph break
 
     @property
     def graph(self) -> Graph:

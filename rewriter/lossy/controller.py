@@ -185,7 +185,7 @@ class Controller:
             self.knobs.confirmed = set()
         elif tensors is None:
             self._edits = None  # the first call looks in the cache
-        elif self._options.caches:
+        elif self._options.caches and not self._options.parallel:  # another rank's cache may hold another choice
             self._recall(self.knobs, tensors)
 
     def _watch_adapters(self) -> None:

@@ -17,20 +17,23 @@ def fingerprint(parameters: Iterable[tuple[str, Tensor]]) -> str:
     """Tells one checkpoint from another, by a few numbers of each tensor."""
 
     def described(x: Tensor) -> object:
-        return x.shape, x.dtype, _has_values(x) and x.detach().flatten()[:: 1 + x.numel() // 16].cpu().tolist()
+        return x.shape, x.dtype, has_values(x) and x.detach().flatten()[:: 1 + x.numel() // 16].cpu().tolist()
 
     return digest([(name, described(x)) for name, x in parameters])
 
 
 def checksum(x: Tensor) -> int:
     """Of all its bits. An integer sum is the same on every device."""
-    if not _has_values(x):
-        return 0
+    return int(words(x).sum(dtype=torch.int32)) if has_values(x) else 0
+
+
+def words(x: Tensor) -> Tensor:
+    """Its bits, as flat int32."""
     flat = x.detach().resolve_conj().reshape(-1)
     raw = (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
     if raw.storage_offset() % 4 or len(raw) % 4:
         raw = torch.cat([raw, raw.new_zeros(-len(raw) % 4)])
-    return int(raw.view(torch.int32).sum(dtype=torch.int32))
+    return raw.view(torch.int32)
 
 
 def contents(model: nn.Module) -> str:
@@ -57,5 +60,5 @@ def _adapters(model: nn.Module) -> str:
     return repr([[layer.get(name) for name in _ADAPTER_STATE] for layer in layers])
 
 
-def _has_values(x: Tensor) -> object:
+def has_values(x: Tensor) -> object:
     return type(x) in (nn.Parameter, Tensor) and not x.is_meta and x.layout == torch.strided and x.numel()

@@ -81,6 +81,7 @@ class Switches(Knobs):
         self._stalled: dict[str, LinearPrecision] = {}  # in high precision, for a fault of their kernels
         self._latest: dict[str, tuple[Plan, str, str]] = {}  # each linear's graph, its kernel, and any fault of that
         self._slots: dict[str, Slots] = {}  # by region
+        self._shared: dict[str, LinearPrecision] = {}  # what the other ranks know of `_measured`
         self._raced: WeakSet[Plan] = WeakSet()
 
     def run(
@@ -231,6 +232,15 @@ class Switches(Knobs):
     def known(self) -> dict[str, Knob]:
         harms = {name: x.error if x.effect is None else x.effect for name, x in self._measured.items()}
         return {name: Knob(name, self._measured[name].flops, harm or 0.0) for name, harm in harms.items()}
+
+    def new_measurements(self) -> dict[str, LinearPrecision]:
+        return {name: x for name, x in self._measured.items() if self._shared.get(name) is not x}
+
+    def agree(self, of_each_rank: Sequence[Mapping[str, LinearPrecision]]) -> None:
+        """Each rank has measured its own rows. All take the worst, and so make one choice."""
+        for name in {name for own in of_each_rank for name in own} & self._measured.keys():
+            records = (own[name] for own in of_each_rank if name in own)
+            self._measured[name] = self._shared[name] = max(records, key=lambda x: (bool(x.reason), x.error or 0))
 
     def turn_off(self, name: str, reason: str) -> None:
         super().turn_off(name, reason)

@@ -67,7 +67,7 @@ class Compiled:
     @property
     def may_be_timed(self) -> bool:
         """Whether it was compiled in this process, and nothing is changed by running it some more times."""
-        if not (self.rewrite and self.rewrite.lowered and self.effects) or self.effects.unrepeatable:
+        if not (self.rewrite and self.rewrite.lowered and self.effects) or self.effects.unrepeatable or self.plan.split:
             return False
         return self.rewrite.needs_check or not self.effects.may_hide_state
 

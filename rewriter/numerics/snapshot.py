@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rewriter._torch import pytree
 from rewriter.ir.effects import Effects
+from rewriter.ops.links import on_each_rank
 
 
 class Generator(NamedTuple):
@@ -118,7 +119,7 @@ class Replay:
 
     def run(self, function: Callable[..., Any]) -> Outcome:
         self.rewind()
-        returned, state = function(*self.inputs), self.start.retake()
+        (returned,), state = on_each_rank(partial(function, *self.inputs)), self.start.retake()
         results = pytree.tree_leaves(returned)
         if state.values:  # a result may be a view of such an input
             results = pytree.tree_map_only(Tensor, torch.clone, results)

@@ -63,6 +63,7 @@ class Kind(str, Enum):
     ALIASES = "aliases", Trait.LOSS | Trait.LASTING
     CHOICE = "choice", Trait.LOSS
     NO_KERNEL = "no kernel", Trait.LOSS | Trait.LASTING
+    WHOLE = "whole", Trait.LOSS | Trait.LASTING
     PLATFORM = "platform", Trait.FAULT
     DTYPE = "dtype", _FAULT | Trait.LASTING
     PRECISION = "precision", Trait.LOSS, "Raise `max_error`; in half precision, the roundings alone can use it up."

@@ -14,6 +14,7 @@ NO_BACKEND = "eager"  # in a backend's place: the rewritten graph runs as it is
 BROKEN = "it failed"  # begins the reason of a kernel that raised instead of declining
 FIRST_CALL = "it was the first call"  # as the cause of a compile
 COMPILED, FILE, CACHE, SHARED = ORIGINS = ("compiled", "file", "cache", "shared")  # of a graph, the dearest first
+ALL_TO_ALL, ALL_GATHER = "all_to_all", "all_gather"
 SNAPSHOTS = ("captured", "normalized", "recognized", "fused", "lowered")  # the graph as traced, and after each stage
 Names = tuple[tuple[str, str], ...]  # for each node of a captured graph: its module or its label, and its source line
 
@@ -99,6 +100,40 @@ class NearMiss(Located):
 
 
 @dataclass(frozen=True)
+class Collective(Located):
+    op: str  # ALL_TO_ALL or ALL_GATHER
+    place: Place
+    reason: str
+    bytes: int  # that one rank sends to the others, in the latest call
+    component: str = ""
+
+    def within(self, region: str) -> "Collective":
+        return replace(self, place=self.place.within(region))
+
+
+@dataclass(frozen=True)
+class Mixer(Located):
+    """An operator that is not known to act on each token alone, and so gets whole tensors."""
+
+    op: str
+    place: Place
+    component: str = ""
+
+    def within(self, region: str) -> "Mixer":
+        return replace(self, place=self.place.within(region))
+
+
+@dataclass
+class Split:
+    """How a graph's tokens are split among ranks."""
+
+    collectives: list[Collective]  # in running order, without the gathers of its results
+    mixers: list[Mixer]
+    inputs: list[int]  # the positions of those of which it needs only a shard
+    results: dict[int, int]  # those of the ones that it hands on as shards, each with its axis of tokens
+
+
+@dataclass(frozen=True)
 class Compile:
     """One time that a region got a graph."""
 
@@ -157,6 +192,7 @@ class Plan:
     passes: list[PassRun] = field(default_factory=list)
     operators: dict[str, dict[str, int]] = field(default_factory=dict)  # counts, by snapshot
     listings: dict[str, list[Line]] = field(default_factory=dict)  # by snapshot, if an export asked for them
+    split: Split | None = None
     has_given_up: bool = False  # the captured graph runs instead
 
     @property
@@ -188,12 +224,16 @@ class Plan:
         for site in plan.sites:
             site.place, site.anchor = moved(site.place), site.anchor and moved(site.anchor)
         plan.near_misses = [replace(x, place=moved(x.place)) for x in plan.near_misses]
+        if split := plan.split:
+            split.collectives = [replace(x, place=moved(x.place)) for x in split.collectives]
+            split.mixers = [replace(x, place=moved(x.place)) for x in split.mixers]
         plan.precision = [replace(x, module=modules.get(x.module, x.module)) for x in plan.precision]
         return plan
 
     def withdraw(self) -> None:
         """Its sites no longer run."""
         self.matches, self.fusions, self.other_sites, self.precision = [], [], [], []
+        self.split = None
         for line in (line for lines in self.listings.values() for line in lines):
             line.sites.clear()
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from rewriter.plan.calibration import Calibration
 from rewriter.plan.calls import Calls
 from rewriter.plan.fallback import Fallback, Kind
-from rewriter.plan.graph import Compile, Plan
+from rewriter.plan.graph import Collective, Compile, Plan
 from rewriter.plan.precision import Budget, LinearPrecision
 
 
@@ -47,3 +47,5 @@ class ModelPlan:
     hardware: str = ""
     calibration: Calibration | None = None
     calls: Calls = field(default_factory=Calls)
+    ranks: int = 1
+    gathers: list[Collective] = field(default_factory=list)  # between the blocks

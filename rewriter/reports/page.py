@@ -19,6 +19,7 @@ from rewriter.reports.figures import Figure, Mark, figures_of
 from rewriter.reports.layout import Drawing, lay_out
 from rewriter.reports.operands import captions, operands_of
 from rewriter.reports.report import build_report
+from rewriter.reports.split import in_a_sentence
 from rewriter.reports.table import fold, printable, short
 
 # A dark and a light shade for each op. Amber is left for near misses.
@@ -146,4 +147,5 @@ _TEMPLATES = Environment(
     keep_trailing_newline=True,
 )
 _TEMPLATES.globals.update(asset=_asset)
+_TEMPLATES.filters.update(split_in_a_sentence=in_a_sentence)
 _TEMPLATES.filters.update(short=short, grouped=_grouped, calls=_calls, dedented=_dedented)

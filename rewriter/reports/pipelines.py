@@ -31,6 +31,8 @@ def merged(reports: Mapping[str, Report], kinds: Mapping[str, str]) -> Report:
             for stage in first.operators
         },
         as_written=[_full(name, path) for name, report in reports.items() for path in report.as_written],
+        split=[_full(name, path) for name, report in reports.items() for path in report.split],
+        ranks=max(report.ranks for report in every),
         pieces={_full(name, path): x for name, report in reports.items() for path, x in report.pieces.items()},
         calibration=_calibration([report.calibration for report in every if report.calibration]),
         calls=sum((_calls(name, report.calls) for name, report in reports.items()), Calls()),

@@ -10,7 +10,7 @@ from rich.console import RenderableType
 from rewriter.plan.calibration import Calibration
 from rewriter.plan.calls import Calls
 from rewriter.plan.fallback import Fallback, Kind
-from rewriter.plan.graph import Compile, Group, NearMiss, PassRun, Plan, Site
+from rewriter.plan.graph import Collective, Compile, Group, Mixer, NearMiss, PassRun, Plan, Site
 from rewriter.plan.model import ModelPlan, Part
 from rewriter.plan.precision import Budget, LinearPrecision
 from rewriter.reports.losses import losses
@@ -20,7 +20,13 @@ from rewriter.reports.table import as_text
 _COUNTED = {"before": "captured", "after": "fused", "lowered": "lowered"}
 _LOCATED = ("op", "module", "source", "component")
 _SITE = (*_LOCATED, "kernel", "declined", "approximation", "seconds", "passed_over")
-_PUBLIC_FIELDS = {Site: _SITE, Group: _SITE, NearMiss: (*_LOCATED, "reason")}  # their others are the compiler's
+_PUBLIC_FIELDS = {  # their others are the compiler's
+    Site: _SITE,
+    Group: _SITE,
+    NearMiss: (*_LOCATED, "reason"),
+    Collective: (*_LOCATED, "reason", "bytes"),
+    Mixer: _LOCATED,
+}
 _Record = TypeVar("_Record", Site, NearMiss)
 
 
@@ -58,6 +64,10 @@ class Report:
     passes: Sequence[PassRun] = ()  # in running order, each summed over the distinct graphs
     calibration: Calibration | None = None
     calls: Calls = field(default_factory=Calls)  # of the regions, so far
+    ranks: int = 1
+    split: Sequence[str] = ()  # the blocks whose tokens are split among them
+    collectives: Sequence[Collective] = ()  # in those blocks, and then the gathers between them
+    mixers: Sequence[Mixer] = ()
 
     @property
     def counts(self) -> Counter[str]:
@@ -105,6 +115,7 @@ def build_report(plan: ModelPlan) -> Report:
     unchecked = (
         part.placed(Fallback(Kind.CHECK, why)) for part in parts for graph in part.graphs for why in graph.unchecked
     )
+    splits = [(part.path, graph.split) for part in parts for run in part.runs[-1:] for graph in run if graph.split]
     return Report(
         platform=plan.platform,
         backend=next((graph.backend for graph in reversed(graphs) if graph.backend), ""),
@@ -134,6 +145,10 @@ def build_report(plan: ModelPlan) -> Report:
         passes=_passes(graphs),
         calibration=plan.calibration,
         calls=plan.calls,
+        ranks=plan.ranks,
+        split=[path for path, _ in splits],
+        collectives=[*(x.within(path) for path, split in splits for x in split.collectives), *plan.gathers],
+        mixers=[x.within(path) for path, split in splits for x in split.mixers],
     )
 
 

@@ -10,7 +10,7 @@ from rich.console import RenderableType
 from rewriter.plan.fallback import Fallback
 from rewriter.plan.graph import CACHE, COMPILED, FILE, FIRST_CALL, NO_BACKEND, PLAIN, SHARED, PassRun, Site
 from rewriter.plan.precision import Budget, LinearPrecision
-from rewriter.reports import calibration
+from rewriter.reports import calibration, split
 from rewriter.reports.table import fold, grid, heading, paragraph, short, table
 
 Parts = Iterator[RenderableType]
@@ -35,6 +35,7 @@ def parts_of(report: Any, verbose: bool) -> Parts:
     yield paragraph(f"On {report.platform}{backend}: {in_words(report.counts)}{rest}", style="bold")
     yield from _shortfalls(report, most)
     yield from _rewrites(report, verbose)
+    yield from split.parts_of(report, most)
     yield from _own_passes(report.passes)
     yield from precision(report.precision, report.budget, verbose)
     yield from calibration.parts_of(report.calibration) if report.calibration else ()

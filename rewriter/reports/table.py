@@ -19,7 +19,7 @@ _FOLDERS = re.compile(r"(?<!\S)(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+(?=[^\s/\\]
 _AFTER_COUNT = re.compile(r"(?<=\d) (?=\w+(,|$))")
 _TIE = "\ue000"  # a space at which no line breaks; `printable` leaves none in a text
 _GAP, _BELOW = "  ", " " * 6
-_FIGURES = ("sites", "ms", "added", "removed")  # the columns that align right
+_FIGURES = ("sites", "ms", "MB", "added", "removed")  # the columns that align right
 
 
 def as_text(parts: Iterable[RenderableType]) -> str:

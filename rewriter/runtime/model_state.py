@@ -13,6 +13,8 @@ from rewriter.frontend.call import CompileContext
 from rewriter.frontend.tracer import Tracer
 from rewriter.lossy.switches import Switches
 from rewriter.options import HOST, Options
+from rewriter.parallel.calls import Parallel
+from rewriter.parallel.preview import Preview
 from rewriter.plan.fallback import MOST_CAUSES, Fallback, Kind, Trait
 from rewriter.runtime.counters import Counters
 
@@ -27,6 +29,9 @@ class ModelState:
             has_budget = options.max_error is not None
             hosts = options.originals == HOST and options.is_for_real and not is_lone
             self.switches = Switches(options.precision, has_budget, hosts, options.kernels_on)
+        self.parallel: Parallel | None = None
+        if options.rank_count > 1:
+            self.parallel = Parallel(options.team, self.switches) if options.team else Preview(options.rank_count)
         self.tracers: dict[type, Tracer] = {}
         self.counters = Counters()
         self._warned: defaultdict[Kind, set[object]] = defaultdict(set)  # the causes

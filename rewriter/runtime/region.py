@@ -29,6 +29,7 @@ from rewriter.lossy.host import FetchingWeights
 from rewriter.numerics.bisection import CompileAgain
 from rewriter.numerics.dry_run import dry_run
 from rewriter.options import HOST
+from rewriter.parallel.calls import Turn
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import COMPILED, Plan
 from rewriter.runtime.bypass import Bypass, kind_of
@@ -147,10 +148,13 @@ class Region(StandIn):
             return self.original(*args, **kwargs)
         if bypass.is_racing:
             return self._race(args, kwargs)
-        if not self._may_be_hosted:
-            return self._call(args, kwargs)
-        with FetchingWeights():
-            return self._call(args, kwargs)
+        if (parallel := self.shared.parallel) and self.is_block and self.installed and not _as_written.get():
+            return parallel.block(self.path, self.module, partial(self._fetching, args, kwargs), args, kwargs)
+        return self._fetching(args, kwargs) if self._may_be_hosted else self._call(args, kwargs)
+
+    def _fetching(self, args: tuple[Any, ...], kwargs: dict[str, Any], turn: Turn | None = None) -> Any:
+        with FetchingWeights() if self._may_be_hosted else nullcontext():
+            return self._call(args, kwargs, turn)
 
     def _race(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def original() -> Any:
@@ -167,7 +171,7 @@ class Region(StandIn):
             self.fall_back(Fallback(Kind.NO_GAIN, f"a call took {loss} as written, so such small calls run as written"))
         return result
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], turn: Turn | None = None) -> Any:
         forward = self.original
         if not self.installed or _as_written.get() or is_forced_eager():
             if self.installed and not _as_written.get() and self.state is State.REWRITING:
@@ -177,6 +181,8 @@ class Region(StandIn):
         if self.state is not State.REWRITING and self._is_not_worth_trying(forward, args, kwargs):
             return forward(*args, **kwargs)
         call, why = Call(self, forward, args, kwargs), self._obstacle(args, kwargs)
+        if turn:
+            call.turn, turn.faults = turn, call.context.faults
         for _ in range(_MAX_TRIES):
             if why and why.kind != Kind.BREAK:
                 break
@@ -187,6 +193,8 @@ class Region(StandIn):
             except (CompileAgain, Outgrown, TracedMeanwhile):
                 continue
             else:
+                if turn and turn.why_whole:
+                    call.graphs, call.fallbacks = (), (*call.fallbacks, turn.why_whole)
                 self._record(call, why)
                 if len(call.graphs) == 1 and not why:
                     self._consider_bypass(call)

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from rewriter._torch.modules import is_compiled
+from rewriter._torch.modules import CALL_IMPL, is_compiled
 from rewriter.frontend.glue import Recording
 from rewriter.frontend.split import BLOCK, CALLER, OTHER, split
 from rewriter.lossy.controller import Controller
 from rewriter.options import Options
+from rewriter.parallel.calls import refuse_other_splits
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.model import ModelPlan, Part
 from rewriter.runtime.model_call import ModelCall
@@ -28,16 +29,23 @@ _REPLACED = Fallback(Kind.REPLACED, "its `forward` was replaced or compiled afte
 class Session:
     def __init__(self, model: nn.Module, options: Options, choice: Any = None) -> None:
         """`choice` is a controller's state. With any, even an empty one, the model gets a controller."""
+        if options.rank_count > 1:
+            refuse_other_splits(model)
         parts = split(model, options.regions)
         self.model, self.shared = model, ModelState(options)
         self.callers = {part.path: Recording() for part in parts if part.role == CALLER}
         self.regions = [Region(self.shared, x.path, x.module, x.role == BLOCK) for x in parts if x.role in _REGIONS]
         self.controller = self._new_controller(choice)
-        self._calls = [
-            ModelCall(x.module, self.callers[x.path], None, ()) for x in parts if x.path and x.role == CALLER
-        ]
-        if self.controller or "" in self.callers:
-            self._calls.append(ModelCall(model, self.callers.get(""), self.controller, self.regions))
+        inner = [x for x in parts if x.path and x.role == CALLER]
+        self._calls = [ModelCall(x.module, CALL_IMPL, recording=self.callers[x.path]) for x in inner]
+        recording, parallel = self.callers.get(""), self.shared.parallel
+        if parallel:  # around the model's hooks too, and around any `forward` that an add-on puts in
+            self._calls.append(ModelCall(model, CALL_IMPL, self.regions, parallel=parallel))
+        if self.controller or parallel:
+            jobs = {"recording": recording, "controller": self.controller, "parallel": parallel}
+            self._calls.append(ModelCall(model, "forward", self.regions, **jobs))
+        elif recording:
+            self._calls.append(ModelCall(model, CALL_IMPL, recording=recording))
 
     def _new_controller(self, stored: Any) -> Controller | None:
         shared = self.shared
@@ -50,7 +58,7 @@ class Session:
         state = {
             "model": self.model,
             "regions": self.regions,
-            "overseer": self._calls[-1] if controller else None,
+            "overseer": next((x for x in self._calls if x.method == "forward"), None),
             "precision": controller and controller.state(),
             "hosted": list(switches.hosted.homes.items()) if switches else [],
             "callers": list(self.callers),
@@ -68,12 +76,14 @@ class Session:
         self.controller = self._new_controller(state["precision"])
         self._calls = [state["overseer"]] if state["overseer"] else []
         for call in self._calls:
-            call.attach(None, self.controller, self.regions)
+            call.attach(self.regions, controller=self.controller, parallel=self.shared.parallel)
         if switches := self.shared.switches:
             switches.hosted.homes = dict(state["hosted"])
 
     def plan(self) -> ModelPlan:
         plan = survey(self.model, self.shared.options, self.regions, self.callers)
+        if parallel := self.shared.parallel:
+            plan = replace(plan, ranks=parallel.ranks, gathers=list(parallel.gathers))
         if not (controller := self.controller):
             return plan
         fallbacks, forward = controller.fallbacks, vars(self.model).get("forward")

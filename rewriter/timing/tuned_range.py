@@ -33,14 +33,18 @@ class TunedRange:
     is_due: bool = False  # to be timed against the original
     has_given_way: bool = False
 
+    def is_outgrown_by(self, size: int) -> bool:
+        """Whether such a call is due to be timed."""
+        return not self.limit and self.size is not None and size >= max(_GROWTH * self.size, _LARGE_ACTIVATIONS)
+
     def note(self, size: int, inputs: Sequence[Any]) -> bool:
         """`size` counts the activations that the region was called with. Returns whether the range has changed."""
         if self.size is None:
             self.size = size
-        if self.limit or size < (limit := max(_GROWTH * self.size, _LARGE_ACTIVATIONS)):
+        if not self.is_outgrown_by(size):
             return False
         if self.has_given_way or (self.would_choose_otherwise and self.would_choose_otherwise(inputs)):
-            self.limit = limit
+            self.limit = max(_GROWTH * self.size, _LARGE_ACTIVATIONS)
         else:
             self.size, self.is_due = size, self.may_give_way
         return True

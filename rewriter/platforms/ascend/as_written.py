@@ -27,7 +27,8 @@ def passes() -> list[Pass]:
 
     def restore(unit: Unit) -> None:
         """Puts the model's own code back where every kernel declined and the plain form would launch more."""
-        if originals and not writes(unit.graph):  # or else the code might read its operands too late
+        # Or else the code might read its operands too late, or spell out the sizes of whole tensors.
+        if originals and not writes(unit.graph) and not unit.plan.split:
             for site in unit.plan.matches:
                 if site.kernel == PLAIN and site.declined and site.nodes and not site.inner_kernels:
                     _restore(unit, originals[site.nodes[-1]])

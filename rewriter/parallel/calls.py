@@ -1,0 +1,241 @@
+"""One model's calls on several ranks: what they agree on at the start, at each block and at the end."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from operator import itemgetter
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from rewriter._torch import pytree
+from rewriter._torch.dispatch import outside_tracing
+from rewriter._torch.tensors import version
+from rewriter.errors import RewriteError
+from rewriter.ir.boundary import Layout, Schedule, Step
+from rewriter.lossy.identity import fingerprint
+from rewriter.lossy.switches import Switches
+from rewriter.numerics.bisection import Culprit, Faults, Faulty
+from rewriter.numerics.check import Compiled
+from rewriter.numerics.tolerance import tensors_in
+from rewriter.ops.collectives import part_of, rows_of
+from rewriter.ops.links import Link
+from rewriter.parallel.alike import Samples, checksum, described, first_that_differs, first_that_strays
+from rewriter.parallel.lazy import Lazy, Shard, gather_all, shard_of
+from rewriter.parallel.splitting import runs_whole
+from rewriter.parallel.team import Team
+from rewriter.plan.fallback import Fallback
+from rewriter.plan.graph import ALL_GATHER, Collective, Place, Plan
+from rewriter.timing.race import device_of
+
+_SAME_CALL = "Every rank has to make the same call: give all of them one seed, or broadcast the inputs"
+_BOTH = (
+    "diffusers' context parallelism splits this model's tokens already; "
+    "leave out either `enable_parallelism` or `parallel=`"
+)
+_OUTPUT = "the output"
+
+
+def refuse_other_splits(model: nn.Module) -> None:
+    if getattr(getattr(model, "_parallel_config", None), "context_parallel_config", None) is not None:
+        raise RewriteError(_BOTH)
+
+
+class _Vote(NamedTuple):
+    schedule: Schedule | None  # None if the rank has run the block whole
+    weights: object
+    faults: Faults
+
+
+class _Closing(NamedTuple):
+    samples: Mapping[Any, list[float]]
+    outputs: list[str]
+    measured: Mapping[str, Any]  # for 8 bits
+
+
+class Turn:
+    """One call of one block. Every rank votes once on whether it is split, however many tries it takes."""
+
+    def __init__(self, parallel: "Parallel", path: str, arguments: Any) -> None:
+        self._parallel, self._team, self._path, self._arguments = parallel, parallel.team, path, arguments
+        self._topic, self._has_voted = f"the block {path}".rstrip(), False
+        self.faults: Faults = {}
+        self.why_whole: Fallback | None = None  # if its split graph did not run
+
+    def end(self) -> None:
+        if not self._has_voted:
+            self._team.meet(self._topic, _Vote(None, None, dict(self.faults)))
+
+    def run(self, graph: Compiled, inputs: Sequence[Any], source: str) -> Any:
+        rewrite = graph.rewrite
+        if rewrite and rewrite.run.boundary and rewrite.needs_check and not rewrite.has_run:
+            self._check(graph, inputs)
+        if not (graph.rewrite and (boundary := graph.rewrite.run.boundary)):
+            gather_all(inputs, source)
+            return graph(inputs)
+        schedule = boundary.sizes(inputs)
+        for position, layout in zip(boundary.sharded, schedule.inputs, strict=True):
+            if (shard := shard_of(inputs[position])) and shard.layout != layout:
+                shard.gather(source)
+        gather_all([inputs[i] for i in boundary.kept if type(inputs[i]) is Lazy], source)
+        vote = _Vote(schedule, self._parallel.weights(self._path, graph.plan, inputs), dict(self.faults))
+        while not self._has_voted:
+            if outputs := self._team.together(self._topic, vote, partial(self._count, graph, inputs, vote)):
+                return outputs
+        gather_all(inputs, source)
+        return graph.captured(*inputs)
+
+    def _check(self, graph: Compiled, inputs: Sequence[Any]) -> None:
+        gather_all(inputs)
+        try:
+            graph(inputs)
+        except torch.OutOfMemoryError:
+            graph.plan.unchecked.append("one device has too little memory for the work of all ranks")
+
+    def _count(self, graph: Compiled, inputs: Sequence[Any], own: _Vote, votes: Sequence[_Vote]) -> Any:
+        """Runs the graph if all can. A rank that has yet to leave out what another found at fault compiles again."""
+        other = next((rank for rank, vote in enumerate(votes) if vote.schedule != own.schedule), None)
+        if other is not None:
+            self._has_voted = True
+            self.why_whole = runs_whole(f"rank {other} has not split it alike; see that rank's report")
+        for rank, vote in enumerate(votes):
+            for culprit in (x for x in vote.faults if x not in own.faults):
+                raise Faulty(Culprit(*culprit), f"on rank {rank}, {vote.faults[culprit]}")
+        if self._has_voted or any(vote.faults.keys() != own.faults.keys() for vote in votes):
+            return None
+        if found := first_that_differs([{self._path or "the model": vote.weights} for vote in votes]):
+            raise self._team.ended(f"ranks 0 and {found[1]} hold different weights in {found[0]}")
+        self._has_voted = True
+        assert own.schedule
+        return self._team.run(
+            own.schedule.steps, device_of(inputs), partial(self._on_shards, graph, inputs, own.schedule)
+        )
+
+    def _on_shards(self, graph: Compiled, inputs: Sequence[Any], schedule: Schedule, link: Link) -> Any:
+        def part(x: Tensor, layout: Layout) -> Tensor:
+            shard = shard_of(x)
+            return shard.local.contiguous() if shard else part_of(x, *layout, self._team.size, link.rank)
+
+        boundary, split = graph.rewrite and graph.rewrite.run.boundary, graph.plan.split
+        assert graph.rewrite and boundary and split
+        self._parallel.sample(self._path, self._arguments)
+        own = graph.rewrite.run.on_shards(*boundary.inputs(inputs, part))
+        graph.rewrite.has_run = True
+        sizes = [step.sent(boundary.ranks) for step in schedule.steps]
+        if sizes != [x.bytes for x in split.collectives]:
+            split.collectives = [replace(x, bytes=size) for x, size in zip(split.collectives, sizes, strict=False)]
+        return boundary.outputs(
+            own, schedule, lambda position, *form: self._parallel.lazy(self._path, own[position], *form)
+        )
+
+
+class Parallel:
+    turn = Turn
+
+    def __init__(self, team: Team, switches: Switches | None) -> None:
+        self.team, self.ranks, self._switches = team, team.size, switches
+        self.gathers: list[Collective] = []  # between the blocks, in the latest call
+        self._depth = self._turns = 0
+        self._samples, self._sampled = Samples(), WeakValueDictionary[int, Tensor]()
+        self._weights: dict[str, tuple[object, str]] = {}  # each block's, with what would show a change
+
+    def call(self, module: nn.Module, run: Callable[[], Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Nothing that comes out of here is lazy, and every rank gets the same bits."""
+        with self.team.call():
+            self._depth += 1
+            try:
+                if self._depth == 1:
+                    self._begin(module, args, kwargs)
+                self._end(result := run())
+                return result
+            finally:
+                self._depth -= 1
+
+    def _begin(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        refuse_other_splits(module)
+        self.gathers, self._turns, self._samples = [], 0, Samples()
+        self._sampled.clear()
+        given = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        trains = torch.is_grad_enabled() and any(x.requires_grad for x in (*given, *module.parameters()))
+        gather_all(given)
+        with outside_tracing():  # a call that needs gradients runs as written, so each rank may have its own batch
+            own = {"the need for gradients": trains} if trains else described(type(module).forward, args, kwargs)
+        if found := first_that_differs(self.team.meet(f"the start of {type(module).__name__}", own)):
+            raise self.team.ended(
+                f"ranks 0 and {found[1]} were given different inputs: {found[0]} differs. {_SAME_CALL}"
+            )
+
+    def _end(self, result: Any) -> None:
+        outputs = tensors_in(result) if self._turns else []
+        gather_all(outputs, touched_at="")
+        with outside_tracing():
+            outputs = [] if any(x.requires_grad for x in outputs) else outputs
+            for index, x in enumerate(outputs):
+                self._samples.take((_OUTPUT, index), x)
+            measured = self._switches.new_measurements() if self._switches else {}
+            own = _Closing(self._samples.read(), list(map(checksum, outputs)), measured)
+        self._turns = 0
+        self._sampled.clear()
+        self.team.together("the end of the call", own, partial(self._close, outputs))
+
+    def _close(self, outputs: Sequence[Tensor], each: Sequence[_Closing]) -> None:
+        if found := first_that_strays([x.samples for x in each]):
+            (name, *_), rank = found
+            cause = "as by other weights, other random numbers or a hook on only one of them"
+            raise self.team.ended(f"{name} differs between ranks 0 and {rank}, {cause}")
+        has_sent = self.team.gather_the_rest()
+        if self._switches:
+            self._switches.agree([x.measured for x in each])
+        if any(x.outputs != each[0].outputs for x in each):  # by roundings, which the next call's inputs would show
+            self._level(outputs, self.team.meet("the output", [(x.shape, x.dtype) for x in outputs]))
+            has_sent = True
+        if has_sent:  # a rank that has failed in that must be heard
+            self.team.meet("the last collective")
+
+    def _level(self, outputs: Sequence[Tensor], shapes: Sequence[Any]) -> None:
+        if any(x != shapes[0] for x in shapes):
+            raise self.team.ended(f"the ranks' outputs have different shapes. {_SAME_CALL}")
+        for x, first in [(x, self.team.of_all(x, itemgetter(0))) for x in outputs if x.numel()]:
+            if not torch.equal(x, first):
+                with torch.inference_mode(x.is_inference()):
+                    x.copy_(first)
+
+    def block(self, path: str, module: nn.Module, run: Callable[[Turn | None], Any], args: Any, kwargs: Any) -> Any:
+        """A block that the model's call has not led to is a call of its own."""
+        if self.team.is_busy_elsewhere():
+            return run(None)
+        if not self._depth:
+            return self.call(module, partial(self.block, path, module, run, args, kwargs), args, kwargs)
+        self._turns += 1
+        result = run(turn := self.turn(self, path, (args, kwargs)))
+        turn.end()
+        return result
+
+    def sample(self, path: str, arguments: Any) -> None:
+        """The model's own code may have made other values on each rank, though its inputs were the same."""
+        for index, x in enumerate(pytree.tree_leaves(arguments)):
+            if type(x) is Tensor and id(x) not in self._sampled:
+                self._sampled[id(x)] = x
+                self._samples.take((f"an input of {path or 'the model'}", index, self._turns), x)
+
+    def weights(self, path: str, plan: Plan, inputs: Sequence[Any]) -> str:
+        weights = [x for x in inputs if isinstance(x, nn.Parameter)]
+        state = id(plan), [x.is_inference() or version(x) for x in weights]
+        if self._weights.get(path, (None,))[0] != state:
+            self._weights[path] = state, fingerprint(("", x) for x in weights)
+        return self._weights[path][1]
+
+    def note_gather(self, path: str, notes: list[Collective], shard: Shard, source: str) -> None:
+        layout, whole = shard.layout, "code outside the split blocks reads its result"
+        handed = shard.local.nbytes // shard.local.size(layout.axis) * rows_of(layout.lengths, self.ranks)
+        reason = whole if source else "its result outlives the call"
+        notes.append(Collective(ALL_GATHER, Place(path, source), reason, Step(0, False, handed).sent(self.ranks)))
+
+    def lazy(self, path: str, local: Tensor, layout: Layout, order: Sequence[int]) -> Tensor:
+        shard = self.team.new_shard(local, layout, order)
+        shard.on_touch = partial(self.note_gather, path, self.gathers)
+        shape = [sum(layout.lengths) if axis == layout.axis else size for axis, size in enumerate(local.shape)]
+        like = torch.empty_permuted(shape, order, dtype=local.dtype, device=local.device)
+        return shard.lazy(like)
