@@ -16,6 +16,7 @@ import diffusers
 import torch
 from simulator import CHIP, launches
 from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import rewriter
 
@@ -75,11 +76,19 @@ def with_mindie_alone(model: nn.Module) -> Any:
     return torch.compile(model, backend=MindieSDBackend(), fullgraph=True)
 
 
+def on_two_ranks(model: nn.Module) -> Any:
+    """As the first of a fake group, whose collectives count as one copy each."""
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("cpu:fake,npu:fake", store=FakeStore(), rank=0, world_size=2)
+    return rewriter.optimize(model, strict=True, parallel=True)
+
+
 # rewriter comes before MindIE-SD alone, so that it is the one to import mindiesd, and the format setting is kept.
 WAYS: dict[str, Callable[[nn.Module], Any]] = {
     "eager": lambda model: model,
     "rewriter": partial(rewriter.optimize, strict=True),
     "rewriter without norm_rope_concat": partial(rewriter.optimize, strict=True, disable=["norm_rope_concat"]),
+    "rewriter on two ranks": on_two_ranks,
     "MindIE-SD alone": with_mindie_alone,
 }
 
@@ -101,12 +110,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; by default all")
     parser.add_argument("--names", action="store_true", help="list a block's launches too")
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     args = parser.parse_args()
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"unknown case {unknown.pop()!r}")
     warnings.filterwarnings("ignore", module="mindiesd|torch_npu|torch._inductor")
     for name in args.cases or CASES:
-        for way in WAYS:
+        for way in args.ways:
             shallow, deep = (launches_in_a_step(CASES[name], way, depth) for depth in DEPTHS)
             block = deep.total() - shallow.total()
             print(

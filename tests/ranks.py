@@ -5,10 +5,12 @@ import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from rewriter.ops.links import on_each_rank
 from rewriter.parallel.preview import Echo
@@ -45,3 +47,13 @@ def imagined(count):
 
 def emulated(model, *args, **kwargs):
     return on_each_rank(lambda: model(*args, **kwargs))[0]
+
+
+@contextmanager
+def fake_group(count):
+    """This process is the first of the ranks, and nothing is sent."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()

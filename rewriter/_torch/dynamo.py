@@ -14,7 +14,7 @@ import torch._dynamo
 import torch._inductor.config
 import torch.compiler.config
 import torch.fx.experimental._config as shape_config
-from torch._dynamo import pgo
+from torch._dynamo import pgo, trace_rules
 from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import Unsupported, UserError
 from torch._dynamo.guards import GuardBuilder
@@ -24,7 +24,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils.weak import WeakIdRef
 
-from rewriter._torch.frames import name_of
+from rewriter._torch.frames import compile_lock, name_of
 from rewriter._torch.modules import written_class
 
 GRAPH_BREAKS = (Unsupported, UserError)
@@ -75,6 +75,27 @@ def _all_have_changed(code: CodeType) -> Iterator[None]:
         yield
     finally:
         record.automatic_dynamic = earlier
+
+
+def opaque_function_behind(error: BaseException) -> int | None:
+    """The `id` of a function under `allow_in_graph` that has failed on fake tensors, if that is the error."""
+    found = re.search(r"call_function <function \S+ at (0x[0-9a-fA-F]+)>", str(error))
+    return int(found[1], 16) if found and int(found[1], 16) in trace_rules._allowed_callable_ids else None
+
+
+@contextmanager
+def tracing_into(functions: Collection[int]) -> Iterator[None]:
+    """For one trace, as if these had never been given to `allow_in_graph`."""
+    with compile_lock if functions else nullcontext():
+        allowed: Any = trace_rules._allowed_callable_ids
+        taken = [x for x in functions if x in allowed]
+        for function in taken:
+            allowed.remove(function)
+        try:
+            yield
+        finally:
+            for function in taken:
+                allowed.add(function)
 
 
 def source_of_float(read: Any) -> str:

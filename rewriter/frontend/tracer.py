@@ -18,7 +18,14 @@ from torch.profiler import record_function
 
 from rewriter._torch import context_variables, pytree
 from rewriter._torch.dispatch import has_function_mode, is_profiling, keeps_its_class
-from rewriter._torch.dynamo import capture_settings, ignore_bases, ignore_unread_items, leaving_no_weak_references
+from rewriter._torch.dynamo import (
+    capture_settings,
+    ignore_bases,
+    ignore_unread_items,
+    leaving_no_weak_references,
+    opaque_function_behind,
+    tracing_into,
+)
 from rewriter._torch.frames import CompiledFunction, Frame, Trace, drop
 from rewriter._torch.limits import Limit, count_steps
 from rewriter._torch.thresholds import ignore_thresholds
@@ -90,6 +97,7 @@ class Tracer:
         self._counts: defaultdict[str, _Count] = defaultdict(_Count)  # by path
         self._strengths = Strengths()
         self._variables: context_variables.ContextVariables = {}
+        self._traced_into: set[int] = set()
         self._never_open: set[str] = set()
         self._lock, self._turns = threading.RLock(), 0
         self._dropped = FIRST_CALL  # why there are no traces
@@ -219,7 +227,8 @@ class Tracer:
         changed, call.tracing.more_integers = set(attempt.integers), opened - set(attempt.integers)
         while True:
             try:
-                with capture_settings(frame.code, attempt.symbolic_sizes, attempt.floats, attempt.integers):
+                settings = capture_settings(frame.code, attempt.symbolic_sizes, attempt.floats, attempt.integers)
+                with settings, tracing_into(self._traced_into):
                     trace = frame.trace(None if call.in_pieces else partial(self._prepare, attempt))
             except Exception as error:
                 raise_interrupt(error)
@@ -250,6 +259,8 @@ class Tracer:
             return False
         elif not call.in_pieces and (met := context_variables.behind(error)).keys() - self._variables.keys():
             self._variables |= met
+        elif (function := opaque_function_behind(error)) and function not in self._traced_into:
+            self._traced_into.add(function)  # where it needs real values, the graph then breaks
         elif attempt.floats or attempt.integers:
             log.info("%s: numbers that change cannot be left open: %s", call.title, summary(error))
             attempt.floats, attempt.integers = attempt.floats and bool(attempt.integers), []

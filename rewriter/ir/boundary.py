@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from rewriter._torch import pytree
 from rewriter._torch.tensors import Sizes, symbolically
 from rewriter.ir.edit import erase_unused
 from rewriter.ir.nodes import arguments, is_tensor, source_of, value
@@ -82,6 +83,10 @@ class Boundary:
         return self.outputs(each[0], self.sizes(captured), whole)
 
 
+def results_of(module: GraphModule) -> list[Any]:
+    return pytree.tree_leaves(module.graph.output_node().args)
+
+
 def last_gathers(module: GraphModule) -> list[Node]:
     output = module.graph.output_node()
     return [x for x in output.all_input_nodes if x.target == GATHER and list(x.users) == [output]]
@@ -104,7 +109,7 @@ def split_boundary(module: GraphModule) -> Boundary | None:
     graph, shards, gathers, steps = module.graph, first_shards(module), last_gathers(module), steps_of(module)
     if not (marked := [x for x in graph.nodes if x.target == SHARD or is_collective(x)]):
         return None
-    inputs, outputs = graph.find_nodes(op="placeholder"), list(graph.output_node().args[0])
+    inputs, outputs = graph.find_nodes(op="placeholder"), results_of(module)
     schedule = Schedule(tuple(map(_layout, shards)), tuple(steps.values()), tuple(map(_layout, gathers)))
     results = [([i for i, x in enumerate(outputs) if x is node], list(arguments(node)["order"])) for node in gathers]
     ranks, sharded = arguments(marked[0])["ranks"], [inputs.index(source_of(node)) for node in shards]

@@ -105,6 +105,20 @@ def _follow_aliases(new: Node, stale: set[int]) -> None:
             node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
 
 
+def infer(node: Node) -> None:
+    """Gives it the fake value for its operands. If those have other strides now, a `view` may have to copy."""
+    assert callable(node.target)
+    args, kwargs = value((node.args, node.kwargs))
+    with symbolically(*pytree.tree_leaves((args, kwargs))):
+        try:
+            node.meta["val"] = node.target(*args, **kwargs)
+        except (RuntimeError, ValueError):
+            if node.target != aten.view.default:
+                raise
+            node.target = aten.reshape.default
+            node.meta["val"] = aten.reshape.default(*args, **kwargs)
+
+
 @contextmanager
 def marking(node: Node, marks: Mapping[str, Any]) -> Iterator[None]:
     """What takes the place of `node` in here has these in its `meta`."""

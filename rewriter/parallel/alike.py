@@ -46,7 +46,9 @@ def _parts(x: Any, depth: int = 6) -> Iterator[object]:
     elif isinstance(x, _PLAIN):
         yield x
     elif depth and (isinstance(x, list | tuple | Mapping) or is_dataclass(x)):
-        items = dict(enumerate(x)) if isinstance(x, list | tuple) else x if isinstance(x, Mapping) else _fields(x)
+        items: Mapping[Any, Any] = (
+            dict(enumerate(x)) if isinstance(x, list | tuple) else x if isinstance(x, Mapping) else _fields(x)
+        )
         for key in sorted(items, key=str):
             yield from (*_parts(key, 0), *_parts(items[key], depth - 1))
     else:

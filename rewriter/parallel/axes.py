@@ -40,6 +40,13 @@ def like(node: Node) -> Tensor:
     return pytree.tree_leaves(value(node))[0]
 
 
+def order_of(x: Tensor) -> list[int]:
+    """Of its axes in memory. One that is expanded, or has one index, stays where it is."""
+    axes = [axis for axis in range(x.dim()) if size_hint(x.size(axis)) > 1 and size_hint(x.stride(axis))]
+    moved = iter(sorted(axes, key=lambda axis: -size_hint(x.stride(axis))))
+    return [next(moved) if axis in axes else axis for axis in range(x.dim())]
+
+
 def can_be_split(node: Node, axis: int) -> bool:
     values = pytree.tree_leaves(value(node))
     if not values or not all(isinstance(x, Tensor) and x.layout == torch.strided and x.dim() > axis for x in values):
@@ -81,7 +88,7 @@ def windows(node: Node, axis: int) -> list[Window]:
     if call.target.namespace != "aten" or not isinstance(given.get("dim"), int) or _dims(call, like(node)) != [axis]:
         return []
     if is_an_item and name in _PARTS and not any(map(is_tensor, pytree.tree_leaves(call.args[1:]))):
-        offset = sum(x.size(axis) for x in value(call)[: node.args[1] % len(value(call))])
+        offset = sum(x.size(axis) for x in value(call)[: value(node.args[1])])
         return [Window(given["self"], node, offset)] if _are_in_a_row(call, axis) else []
     if name in ("cat", "concat") and _have_rank(given["tensors"], like(node).dim()):
         sizes = [x.size(axis) for x in value(given["tensors"])]

@@ -134,7 +134,8 @@ class Turn:
 class Parallel:
     turn = Turn
 
-    def __init__(self, team: Team, switches: Switches | None) -> None:
+    def __init__(self, team: Team, switches: Switches | None, on_no_split: Callable[[], None]) -> None:
+        self._on_no_split, self._has_split = on_no_split, False
         self.team, self.ranks, self._switches = team, team.size, switches
         self.gathers: list[Collective] = []  # between the blocks, in the latest call
         self._depth = self._turns = 0
@@ -176,9 +177,11 @@ class Parallel:
                 self._samples.take((_OUTPUT, index), x)
             measured = self._switches.new_measurements() if self._switches else {}
             own = _Closing(self._samples.read(), list(map(checksum, outputs)), measured)
-        self._turns = 0
+        has_run_whole, self._turns = self._turns and outputs and not self._has_split, 0
         self._sampled.clear()
         self.team.together("the end of the call", own, partial(self._close, outputs))
+        if has_run_whole:
+            self._on_no_split()
 
     def _close(self, outputs: Sequence[Tensor], each: Sequence[_Closing]) -> None:
         if found := first_that_strays([x.samples for x in each]):
@@ -215,6 +218,7 @@ class Parallel:
 
     def sample(self, path: str, arguments: Any) -> None:
         """The model's own code may have made other values on each rank, though its inputs were the same."""
+        self._has_split = True
         for index, x in enumerate(pytree.tree_leaves(arguments)):
             if type(x) is Tensor and id(x) not in self._sampled:
                 self._sampled[id(x)] = x
@@ -237,5 +241,5 @@ class Parallel:
         shard = self.team.new_shard(local, layout, order)
         shard.on_touch = partial(self.note_gather, path, self.gathers)
         shape = [sum(layout.lengths) if axis == layout.axis else size for axis, size in enumerate(local.shape)]
-        like = torch.empty_permuted(shape, order, dtype=local.dtype, device=local.device)
+        like = torch.empty_permuted(shape, list(order), dtype=local.dtype, device=local.device)
         return shard.lazy(like)

@@ -36,6 +36,7 @@ class Lazy(Tensor):
     """It has the whole's sizes and strides, and no memory."""
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is Tensor.to and type(args[0]) is Lazy and _changes_nothing(*args, **kwargs):
@@ -46,6 +47,7 @@ class Lazy(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
+    @torch.compiler.disable
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """For native code, and for callers that have turned the above off."""
         if not gather_all((args, kwargs), touched_at=_callers_line()):

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from rewriter.ir.boundary import Layout
 from rewriter.numerics.check import Compiled
+from rewriter.parallel.axes import order_of
 from rewriter.parallel.calls import Parallel, Turn
 from rewriter.parallel.channel import Channel
 from rewriter.parallel.lazy import gather_all
-from rewriter.parallel.splitting import order_of
 from rewriter.parallel.team import Team
 
 
@@ -48,4 +48,4 @@ class Preview(Parallel):
     turn = _Turn
 
     def __init__(self, ranks: int) -> None:
-        super().__init__(_Alone(Echo(ranks)), None)
+        super().__init__(_Alone(Echo(ranks)), None, lambda: None)

@@ -12,20 +12,21 @@ from torch.fx import Node, map_arg
 
 from rewriter import ops
 from rewriter._torch import OpOverload, pytree
-from rewriter._torch.tensors import evaluate, formula, is_ordinary, size_hint, size_symbols, symbolically
+from rewriter._torch.tensors import evaluate, formula, is_ordinary, size_hint, size_symbols
 from rewriter.errors import summary
 from rewriter.interrupts import raise_interrupt
 from rewriter.ir.aliasing import is_opaque, is_pure, storages
-from rewriter.ir.boundary import first_shards, last_gathers, steps_of
-from rewriter.ir.edit import IN_AUTOCAST, copy_of, emit, erase_unused
+from rewriter.ir.boundary import first_shards, last_gathers, results_of, steps_of
+from rewriter.ir.edit import IN_AUTOCAST, copy_of, emit, erase_unused, infer
 from rewriter.ir.effects import effects_of
 from rewriter.ir.nodes import arguments, aten, is_tensor, operator_name, same_shape, same_size, source_of, value
 from rewriter.ir.passes import Pass, Stage
 from rewriter.ir.refusal import Refusal, require
 from rewriter.ir.unit import Unit
 from rewriter.ops.collectives import GATHER, SHARD, TO_HEADS, TO_TOKENS, rows_of
-from rewriter.parallel.axes import kind_read, like, operands, query_axis, sources
+from rewriter.parallel.axes import kind_read, like, operands, order_of, query_axis, sources
 from rewriter.parallel.placement import Cuts, Placement, lengths_of, within
+from rewriter.parallel.written_slices import join_written_slices
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import ALL_GATHER, ALL_TO_ALL, Collective, Mixer, Split
 
@@ -33,6 +34,7 @@ NAME = "split_tokens"
 _PLACE = ("stack_trace", "nn_module_stack")
 _QKV = ("query", "key", "value")
 _FOR_ATTENTION = "attention exchanges tokens for heads"
+_NO_ATTENTION = Fallback(Kind.NO_TOKENS, "every rank runs all of it, because no attention shows where its tokens are")
 _KEYS = "attention needs all keys and values"
 
 
@@ -48,9 +50,13 @@ def runs_whole(reason: str) -> Fallback:
 def _split(ranks: int, unit: Unit) -> None:
     if not unit.is_block:
         return
+    if not (unit.is_a_piece or unit.graph.find_nodes(op="call_function", target=ops.attention.target)):
+        unit.plan.fallbacks.append(_NO_ATTENTION)
+        return
     untouched = copy_of(unit.module)
     try:
         _require_splittable(unit)
+        join_written_slices(unit.graph)
         unit.plan.split = _Splitter(unit, ranks).run()
     except Exception as error:
         raise_interrupt(error)
@@ -64,7 +70,6 @@ def _require_splittable(unit: Unit) -> None:
     graph, effects = unit.graph, effects_of(unit.module)
     require(not unit.is_a_piece, "a graph break cuts it")
     require(not effects.unrepeatable, effects.unrepeatable)
-    require(graph.find_nodes(op="call_function", target=ops.attention.target), "no attention shows where they are")
     require(not effects.may_draw, "it may draw random numbers")
     require(not effects.written, "it writes to one of its inputs")
     for node in graph.nodes:
@@ -101,7 +106,7 @@ class _Splitter:
             with self._graph.inserting_before(node):
                 self._visit(node)
         erase_unused(self._graph.nodes)
-        module, outputs = unit.module, list(self._graph.output_node().args[0])
+        module, outputs = unit.module, results_of(unit.module)
         shards, gathers = first_shards(module), last_gathers(module)
         require(not storages(list(map(source_of, gathers))) & storages(shards), "it returns a view of an input")
         collectives = []
@@ -111,7 +116,10 @@ class _Splitter:
             collectives.append(Collective(op, unit.place(node), self._reasons[node], sent))
         inputs = [i for i, x in enumerate(self._graph.find_nodes(op="placeholder")) if set(x.users) <= set(shards)]
         return Split(
-            collectives, mixers, inputs, {i: arguments(x)["axis"] for i, x in enumerate(outputs) if x in gathers}
+            collectives,
+            mixers,
+            inputs,
+            {i: arguments(gather)["axis"] for gather in gathers for i, x in enumerate(outputs) if x is gather},
         )
 
     def _require_results_apart(self) -> None:
@@ -196,7 +204,7 @@ class _Splitter:
             rest = given["heads_first"], self._lengths(cuts)
             mask = given["mask"] and self._whole(given["mask"], node)
             _update(node, {"mask": mask} | {x: exchange(TO_HEADS, self._locals[given[x]], *rest) for x in _QKV})
-            _infer(node)
+            infer(node)
             with self._graph.inserting_before(node.next):
                 self._settle(node, exchange(TO_TOKENS, node, *rest))
             return
@@ -221,7 +229,7 @@ class _Splitter:
 
     def _settle(self, node: Node, local: Node) -> None:
         if local is node:
-            _infer(node)
+            infer(node)
         axis, rows = self._placement.axes[node], rows_of(lengths_of(self._placement.cuts(node)), self._ranks)
         for old, new in zip(*map(pytree.tree_leaves, (self._fakes[node], value(local))), strict=True):
             is_right = old.dtype == new.dtype and same_shape(
@@ -264,7 +272,7 @@ class _Splitter:
     def _call(self, like: Node, target: Any, *args: Any) -> Node:
         node = self._graph.call_function(target, args)
         node.meta.update({key: like.meta[key] for key in _PLACE if key in like.meta})
-        _infer(node)
+        infer(node)
         return node
 
     def _length(self, node: Node, axis: int) -> Any:
@@ -300,26 +308,5 @@ def _update(node: Node, changes: dict[str, Any]) -> None:
     node.args, node.kwargs = tuple(list(given.values())[: len(node.args)]), {x: given[x] for x in node.kwargs}
 
 
-def _infer(node: Node) -> None:
-    """A shard is dense, and so may lack a stride that a view of the whole has relied on."""
-    assert callable(node.target)
-    args, kwargs = value((node.args, node.kwargs))
-    with symbolically(*pytree.tree_leaves((args, kwargs))):
-        try:
-            node.meta["val"] = node.target(*args, **kwargs)
-        except (RuntimeError, ValueError):
-            if node.target != aten.view.default:
-                raise
-            node.target = aten.reshape.default
-            node.meta["val"] = aten.reshape.default(*args, **kwargs)
-
-
 def _positions(device: torch.device, queries: int, keys: int) -> Sequence[Tensor]:
     return torch.arange(queries, device=device)[:, None], torch.arange(keys, device=device)
-
-
-def order_of(x: Tensor) -> list[int]:
-    """Of its axes in memory. One that is expanded, or has one index, stays where it is."""
-    axes = [axis for axis in range(x.dim()) if size_hint(x.size(axis)) > 1 and size_hint(x.stride(axis))]
-    moved = iter(sorted(axes, key=lambda axis: -size_hint(x.stride(axis))))
-    return [next(moved) if axis in axes else axis for axis in range(x.dim())]

@@ -75,6 +75,7 @@ class Kind(str, Enum):
 
     # It costs time, and changes no result.
     SLOWER = "slower", Trait.LASTING
+    NO_TOKENS = "no tokens", Trait.LASTING | Trait.QUIET
     NO_GAIN = "no gain", Trait.LASTING | Trait.QUIET
     TUNING = "tuning", Trait.LOSS
     REPLAY = "replay", Trait.LOSS

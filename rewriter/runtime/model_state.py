@@ -3,6 +3,7 @@
 import warnings
 import weakref
 from collections import defaultdict
+from functools import partial
 
 from torch import nn
 
@@ -24,17 +25,19 @@ class ModelState:
         self.options = options
         self.is_lone = is_lone  # it is that of a block which was copied without its model
         self.cache = Cache(options)
+        self._warned: defaultdict[Kind, set[object]] = defaultdict(set)  # the causes
         self.switches = None
         if options.precision:
             has_budget = options.max_error is not None
             hosts = options.originals == HOST and options.is_for_real and not is_lone
             self.switches = Switches(options.precision, has_budget, hosts, options.kernels_on)
         self.parallel: Parallel | None = None
-        if options.rank_count > 1:
-            self.parallel = Parallel(options.team, self.switches) if options.team else Preview(options.rank_count)
+        if options.team:
+            self.parallel = Parallel(options.team, self.switches, partial(_warn_of_no_split, self.cache, self._warned))
+        elif options.rank_count > 1:
+            self.parallel = Preview(options.rank_count)
         self.tracers: dict[type, Tracer] = {}
         self.counters = Counters()
-        self._warned: defaultdict[Kind, set[object]] = defaultdict(set)  # the causes
         # Dynamo keeps what it has compiled, and the weights that it was compiled with, until it is told to forget.
         weakref.finalize(self, _close, self.tracers).atexit = False
 
@@ -57,6 +60,13 @@ class ModelState:
         if fallback.cause not in (warned := self._warned[kind]) and len(warned) < MOST_CAUSES:
             warned.add(fallback.cause)
             warnings.warn(f"rewriter: {_in_words(where, fallback)} See rewriter.report(model).", RewriteWarning, 3)
+
+
+def _warn_of_no_split(cache: Cache, warned: defaultdict[Kind, set[object]]) -> None:
+    """A block without attention is worth no warning, unless that leaves nothing to split."""
+    if not (any(warned.values()) or any(x.graph.plan.split for x in cache.artifacts())):
+        warned[Kind.WHOLE].add(None)
+        warnings.warn("rewriter: no block's tokens are split. See rewriter.report(model).", RewriteWarning, 2)
 
 
 def _in_words(where: str, fallback: Fallback) -> str:

@@ -78,6 +78,12 @@ def written_between_reads(block, x):
     return before + y * x
 
 
+def written_in_a_stream(block, x):
+    y = block.q(x).transpose(1, 2)
+    y[:, :, 3:] = y[:, :, 3:].sin()
+    return y.transpose(1, 2)
+
+
 MIXING = {
     "conv1d": lambda block, x: block.conv(x.transpose(1, 2)).transpose(1, 2),
     "mean": lambda block, x: x - x.mean(1, keepdim=True),
@@ -95,8 +101,8 @@ APART = {
     "channels": lambda block, x: x.cumsum(-1).softmax(2) + x.mean(-1, keepdim=True) + x.flip(0),
     "halves": lambda block, x: torch.cat(x.chunk(2, -1)[::-1], -1),
     "streams": lambda block, x: torch.cat([x[:, :3] * 2, x[:, 3:].sin()], 1),
-    "swapped streams": lambda block, x: torch.cat(x.split([4, x.size(1) - 4], 1)[::-1], 1)[:, :, :] * 0 + x,
     "tokens first": lambda block, x: block.q(x.transpose(0, 1).contiguous()).view(-1, 2, WIDTH).transpose(0, 1),
+    "written stream": written_in_a_stream,
     "lookup": lambda block, x: x * block.q.weight[(x[..., 0] > 0).long()],
 }
 
@@ -124,8 +130,9 @@ def test_what_leaves_tokens_apart_costs_no_gather(name):
         lambda block, x: block.q(x.flatten(0, 1)).view(x.shape),
         lambda block, x: x * (x @ x.mT).diagonal(0, 1, 2)[..., None] / 99,
         written_between_reads,
+        lambda block, x: x * torch.cat(x.split([4, x.size(1) - 4], 1)[::-1], 1),
     ],
-    ids=["shift", "rotation", "with the batch", "two axes", "write"],
+    ids=["shift", "rotation", "with the batch", "two axes", "write", "swapped streams"],
 )
 def test_hard_cases_are_right(mix):
     assert len(split(Model(depth=2, heads=3, mix=mix), (tokens(),), (tokens(17),)).split) == 2
@@ -158,7 +165,7 @@ def test_a_block_that_runs_whole_says_why(block, reason):
     with pytest.warns(rewriter.RewriteWarning):
         report = split(Model(block, depth=2), (tokens(),))
     assert report.split == []
-    assert [x.module for x in report.fallbacks if x.kind == "whole" and reason in x.reason] == ["blocks.0", "blocks.1"]
+    assert [x.module for x in report.fallbacks if reason in x.reason] == ["blocks.0", "blocks.1"]
 
 
 def test_a_wrong_split_fails_the_check_against_the_original():

@@ -11,7 +11,7 @@ import qwen
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "variant"), [("context", "edit"), ("tensor", "base")])
+@pytest.mark.parametrize(("kind", "variant"), [("context", "edit"), ("anything", "base"), ("tensor", "base")])
 def test_two_ranks_equal_one_process(tmp_path, kind, variant):
     environment = {
         **os.environ,
@@ -34,9 +34,12 @@ def test_two_ranks_equal_one_process(tmp_path, kind, variant):
     assert max(first["error"], second["error"]) < 1e-5
     if kind == "context":
         assert (first["counts"], first["fallbacks"]) == (qwen.counts(), [])
+    elif kind == "anything":  # which reads sizes from the other ranks, and so breaks the graph around attention
+        assert (first["counts"], first["as_written"]) == (qwen.counts(), [])
     else:
         assert [note["module"] for note in first["fallbacks"] if "DTensors" in note["reason"]] == [
             "transformer_blocks.0",
             "transformer_blocks.1",
         ]
-    assert first["matches"] == second["matches"]
+    assert first["counts"] == second["counts"]
+    assert kind == "anything" or first["matches"] == second["matches"]  # its ranks have other sizes, and so other times

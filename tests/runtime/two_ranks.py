@@ -6,6 +6,7 @@ import warnings
 from unittest import mock
 
 import diffusers
+import pytest
 import qwen
 import torch
 import torch.distributed as dist
@@ -18,13 +19,18 @@ import rewriter
 rank, store, kind, variant = int(sys.argv[1]), *sys.argv[2:]
 dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
 model = qwen.tiny(variant, heads=4, head_size=32)
-inputs = qwen.inputs(variant, grid=(8, 8), text=10, valid=[3, 10])
+inputs = qwen.inputs(
+    variant, grid=(8, 8), text=9 if kind == "anything" else 10, valid=None if kind == "anything" else [3, 10]
+)
 one_device = mock.patch("torch.accelerator.device_count", return_value=1)  # diffusers divides by it
 with torch.no_grad(), warnings.catch_warnings(), one_device:
     warnings.simplefilter("ignore", rewriter.RewriteWarning)
     expected = model(**inputs)[0]
-    if kind == "context":
-        model.enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=2))
+    if kind != "tensor":
+        config = diffusers.ContextParallelConfig(ulysses_degree=2, ulysses_anything=kind == "anything")
+        model.enable_parallelism(config=config)
+        with pytest.raises(rewriter.RewriteError, match="splits this model's tokens already"):
+            rewriter.optimize(model, parallel=True)
     else:
         # diffusers refuses tensor parallelism on CPUs, so its plan goes to torch directly.
         styles = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
