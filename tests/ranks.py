@@ -50,9 +50,9 @@ def emulated(model, *args, **kwargs):
 
 
 @contextmanager
-def fake_group(count):
+def fake_group(count, backend="fake"):
     """This process is the first of the ranks, and nothing is sent."""
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
+    dist.init_process_group(backend, store=FakeStore(), rank=0, world_size=count)
     try:
         yield
     finally:

@@ -18,6 +18,7 @@ from rewriter.ir.nodes import dtype_name, is_tensor, value
 from rewriter.ir.passes import Pass, Stage
 from rewriter.ir.prologue import HOIST
 from rewriter.ir.unit import Unit
+from rewriter.ops.collectives import SHARD
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.platforms.ascend import (
     activations,
@@ -137,7 +138,7 @@ def _note_unsupported_dtypes(unit: Unit) -> None:
     took_another_branch = all(value(x).device.type != "npu" for x in inputs) and _asks_for_a_device_type()
     left: dict[str, None] = {}
     for node in unit.graph.nodes:
-        if node.op == "call_function" and is_tensor(node) and not node.meta.get(HOIST):
+        if node.op == "call_function" and is_tensor(node) and not node.meta.get(HOIST) and node.target != SHARD:
             dtype, is_a_python_float = value(node).dtype, value(node).is_cpu and not value(node).dim()
             if dtype.is_complex or (dtype == torch.float64 and not is_a_python_float and not took_another_branch):
                 left[f"{dtype_name(dtype)} at {unit.place(node).source}"] = None

@@ -8,6 +8,7 @@ import qwen
 import torch
 import torch.nn.functional as F
 from helpers import Function, Spy, assert_matches, assert_within_policy, error, in_fp32, rewrite
+from ranks import fake_group
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import rewriter
@@ -16,6 +17,7 @@ from rewriter._torch.operators import gpu_sdpa
 from rewriter.api import preview
 from rewriter.compiler.manager import PassManager
 from rewriter.compiler.tuner import Ranking
+from rewriter.ir.boundary import steps_of
 from rewriter.ir.edit import trace
 from rewriter.ir.passes import run_passes
 from rewriter.ir.unit import Unit
@@ -52,7 +54,7 @@ def lowered(function, *specs, **options):
     """The sites and the lowered graph, for fake CUDA tensors of these shapes and dtypes."""
     with FakeTensorMode():
         fakes = [torch.empty(shape, dtype=dtype, device="cuda") for shape, dtype in specs]
-    unit = Unit(trace(function, fakes), Plan(), {}, "")
+    unit = Unit(trace(function, fakes), Plan(), {}, "", is_block=True)
     run_passes(unit, PassManager(Options("cuda", **options), find_platform("cuda")).passes(RANKING.rank))
     return unit.plan.sites, unit.graph
 
@@ -331,3 +333,15 @@ def test_a_recording_that_fails_or_loses_is_dropped_and_reported(monkeypatch, fa
         1,
         ["replay" if fault == "failure" else "slower replay"],
     )
+
+
+def test_on_eight_ranks_attention_is_tuned_for_all_tokens_of_its_heads(timings):
+    def block(x, weight):
+        q, k, v = (F.linear(x, weight + i).unflatten(-1, (24, 128)).transpose(1, 2) for i in range(3))
+        return [x + ops.attention(q, k, v, None, None, False, True).transpose(1, 2).flatten(2)]
+
+    with fake_group(8):
+        sites, graph = lowered(block, ((1, 4101, 3072), torch.bfloat16), ((3072, 3072), torch.bfloat16), parallel=True)
+    assert [site.op for site in sites] == ["attention"]
+    assert timings.kinds[0].count("[1, 3, 4101, 128]") == 3
+    assert [step.sent(8) for step in steps_of(graph.owning_module).values()] == [513 * 3072 * 2 * 7 // 8] * 4
