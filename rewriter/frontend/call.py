@@ -22,7 +22,7 @@ from rewriter.lossy.switches import Switches
 from rewriter.numerics.bisection import Culprit
 from rewriter.numerics.check import Compiled
 from rewriter.options import Options
-from rewriter.parallel.calls import Turn
+from rewriter.parallel.turn import Turn
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import Compile, Plan
 

@@ -8,10 +8,11 @@ from torch import Tensor
 from rewriter.ir.boundary import Layout
 from rewriter.numerics.check import Compiled
 from rewriter.parallel.axes import order_of
-from rewriter.parallel.calls import Parallel, Turn
+from rewriter.parallel.calls import Parallel
 from rewriter.parallel.channel import Channel
 from rewriter.parallel.lazy import gather_all
 from rewriter.parallel.team import Team
+from rewriter.parallel.turn import Turn
 
 
 class Echo(Channel):

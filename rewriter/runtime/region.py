@@ -29,7 +29,7 @@ from rewriter.lossy.host import FetchingWeights
 from rewriter.numerics.bisection import CompileAgain
 from rewriter.numerics.dry_run import dry_run
 from rewriter.options import HOST
-from rewriter.parallel.calls import Turn
+from rewriter.parallel.turn import Turn
 from rewriter.plan.fallback import Fallback, Kind
 from rewriter.plan.graph import COMPILED, Plan
 from rewriter.runtime.bypass import Bypass, kind_of
