@@ -102,9 +102,11 @@ def inner_tensor_paths(x: Any) -> list[str]:
     return [".".join([name, *rest.split()]) for name in names for rest in inner_tensor_paths(getattr(x, name)) or [""]]
 
 
-def wrapper_like(kind: Any, x: torch.Tensor) -> torch.Tensor:
-    """A tensor of a class with a `__torch_dispatch__`, which has no memory."""
-    return torch.Tensor._make_wrapper_subclass(kind, x.shape, x.stride(), dtype=x.dtype, device=x.device)
+def wrapper_like(kind: Any, x: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A tensor of a class with a `__torch_dispatch__`. Native code that asks for its memory gets an error."""
+    wrapper = torch.Tensor._make_wrapper_subclass(kind, x.shape, x.stride(), dtype=x.dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(wrapper)
+    return wrapper
 
 
 def become(a: torch.Tensor, b: torch.Tensor) -> None:

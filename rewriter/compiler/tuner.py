@@ -111,8 +111,10 @@ class Autotuner:
         """Ranks that tune together all go by the first one's times."""
         with Loopback().in_use():
             own = self._tune(inputs)
-        team = self.manager.options.team
-        return ((team and team.offer("the choice of kernels", own)) or [own])[0]
+        if not (team := self.manager.options.team):
+            return own
+        graph = digest([str(node.target) for node in calls_in(self.graph.module)])
+        return (team.offer(f"the choice of kernels for {graph}", own) or [own])[0]
 
     def _tune(self, inputs: Sequence[Any]) -> Ranking:
         """One process measures. Others on the machine wait for it, and read its times."""

@@ -13,6 +13,7 @@ from rewriter.frontend.to_aten import Inputs
 from rewriter.numerics.bisection import CompileAgain, Faulty, left_out
 from rewriter.numerics.check import Compiled
 from rewriter.ops.links import current_link
+from rewriter.parallel.hollow import lazy_again
 from rewriter.parallel.lazy import gather_all
 from rewriter.parallel.team import current_team
 from rewriter.plan.fallback import Fallback, Kind
@@ -29,8 +30,8 @@ def runner(artifact: Artifact, inputs: Inputs, traced: Call, has_overrides: bool
 
     def run(*captured: Any) -> Any:
         call, given = current_call.get(None), inputs.of(captured)
-        if team := current_team.get():
-            team.set_hollow(False)
+        if current_team.get():
+            given = lazy_again(tuple(given))
             if not (call and call.turn and graph.plan.split):
                 gather_all(given, source)
         if (
@@ -69,7 +70,7 @@ def _recorded(run: Callable[..., Any], piece: Piece, *captured: Any) -> Any:
         return run(*captured)
     with unrecorded():
         result = run(*captured)
-        call.recording.note_piece(piece, captured, result)
+        call.recording.note_piece(piece, lazy_again(captured), result)
     return result
 
 

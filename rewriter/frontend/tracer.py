@@ -39,6 +39,7 @@ from rewriter.frontend.progress import log
 from rewriter.frontend.varying import Strengths, Varying, float_name, function_of
 from rewriter.interrupts import passing_interrupts, raise_interrupt
 from rewriter.numerics.liveness import DeviceLost, require_live_devices
+from rewriter.parallel.hollow import with_hollow_tensors
 from rewriter.parallel.lazy import gather_all
 from rewriter.parallel.team import current_team
 from rewriter.plan.fallback import Fallback
@@ -51,7 +52,7 @@ _MANY_NAMES = "the traces for earlier adapters were dropped"
 
 
 class TracedMeanwhile(Exception):
-    """Another thread has made a trace, which may fit. Nothing has run."""
+    """Another thread has made a trace, or lazy tensors have been gathered, so one may fit now. Nothing has run."""
 
 
 @dataclass
@@ -114,15 +115,11 @@ class Tracer:
             team.gather_all()
         token = current_call.set(call)
         try:
-            if team:
-                team.set_hollow(True)
-            if is_profiling() or has_function_mode():
+            if team or is_profiling() or has_function_mode():
                 with _observers(call):
-                    return function.run(forward, args, call.kwargs)
+                    return with_hollow_tensors(partial(function.run, forward), args, call.kwargs)
             return function.run(forward, args, call.kwargs)
         finally:
-            if team:
-                team.set_hollow(False)
             current_call.reset(token)
             if call.tracing or call.to_store or call.outdated:
                 with call.tracing.held if call.tracing else nullcontext():
@@ -150,9 +147,10 @@ class Tracer:
             self._counts.pop(call.path, None)
         if not self.may_trace(call):
             return self._refuse(call, self._at_the_limit(call, frame))
-        gather_all((call.args, call.kwargs), None if call.is_block else call.source())
-        if team := current_team.get():  # a trace and a first call read whole tensors, wherever they find them
-            team.gather_all()
+        were_lazy = gather_all((call.args, call.kwargs), None if call.is_block else call.source())
+        were_lazy |= bool((team := current_team.get()) and team.gather_all())
+        if were_lazy and not call.in_pieces:  # a trace needs whole tensors, and with those an earlier one may fit
+            raise TracedMeanwhile
         tracing = call.tracing or self._begin(call, frame)
         with self._lock, ExitStack() as tracing.until_a_compile:
             if gc.isenabled():  # a trace makes many objects and no garbage to speak of, and would be a sixth slower
@@ -346,8 +344,6 @@ def _collect_weak_references(module: torch.nn.Module, before: int) -> None:
 
 def _on_miss(frame: Frame) -> Trace | None:
     call = current_call.get()
-    if team := current_team.get():
-        team.set_hollow(False)
     return call.tracer.on_miss(call, frame)
 
 

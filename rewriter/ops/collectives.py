@@ -18,8 +18,11 @@ from rewriter.ops.links import Link, current_link
 
 
 def rows_of(lengths: Sequence[Any], ranks: int) -> Any:
-    """That a rank holds. A single row would broadcast, and so need a graph of its own."""
-    return sum(torch.sym_max(2, (length + ranks - 1) // ranks) for length in lengths)
+    """That a rank holds. A single row would broadcast, and so need a graph of its own: the second term adds to it.
+
+    `max` would become a guard wherever a cache evaluates the expression in Python.
+    """
+    return sum((length + ranks - 1) // ranks + (ranks + 1) // (length + 1) for length in lengths)
 
 
 @lru_cache(maxsize=32)

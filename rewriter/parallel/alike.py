@@ -1,8 +1,10 @@
 """Tells cheaply whether the ranks hold the same values."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import is_dataclass
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from enum import Enum
 from functools import lru_cache
 from typing import Any
 
@@ -10,13 +12,15 @@ import numpy
 import torch
 from torch import Tensor
 
+from rewriter._torch.dispatch import has_function_override
 from rewriter.cache.disk import digest
 from rewriter.lossy.identity import has_values, words
+from rewriter.parallel.axes import order_of
 
 _WIDTH = 251  # a prime, so that a column cuts across every axis
-_SAMPLE = 64
+_SAMPLE, _OF_A_WEIGHT = 64, 8  # numbers
 _ROUNDINGS = 0.05  # of a sample's norm; ranks with other kernels, or after a fallback, differ by less
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, slice, torch.dtype, numpy.generic)
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, slice, Enum, torch.dtype, numpy.generic)
 
 
 def checksum(x: Tensor) -> str:
@@ -39,24 +43,27 @@ def described(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[
 
 def _parts(x: Any, depth: int = 6) -> Iterator[object]:
     """Of an object of any other class only that counts, since it may be a rank's own, as a logger is."""
-    if isinstance(x, torch.Generator | numpy.ndarray):
-        yield digest((x.get_state().numpy() if isinstance(x, torch.Generator) else x).tobytes())
+    if isinstance(x, torch.Generator):
+        yield checksum(x.get_state())
     elif isinstance(x, Tensor):
-        yield tuple(x.shape), x.dtype, checksum(x)
+        yield tuple(x.shape), x.dtype, checksum(x.as_subclass(Tensor) if has_function_override(x) else x)
+    elif isinstance(x, numpy.ndarray):
+        yield from _parts(x.tolist(), depth - 1) if x.dtype == object else (x.shape, digest(x.tobytes()))
     elif isinstance(x, _PLAIN):
         yield x
-    elif depth and (isinstance(x, list | tuple | Mapping) or is_dataclass(x)):
-        items: Mapping[Any, Any] = (
-            dict(enumerate(x)) if isinstance(x, list | tuple) else x if isinstance(x, Mapping) else _fields(x)
-        )
+    elif depth > 0 and (items := _items(x)) is not None:
         for key in sorted(items, key=str):
             yield from (*_parts(key, 0), *_parts(items[key], depth - 1))
     else:
         yield type(x).__name__
 
 
-def _fields(x: Any) -> Mapping[str, Any]:
-    return getattr(x, "__dict__", {})
+def _items(x: Any) -> Mapping[Any, Any] | None:
+    if isinstance(x, list | tuple):
+        return dict(enumerate(x))
+    if is_dataclass(x):
+        return {field.name: getattr(x, field.name, None) for field in fields(x)}
+    return x if isinstance(x, Mapping) else dict.fromkeys(x) if isinstance(x, set | frozenset) else None
 
 
 def first_that_differs(each: Sequence[Mapping[Any, Any]]) -> tuple[Any, int] | None:
@@ -69,16 +76,38 @@ class Samples:
     """A few numbers of some tensors, which stay on the device until the call has ended."""
 
     def __init__(self) -> None:
-        self._taken: dict[Hashable, Tensor] = {}
+        self._values: dict[Hashable, Tensor] = {}
+        self._weights: defaultdict[object, list[tuple[str, Tensor]]] = defaultdict(list)  # by dtype and device
 
     def take(self, name: Hashable, x: Tensor) -> None:
-        if has_values(x) and not (x.is_floating_point() and x.element_size() == 1):
+        if _can_be_sampled(x):
             x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
-            self._taken[name] = x.detach().take(_spread(x.numel(), x.device))
+            self._values[name] = x.detach().take(_spread(x.numel(), x.device))
 
-    def read(self) -> dict[Hashable, list[float]]:
-        taken, self._taken = self._taken, {}
-        return {name: x.cpu().float().nan_to_num(0, 0, 0).tolist() for name, x in taken.items()}
+    def take_weights(self, name: str, weights: Iterable[Tensor]) -> None:
+        """A run from the middle of each, so that a block takes one launch. No counter sees a write through `.data`."""
+        runs = defaultdict(list)
+        for x in filter(_can_be_sampled, weights):
+            x = x if x.is_contiguous() else x.permute(order_of(x))[(0,) * (x.dim() - 1)].contiguous()
+            count = min(x.numel(), _OF_A_WEIGHT)
+            run = x.detach().as_strided((count,), (1,), x.storage_offset() + (x.numel() - count) // 2)
+            runs[x.dtype, x.device].append(run)
+        for kind, some in runs.items():
+            self._weights[kind].append((name, torch.cat(some)))
+
+    def read(self) -> tuple[dict[Hashable, list[float]], dict[str, str]]:
+        """The values, and a digest of each block's weights."""
+        values = {name: x.cpu().float().nan_to_num(0, 0, 0).tolist() for name, x in self._values.items()}
+        weights = dict[str, str]()
+        for names, runs in (zip(*some, strict=True) for some in self._weights.values()):
+            for name, run in zip(names, torch.cat(runs).cpu().split(list(map(len, runs))), strict=True):
+                weights[name] = digest(weights.get(name), run.tolist())
+        self._values, self._weights = {}, defaultdict(list)
+        return values, weights
+
+
+def _can_be_sampled(x: Tensor) -> bool:
+    return bool(has_values(x)) and not (x.is_floating_point() and x.element_size() == 1)
 
 
 @lru_cache(maxsize=64)

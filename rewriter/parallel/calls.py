@@ -11,24 +11,24 @@ from torch import Tensor, nn
 
 from rewriter._torch import pytree
 from rewriter._torch.dispatch import outside_tracing
-from rewriter._torch.tensors import version
 from rewriter.errors import RewriteError
 from rewriter.ir.boundary import Layout, Step
-from rewriter.lossy.identity import fingerprint
 from rewriter.lossy.switches import Switches
 from rewriter.numerics.tolerance import tensors_in
 from rewriter.ops.collectives import rows_of
 from rewriter.parallel.alike import Samples, checksum, described, first_that_differs, first_that_strays
 from rewriter.parallel.lazy import Shard, gather_all
+from rewriter.parallel.splitting import runs_whole
 from rewriter.parallel.team import Team, current_team
 from rewriter.parallel.turn import Turn
-from rewriter.plan.graph import ALL_GATHER, Collective, Place, Plan
+from rewriter.plan.graph import ALL_GATHER, Collective, Place
 
 _SAME_CALL = "Every rank has to make the same call: give all of them one seed, or broadcast the inputs"
 _BOTH = (
     "diffusers' context parallelism splits this model's tokens already; "
     "leave out either `enable_parallelism` or `parallel=`"
 )
+_APART = runs_whole("gradients are on, and the ranks have different inputs")
 _OUTPUT = "the output"
 
 
@@ -39,6 +39,7 @@ def refuse_other_splits(model: nn.Module) -> None:
 
 class _Closing(NamedTuple):
     samples: Mapping[Any, list[float]]
+    weights: Mapping[str, str]
     outputs: list[str]
     measured: Mapping[str, Any]  # for 8 bits
 
@@ -52,7 +53,7 @@ class Parallel:
         self.gathers: list[Collective] = []  # between the blocks, in the latest call
         self._depth = self._turns = 0
         self._samples, self._sampled = Samples(), WeakValueDictionary[int, Tensor]()
-        self._weights: dict[str, tuple[object, str]] = {}  # each block's, with what would show a change
+        self._is_apart = False  # the ranks train, each on a batch of its own
 
     def call(self, module: nn.Module, run: Callable[[], Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Nothing that comes out of here is lazy, and every rank gets the same bits."""
@@ -73,9 +74,11 @@ class Parallel:
         given = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         trains = torch.is_grad_enabled() and any(x.requires_grad for x in (*given, *module.parameters()))
         gather_all(given)
-        with outside_tracing():  # a call that needs gradients runs as written, so each rank may have its own batch
-            own = {"the need for gradients": trains} if trains else described(type(module).forward, args, kwargs)
-        if found := first_that_differs(self.team.meet(f"the start of {type(module).__name__}", own)):
+        with outside_tracing():
+            own = described(type(module).forward, args, kwargs)
+        each, all_train = zip(*self.team.meet(f"the start of {type(module).__name__}", (own, trains)), strict=True)
+        self._is_apart = bool(found := first_that_differs(each))
+        if found and not all(all_train):
             raise self.team.ended(
                 f"ranks 0 and {found[1]} were given different inputs: {found[0]} differs. {_SAME_CALL}"
             )
@@ -88,7 +91,7 @@ class Parallel:
             for index, x in enumerate(outputs):
                 self._samples.take((_OUTPUT, index), x)
             measured = self._switches.new_measurements() if self._switches else {}
-            own = _Closing(self._samples.read(), list(map(checksum, outputs)), measured)
+            own = _Closing(*self._samples.read(), list(map(checksum, outputs)), measured)
         has_run_whole, self._turns = self._turns and outputs and not self._has_split, 0
         self._sampled.clear()
         self.team.together("the end of the call", own, partial(self._close, outputs))
@@ -96,6 +99,8 @@ class Parallel:
             self._on_no_split()
 
     def _close(self, outputs: Sequence[Tensor], each: Sequence[_Closing]) -> None:
+        if found := first_that_differs([x.weights for x in each]):
+            raise self.team.ended(f"ranks 0 and {found[1]} hold different weights in {found[0]}")
         if found := first_that_strays([x.samples for x in each]):
             (name, *_), rank = found
             cause = "as by other weights, other random numbers or a hook on only one of them"
@@ -123,25 +128,21 @@ class Parallel:
             return run(None)
         if current_team.get() is not self.team or not self._depth:
             return self.call(module, partial(self.block, path, module, run, args, kwargs), args, kwargs)
+        if self._is_apart:
+            return run(self.turn(self, path, _APART))
         self._turns += 1
-        result = run(turn := self.turn(self, path, (args, kwargs)))
+        result = run(turn := self.turn(self, path))
         turn.end()
         return result
 
-    def sample(self, path: str, arguments: Any) -> None:
-        """The model's own code may have made other values on each rank, though its inputs were the same."""
-        self._has_split = True
-        for index, x in enumerate(pytree.tree_leaves(arguments)):
+    def sample(self, path: str, inputs: Sequence[Any]) -> None:
+        """Equal inputs may still meet other weights, and the model's own code may make other values on each rank."""
+        self._has_split, name = True, path or "the model"
+        self._samples.take_weights(name, (x for x in inputs if isinstance(x, nn.Parameter)))
+        for index, x in enumerate(x for x in inputs if isinstance(x, Tensor) and x.dim()):
             if type(x) is Tensor and id(x) not in self._sampled:
                 self._sampled[id(x)] = x
-                self._samples.take((f"an input of {path or 'the model'}", index, self._turns), x)
-
-    def weights(self, path: str, plan: Plan, inputs: Sequence[Any]) -> str:
-        weights = [x for x in inputs if isinstance(x, nn.Parameter)]
-        state = id(plan), [x.is_inference() or version(x) for x in weights]
-        if self._weights.get(path, (None,))[0] != state:
-            self._weights[path] = state, fingerprint(("", x) for x in weights)
-        return self._weights[path][1]
+                self._samples.take((f"an input of {name}", index, self._turns), x)
 
     def note_gather(self, path: str, notes: list[Collective], shard: Shard, source: str) -> None:
         layout, whole = shard.layout, "code outside the split blocks reads its result"
@@ -152,6 +153,4 @@ class Parallel:
     def lazy(self, path: str, local: Tensor, layout: Layout, order: Sequence[int]) -> Tensor:
         shard = self.team.new_shard(local, layout, order)
         shard.on_touch = partial(self.note_gather, path, self.gathers)
-        shape = [sum(layout.lengths) if axis == layout.axis else size for axis, size in enumerate(local.shape)]
-        like = torch.empty_permuted(shape, list(order), dtype=local.dtype, device=local.device)
-        return shard.lazy(like)
+        return shard.lazy()

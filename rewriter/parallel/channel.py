@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rewriter._torch.distributed import store_of
 from rewriter.errors import RewriteError, summary
 
 _HOW_TO_LAUNCH = (
@@ -41,18 +42,22 @@ class Channel:
         self.interrupt: BaseException | None = None  # that came during a wait, and is still to be raised
 
     @cached_property
-    def _hosts(self) -> "dist.ProcessGroup":
+    def _hosts(self) -> Any:
         """A note that went over the devices would wait for all that they have been given to do."""
         if "cpu:" in dist.get_backend_config(self._group):
             return self._group
-        return dist.new_group(dist.get_process_group_ranks(self._group), backend="gloo", use_local_synchronization=True)
+        # `new_group` would need the ranks outside this group, or else go by a count in which ranks may differ.
+        return dist.ProcessGroupGloo(dist.PrefixStore("rewriter", store_of(self._group)), self.rank, self.size)
 
     def start(self, sent: Tensor, to_each: bool) -> tuple[Tensor, Any]:
         """As `Link.exchange`, with the work to wait for. It sends bytes, since no backend has every dtype."""
         received = sent.new_empty(sent.shape if to_each else (self.size, *sent.shape))
+        if sent.is_cpu and self._hosts is not self._group:
+            sent = sent if to_each else torch.stack([sent] * self.size)
+            return received, self._hosts.alltoall_base(_bytes(received), _bytes(sent), [], [])
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        collective, group = dist.all_to_all_single if to_each else gather, self._hosts if sent.is_cpu else self._group
-        return received, collective(_bytes(received), _bytes(sent), group=group, async_op=True)
+        collective = dist.all_to_all_single if to_each else gather
+        return received, collective(_bytes(received), _bytes(sent), group=self._group, async_op=True)
 
     def wait(self, work: Any) -> None:
         """A signal's handler runs as the wait ends. The others go on by then, so what it raises has to be put off."""

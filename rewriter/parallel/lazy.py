@@ -35,6 +35,10 @@ _METADATA = {*(getattr(Tensor, name).__get__ for name in _PROPERTIES), *(getattr
 class Lazy(Tensor):
     """It has the whole's sizes and strides, and no memory."""
 
+    def as_subclass(self, cls: Any) -> Any:
+        gather_all(self, _callers_line())  # this method asks no override
+        return Tensor.as_subclass(self, cls)
+
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -62,23 +66,18 @@ class Shard:
         self.local, self.layout, self.order, self._gather = local, layout, order, gather
         self.on_touch: Callable[[Shard, str], None] = lambda shard, source: None
         self._lazy: Callable[[], Tensor | None] = lambda: None
-        self._spare: Tensor | None = None  # the hollow tensor, or the lazy one's own while it is that
+        self._is_for_inference = torch.is_inference_mode_enabled()
 
-    def lazy(self, like: Tensor) -> Tensor:
-        """`like` is a tensor like the whole, whose memory is given up."""
-        lazy, self._spare = wrapper_like(Lazy, like), like
-        like.untyped_storage().resize_(0)
+    def lazy(self) -> Tensor:
+        shape = [sum(self.layout.lengths) if i == self.layout.axis else size for i, size in enumerate(self.local.shape)]
+        like = torch.empty_permuted(shape, list(self.order), dtype=self.local.dtype, device="meta")
+        lazy = wrapper_like(Lazy, like, self.local.device)
         vars(lazy)[_SHARD], self._lazy = self, weakref.ref(lazy)
         return lazy
 
     @property
     def is_in_use(self) -> bool:
         return self._lazy() is not None
-
-    def set_hollow(self, is_hollow: bool) -> None:
-        """To Dynamo's guards it is then a plain tensor, so one trace serves the first block and the rest."""
-        if (lazy := self._lazy()) is not None and self._spare is not None and (type(lazy) is Lazy) == is_hollow:
-            become(lazy, self._spare)
 
     def gather(self, touched_at: str | None = None) -> None:
         if touched_at is not None:
@@ -87,7 +86,8 @@ class Shard:
 
     def fill(self, whole: Callable[[], Tensor]) -> None:
         if (lazy := self._lazy()) is not None:
-            become(lazy, whole().detach())
+            with torch.inference_mode(self._is_for_inference):
+                become(lazy, whole().detach())
             del vars(lazy)[_SHARD]
             self._lazy = lambda: None
 

@@ -115,12 +115,9 @@ class _Splitter:
             sent = step._replace(bytes=size_hint(step.bytes)).sent(self._ranks)
             collectives.append(Collective(op, unit.place(node), self._reasons[node], sent))
         inputs = [i for i, x in enumerate(self._graph.find_nodes(op="placeholder")) if set(x.users) <= set(shards)]
-        return Split(
-            collectives,
-            mixers,
-            inputs,
-            {i: arguments(gather)["axis"] for gather in gathers for i, x in enumerate(outputs) if x is gather},
-        )
+        results = {i: arguments(node)["axis"] for node in gathers for i, x in enumerate(outputs) if x is node}
+        given = pytree.tree_leaves([(node.args, node.kwargs) for node in self._graph.nodes])
+        return Split(collectives, mixers, inputs, results, [x for x in given if type(x) is float])
 
     def _require_results_apart(self) -> None:
         """Each result is gathered into memory of its own, so a write to one would not show in another."""

@@ -25,14 +25,15 @@ from rewriter.parallel.channel import Channel, RankFailed, group_of
 from rewriter.parallel.lazy import Shard
 
 _FAILED, _GATHER = "failed", "gather"
-_TOO_LATE = "this tensor was split among the ranks in a call that has failed, and cannot be gathered any more"
+_TOO_LATE = "this tensor is from a call that has failed on several ranks; reset the step cache, or whatever holds it"
 
 
 class _Note(NamedTuple):
     topic: str  # in words, as what the rank is at
     content: Any
     is_optional: bool
-    in_use: list[int]  # the shards whose lazy tensors it still holds
+    held: list[int]  # its shards
+    in_use: list[int]  # those whose lazy tensors it still has
 
 
 class Team:
@@ -89,13 +90,15 @@ class Team:
     def _meet(self, topic: str, content: Any, is_optional: bool) -> list[Any] | None:
         while True:
             in_use = [serial for serial, shard in self._shards.items() if shard.is_in_use]
+            own = _Note(topic, content, is_optional, list(self._shards), in_use)
             with outside_tracing(), self._noting_failure():
-                notes: list[_Note] = self.channel.compare(_Note(topic, content, is_optional, in_use))
-                for rank, note in enumerate(notes):
-                    if note.topic == _FAILED:
-                        raise RankFailed(f"the call has failed on rank {rank}: {note.content}")
-            wanted = {serial for note in notes for serial in note.in_use}
+                notes: list[_Note] = self.channel.compare(own)
+            wanted = {x for note in notes for x in note.in_use}.intersection(*(note.held for note in notes))
             self._shards = {serial: shard for serial, shard in self._shards.items() if serial in wanted}
+            for rank, note in enumerate(notes):
+                if note.topic == _FAILED:
+                    self.gather_the_rest()  # a step cache may hold some, and read them in the next call
+                    raise self.ended(f"the call has failed on rank {rank}: {note.content}")
             if asked := [note.content for note in notes if note.topic == _GATHER]:
                 self._gather(min(asked))
                 if topic == _GATHER and content not in self._shards:
@@ -186,13 +189,11 @@ class Team:
             self._gather(serial)
         return bool(rest)
 
-    def gather_all(self) -> None:
-        for shard in [shard for shard in self._shards.values() if shard.is_in_use]:
+    def gather_all(self) -> bool:
+        """Returns whether anything was lazy."""
+        for shard in (in_use := [shard for shard in self._shards.values() if shard.is_in_use]):
             shard.gather()
-
-    def set_hollow(self, is_hollow: bool) -> None:
-        for shard in list(self._shards.values()):
-            shard.set_hollow(is_hollow)
+        return bool(in_use)
 
 
 class _Wire(Link):

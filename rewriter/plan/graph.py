@@ -131,6 +131,7 @@ class Split:
     mixers: list[Mixer]
     inputs: list[int]  # the positions of those of which it needs only a shard
     results: dict[int, int]  # those of the ones that it hands on as shards, each with its axis of tokens
+    constants: list[float]  # in which ranks must not differ
 
 
 @dataclass(frozen=True)

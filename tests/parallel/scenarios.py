@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 import warnings
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -69,7 +70,9 @@ def any_length_costs_one_compile_and_one_gather(rank, folder):
         assert [x.module for x in gathers(model)] == ["blocks.2"]
     report = rewriter.report(model)
     assert (report.ranks, report.split, report.unchecked) == (2, ["blocks.0", "blocks.1", "blocks.2"], [])
-    assert len([x for x in report.compiles if x.module.startswith("blocks")]) == 1
+    assert [(x.module, x.cause) for x in report.compiles if x.module != "head"] == [
+        ("blocks.0", "it was the first call")
+    ]
     assert [x.bytes for x in report.collectives if x.op == "all_to_all"] == [2 * 2 * WIDTH * 4 // 2] * 12
     rewriter.save(model, path := f"{folder}/model{rank}.rw")
     dist.barrier()
@@ -150,9 +153,65 @@ def different_weights_and_noise_are_errors(rank, folder):
         model(tokens())
     hook.remove()
     assert_right(model, original, tokens())
-    model.blocks[1].q.weight.add_(rank)
+    (weight := model.blocks[1].q.weight).data.add_(1e-3 * rank)
     with pytest.raises(rewriter.RewriteError, match=r"different weights in blocks\.1"):
         model(tokens())
+    dist.broadcast(weight.data, 0)
+    assert_right(model, original, tokens())
+
+
+@scenario
+def different_attributes_never_give_a_mixture(rank, folder):
+    original, model = pair(Model(mix=lambda block, x: x * block.strength + block.noise))
+    for block in (*original.blocks, *model.blocks):
+        block.strength, block.noise = 0.5, tokens(1, 1, seed=rank)
+    with pytest.raises(rewriter.RewriteError, match=r"an input of blocks\.0 differs"):
+        model(tokens())
+    for block in (*original.blocks, *model.blocks):
+        block.strength, block.noise = 0.5 + 9 * rank, tokens(1, 1)
+    with (
+        pytest.warns(rewriter.RewriteWarning, match="different numbers"),
+        pytest.raises(rewriter.RewriteError, match="the output differs"),
+    ):
+        model(tokens())
+
+
+@dataclass(slots=True)
+class Request:
+    x: torch.Tensor
+
+
+class Caching(Model):
+    """As a step cache does, it reads what the call before has kept."""
+
+    earlier = 0
+
+    def forward(self, request):
+        x = self.blocks[0](request.x + 0 * self.earlier)
+        self.earlier = x
+        return self.blocks[2](self.blocks[1](x))
+
+
+@scenario
+def what_a_model_keeps_outlives_a_failure(rank, folder):
+    original, model = pair(Caching())
+    assert_right(model, original, Request(tokens()))
+    with pytest.raises(rewriter.RewriteError, match="request differs"):
+        model(Request(tokens(seed=rank)))
+    hook = model.blocks[2].register_forward_pre_hook(lambda *_: (1 / (1 - rank), None)[1])
+    with pytest.raises(ZeroDivisionError if rank else rewriter.RewriteError):
+        model(Request(tokens()))
+    hook.remove()
+    assert_right(model, original, Request(tokens()))
+
+
+@scenario
+def a_group_without_the_hosts_gets_its_own(rank, folder):
+    group = dist.new_group([0, 1], backend="cuda:gloo")
+    dist.new_group([0])  # so that the ranks are in different numbers of groups
+    original, model = pair(parallel=group)
+    assert_right(model, original, tokens())
+    assert len(rewriter.report(model).split) == 3
 
 
 @scenario
@@ -254,6 +313,9 @@ def threads_take_turns_and_training_is_left_alone(rank, folder):
     torch.testing.assert_close(results, [original(tokens())] * 3)
     with torch.enable_grad(), pytest.warns(rewriter.RewriteWarning, match="gradients"):
         assert torch.equal(model(tokens(seed=rank)), original(tokens(seed=rank)))
+    model.blocks.requires_grad_(False)
+    with torch.enable_grad(), pytest.warns(rewriter.RewriteWarning, match="have different inputs"):
+        assert error(model(tokens(seed=rank)).detach(), original(tokens(seed=rank)).detach()) < 1e-5
 
 
 class Remembering(Block):
