@@ -116,6 +116,7 @@ def test_a_long_row_is_no_sliver():
         (3, torch.channels_last_3d, 2),
     ],
 )
+@newer_dynamo
 def test_the_size_from_which_onednn_convolves_costs_a_compile_only_if_it_changes_the_layout(rank, layout, graphs):
     plain = getattr(nn, f"Conv{rank}d")(8, 8, 3, padding=1)
     model = rewriter.optimize(copy.deepcopy(plain), backend="eager", strict=True)

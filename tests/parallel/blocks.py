@@ -11,6 +11,7 @@ class Block(nn.Module):
     def __init__(self, heads=2, key_heads=None, mix=None, causal=False):
         super().__init__()
         self.heads, self.key_heads, self.mix, self.causal = heads, key_heads or heads, mix, causal
+        self.is_grouped = self.heads != self.key_heads
         self.norm = nn.RMSNorm(WIDTH)
         self.q, self.out = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
         self.k, self.v = (nn.Linear(WIDTH, WIDTH // heads * self.key_heads) for _ in range(2))
@@ -20,9 +21,7 @@ class Block(nn.Module):
     def attend(self, x, context, mask=None):
         q = self.q(x).unflatten(-1, (self.heads, -1)).transpose(1, 2)
         k, v = (f(context).unflatten(-1, (self.key_heads, -1)).transpose(1, 2) for f in (self.k, self.v))
-        y = F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=self.causal, enable_gqa=self.heads != self.key_heads
-        )
+        y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=self.causal, enable_gqa=self.is_grouped)
         return self.out(y.transpose(1, 2).flatten(2))
 
     def forward(self, x, context=None, mask=None):
