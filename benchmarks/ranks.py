@@ -4,6 +4,7 @@ OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 benchmarks/ranks.py -
 """
 
 import argparse
+import ctypes
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -21,6 +22,7 @@ from rewriter.reports.benchmark import ratios
 from rewriter.timing.hardware import hardware, noting_memory
 from rewriter.timing.race import race, seconds_of
 
+M_MMAP_THRESHOLD = -3
 ONE, OURS, ULYSSES = "one rank", "parallel=True", "diffusers' Ulysses, compiled"
 
 
@@ -42,7 +44,7 @@ def main() -> None:
     with mock.patch("torch.accelerator.device_count", return_value=torch.accelerator.device_count() or 1):
         theirs.model.enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=dist.get_world_size()))
     theirs.model.compile_repeated_blocks()
-    outputs, peaks = dict[str, Any](), dict[str, int]()
+    outputs = dict[str, Any]()
 
     def run(name: str, call: Callable[[], Any]) -> None:
         outputs[name] = call()
@@ -51,7 +53,9 @@ def main() -> None:
     calls = {OURS: ours.run, ULYSSES: theirs.run, ONE: one.run if is_first else lambda: None}
     runs = {name: partial(run, name, call) for name, call in calls.items()}
     first = {name: seconds_of(call, device) for name, call in runs.items()}
-    times = race(runs, device, args.rounds, partial(noting_memory, device, peaks))
+    times = race(runs, device, args.rounds)
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)  # or else the peak would show what `malloc` keeps
+    race(runs, device, 1, partial(noting_memory, device, peaks := dict[str, int]()))
     if is_first:
         print(f"{hardware(device)}, {dist.get_world_size()} ranks, {args.model} in {args.dtype}")
         print("| way | seconds | its time over ours | peak MB | first call | difference |")
