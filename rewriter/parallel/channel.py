@@ -47,7 +47,8 @@ class Channel:
         if "cpu:" in dist.get_backend_config(self._group):
             return self._group
         # `new_group` would need the ranks outside this group, or else go by a count in which ranks may differ.
-        return dist.ProcessGroupGloo(dist.PrefixStore("rewriter", store_of(self._group)), self.rank, self.size)
+        store = dist.PrefixStore("rewriter", store_of(self._group))
+        return dist.ProcessGroupGloo(store, self.rank, self.size, dist.default_pg_timeout)
 
     def start(self, sent: Tensor, to_each: bool) -> tuple[Tensor, Any]:
         """As `Link.exchange`, with the work to wait for. It sends bytes, since no backend has every dtype."""

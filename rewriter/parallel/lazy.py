@@ -40,7 +40,7 @@ class Lazy(Tensor):
         return Tensor.as_subclass(self, cls)
 
     @classmethod
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is Tensor.to and type(args[0]) is Lazy and _changes_nothing(*args, **kwargs):
@@ -51,8 +51,8 @@ class Lazy(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    @torch.compiler.disable
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """For native code, and for callers that have turned the above off."""
         if not gather_all((args, kwargs), touched_at=_callers_line()):
             raise RewriteError(f"{func} was given a tensor that is split among the ranks, and cannot gather it")
