@@ -12,6 +12,7 @@ from rewriter.platforms.cpu import CPU
 TINY = ["benchmark", "--platform", "cpu", "--backend", "eager", "--heads", "1", "--tokens", "36", "--blocks", "2"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*they still run in int8")
 def test_it_compares_four_ways_and_writes_them_down(tmp_path, monkeypatch):
     monkeypatch.setattr(CPU, "stock_compiler", lambda self: "eager")

@@ -497,6 +497,7 @@ print(report.backend, *{x.origin for x in report.compiles}, *{x.kernel for x in 
 """
 
 
+@pytest.mark.slow
 def test_two_builds_at_once_and_a_server_with_no_compiler(tmp_path):
     source = SOURCE.replace("= Model, (torch.randn(2, 3, 16),)", "= Model(width=256), (torch.randn(2, 3, 256),)")
     (tmp_path / "model.py").write_text(source)

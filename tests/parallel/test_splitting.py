@@ -40,7 +40,8 @@ def compiles(report):
 
 
 @pytest.mark.parametrize(
-    ("variant", "heads", "collectives"), [("edit", 3, ["all_to_all"] * 4), ("base", 2, ["all_gather"] * 2)]
+    ("variant", "heads", "collectives"),
+    [("edit", 3, ["all_to_all"] * 4), pytest.param("base", 2, ["all_gather"] * 2, marks=pytest.mark.slow)],
 )
 def test_qwen_image_keeps_every_site_at_any_length(variant, heads, collectives):
     calls = [qwen.inputs(variant, valid=[3, 9]), qwen.inputs(variant, grid=(1, 2), text=2, valid=[2, 1])]
@@ -107,7 +108,9 @@ APART = {
 }
 
 
-@pytest.mark.parametrize("name", MIXING)
+@pytest.mark.parametrize(
+    "name", [*list(MIXING)[:3], *(pytest.param(x, marks=pytest.mark.slow) for x in list(MIXING)[3:])]
+)
 def test_what_mixes_tokens_gets_whole_tensors_and_is_named(name):
     report = split(Model(depth=2, heads=3, mix=MIXING[name]), (tokens(),))
     line = f"{__file__}:{MIXING[name].__code__.co_firstlineno}"
@@ -122,6 +125,7 @@ def test_what_leaves_tokens_apart_costs_no_gather(name):
     assert (in_one_block(report, report.collectives), report.mixers) == (["all_to_all"] * 4, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mix",
     [
@@ -181,6 +185,7 @@ def test_a_wrong_split_fails_the_check_against_the_original():
     assert len(report.split) == 2
 
 
+@pytest.mark.slow
 def test_lora_is_split_with_its_layer():
     peft = pytest.importorskip("peft")
     model = qwen.tiny(heads=3)

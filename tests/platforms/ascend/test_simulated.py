@@ -33,12 +33,13 @@ def test_the_rest_on_an_a2():
     run_tests("--chip a2", "", "--ignore", HERE / "simulated" / "test_models.py")
 
 
-@pytest.mark.parametrize("chip", ["duo", *(pytest.param(x, marks=pytest.mark.slow) for x in ("a3", "a5"))])
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["duo", "a3", "a5"])
 def test_on_another_chip(chip):
     run_tests(f"--chip {chip}")
 
 
-@pytest.mark.parametrize("machine", ["--chip a3-256", "--without-mindiesd"])
+@pytest.mark.parametrize("machine", ["--chip duo", "--chip a3-256", "--without-mindiesd"])
 def test_with_less_of_mindiesd(machine):
     run_tests(machine, "test_machine.py")
 
