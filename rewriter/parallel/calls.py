@@ -54,6 +54,7 @@ class Parallel:
         self._depth = self._turns = 0
         self._samples, self._sampled = Samples(), WeakValueDictionary[int, Tensor]()
         self._is_apart = False  # the ranks train, each on a batch of its own
+        self.has_other_numbers = False  # a block of this call computes something else on some rank
 
     def call(self, module: nn.Module, run: Callable[[], Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Nothing that comes out of here is lazy, and every rank gets the same bits."""
@@ -69,7 +70,7 @@ class Parallel:
 
     def _begin(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         refuse_other_splits(module)
-        self.gathers, self._turns, self._samples = [], 0, Samples()
+        self.gathers, self._turns, self._samples, self.has_other_numbers = [], 0, Samples(), False
         self._sampled.clear()
         given = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         trains = torch.is_grad_enabled() and any(x.requires_grad for x in (*given, *module.parameters()))
@@ -108,7 +109,8 @@ class Parallel:
         has_sent = self.team.gather_the_rest()
         if self._switches:
             self._switches.agree([x.measured for x in each])
-        if any(x.outputs != each[0].outputs for x in each):  # by roundings, which the next call's inputs would show
+        # Roundings would show in the next call's inputs. A rank with other numbers keeps its own result.
+        if not self.has_other_numbers and any(x.outputs != each[0].outputs for x in each):
             self._level(outputs, self.team.meet("the output", [(x.shape, x.dtype) for x in outputs]))
             has_sent = True
         if has_sent:  # a rank that has failed in that must be heard

@@ -83,6 +83,7 @@ class Turn:
         self._has_voted = True
         if other := next((rank for rank, vote in enumerate(votes) if vote.numbers != votes[0].numbers), None):
             self._ruled_out = runs_whole(f"ranks 0 and {other} have different numbers in it, such as a LoRA's strength")
+            self._parallel.has_other_numbers = True
             return None
         assert own.schedule
         return self._team.run(

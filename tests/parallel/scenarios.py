@@ -176,6 +176,15 @@ def different_attributes_never_give_a_mixture(rank, folder):
         model(tokens())
 
 
+@scenario
+def a_rank_with_a_slightly_other_strength_keeps_its_own_result(rank, folder):
+    original, model = pair(Model(mix=lambda block, x: x * block.strength))
+    for block in (*original.blocks, *model.blocks):
+        block.strength = 0.5 + 0.01 * rank
+    with pytest.warns(rewriter.RewriteWarning, match="different numbers"):
+        assert error(model(tokens()), original(tokens())) < 1e-5
+
+
 @dataclass(slots=True)
 class Request:
     x: torch.Tensor
